@@ -1,0 +1,1 @@
+"""Files: images, series of sections, volumes, tables and output folders."""

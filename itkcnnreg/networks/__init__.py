@@ -1,0 +1,1 @@
+"""Networks and the tensor operations around them."""

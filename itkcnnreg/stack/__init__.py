@@ -1,0 +1,1 @@
+"""Alignment of serial sections."""

@@ -1,0 +1,140 @@
+"""One 2D or 3D image, from a file or from memory."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..errors import InputError
+from ..geometry import Grid
+from .nifti import open_nifti
+from .pictures import open_picture
+from .stored import Stored, itk_dtype, reading, stated_calibration, to_image
+from .textheader import open_meta, open_nrrd
+from .tiff import open_tiff
+
+
+class ItkImage(Protocol):
+    """An `itk.Image`, described so that itk need not be imported."""
+
+    def GetLargestPossibleRegion(self) -> Any: ...
+
+
+ImageLike: TypeAlias = sitk.Image | ItkImage | np.ndarray | str | os.PathLike[str]
+
+_READERS = {
+    (".png", ".jpg", ".jpeg", ".bmp"): open_picture,
+    (".tif", ".tiff", ".btf"): open_tiff,
+    (".nii", ".nii.gz"): open_nifti,
+    (".mha", ".mhd"): open_meta,
+    (".nrrd", ".nhdr"): open_nrrd,
+}
+SUFFIXES = tuple(suffix for suffixes in _READERS for suffix in suffixes)
+
+
+def read_image(path: str | os.PathLike[str], *, labels: bool = False) -> sitk.Image:
+    """Read a 2D or 3D image, with colours or channels as vector pixels and spacing in mm.
+
+    With `labels`, a palette image gives its indices instead of its colours.
+    """
+    parts = open_file(Path(path), labels)
+    stored = parts[0]
+    if len(parts) > 1:
+        if len({(part.grid, part.dtype, part.components) for part in parts}) > 1:
+            raise InputError(f"{path}: its pages differ in size or type, so it is not one image")
+        grid = stored.grid
+        grid = Grid.plain((*grid.size, len(parts)), (*grid.spacing, grid.spacing[0]))
+        stored = replace(stored, grid=grid, read=lambda index: parts[index].read(0))
+    with reading(Path(path)):
+        return _load(stored)
+
+
+def as_image(source: ImageLike) -> sitk.Image:
+    """Any image as a SimpleITK image. In an array, a last axis of 3 or 4 is colour."""
+    if isinstance(source, str | os.PathLike):
+        return read_image(source)
+    stored = open_memory(source)
+    return source if isinstance(source, sitk.Image) else _load(stored)
+
+
+def is_image_file(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES)
+
+
+def open_file(path: Path, labels: bool) -> list[Stored]:
+    """Read a file's header. Only a TIFF of unlike pages holds more than one image."""
+    if not path.is_file():
+        cause = "is a folder, not an image" if path.is_dir() else "no such file"
+        raise InputError(f"{path}: {cause}")
+    if not is_image_file(path):
+        raise InputError(f"{path}: unknown image format; use one of {', '.join(SUFFIXES)}")
+    if not path.stat().st_size:
+        raise InputError(f"{path}: the file is empty")
+    reader = next(r for suffixes, r in _READERS.items() if path.name.lower().endswith(suffixes))
+    with reading(path):
+        parts = reader(path.absolute(), labels)
+    for part in parts:
+        matrix = part.grid.matrix
+        usable = np.isfinite(matrix).all() and np.linalg.det(matrix) != 0
+        if not usable or min(*part.grid.size, *part.grid.spacing) <= 0:
+            raise InputError(f"{path}: its header gives an impossible size, spacing or direction")
+    return [_checked(part, path) for part in parts]
+
+
+def open_memory(source: Any) -> Stored:
+    """Describe a SimpleITK image, an itk image or an array, without copying its pixels."""
+    if isinstance(source, sitk.Image):
+        grid, pixels = Grid.of(source), sitk.GetArrayViewFromImage(source)
+    elif hasattr(source, "GetLargestPossibleRegion"):
+        import itk
+
+        region = source.GetBufferedRegion()
+        grid = Grid(
+            tuple(region.GetSize()),
+            tuple(source.GetSpacing()),
+            tuple(source.TransformIndexToPhysicalPoint(region.GetIndex())),
+            tuple(itk.array_from_matrix(source.GetDirection()).ravel().tolist()),
+        )
+        pixels = itk.array_view_from_image(source)
+    elif isinstance(source, np.ndarray):
+        is_colour = source.ndim > 2 and source.shape[-1] in (3, 4)
+        pixels = source[..., :3] if is_colour and _is_opaque(source[..., 3:]) else source
+        grid = Grid.plain(pixels.shape[: -1 if is_colour else None][::-1])
+    else:
+        raise InputError(f"expected an image, an array or a path, not {type(source).__name__}")
+    if len(grid.size) not in (2, 3) or not pixels.size:
+        raise InputError(f"an image of shape {pixels.shape}: expected a 2D or 3D image")
+    planes = np.asarray(pixels).reshape((*grid.size, 1)[2], grid.size[1], grid.size[0], -1)
+
+    def read(index: int, _owner: Any = source) -> np.ndarray:  # The view needs its image alive.
+        return planes[index]
+
+    dtype = itk_dtype(pixels.dtype, "the image")
+    return _checked(Stored(grid, dtype, planes.shape[-1], read, *stated_calibration(grid)), None)
+
+
+def _is_opaque(alpha: np.ndarray) -> bool:
+    """Whether an array's fourth component is plainly alpha; otherwise it may be data."""
+    return bool((alpha == (np.iinfo(alpha.dtype).max if alpha.dtype.kind == "u" else 1)).all())
+
+
+def _checked(stored: Stored, path: Path | None) -> Stored:
+    """The same image, whose planes come as (y, x, component) in its type or raise InputError."""
+    shape = (stored.grid.size[1], stored.grid.size[0], stored.components)
+
+    def read(index: int) -> np.ndarray:
+        with reading(path or Path("the image")):
+            return stored.read(index).reshape(shape).astype(stored.dtype, copy=False)
+
+    return replace(stored, read=read)
+
+
+def _load(stored: Stored) -> sitk.Image:
+    width, height = stored.grid.size[:2]
+    pixels = np.empty((stored.depth, height, width, stored.components), stored.dtype)
+    for index in range(stored.depth):
+        pixels[index] = stored.read(index)
+    return to_image(pixels, stored.grid)

@@ -1,0 +1,120 @@
+"""NIfTI-1. Geometry is read as ITK reads it; pixels are not, since ITK accepts truncated files."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+
+from ..errors import InputError
+from ..geometry import Grid
+from .raw import GZIP, RawPlanes, write_compressed
+from .stored import Stored, itk_dtype, itk_header, stated_calibration
+
+_RGB24 = np.dtype([(colour, "u1") for colour in "RGB"])
+_LONGEST_SIDE = 32767
+
+
+def open_nifti(path: Path, labels: bool) -> list[Stored]:
+    compressed = path.suffix.lower() == ".gz"
+    with nibabel.openers.Opener(str(path)) as file:
+        block = file.read(348)
+    if block[4:7] == b"n+2":
+        raise InputError(f"{path}: NIfTI-2 is not supported; save it as NIfTI-1, MHA or NRRD")
+    if block[344:347] != b"n+1":
+        raise InputError(f"{path}: not a NIfTI file, or its header is truncated")
+    header: Any = nibabel.Nifti1Header(block, check=False)
+    shape: list[int] = list(header.get_data_shape())
+    width, height, slices, frames, channels, *rest = [*shape, 1, 1, 1, 1]
+    if (slices > 1 and frames > 1) or max(rest, default=1) > 1:
+        raise InputError(f"{path}: holds several volumes, of sizes {shape}; export one of them")
+    depth = slices * frames
+
+    whole = Grid.of(itk_header(path, "NiftiImageIO"))
+    n = 3 if depth > 1 else min(len(whole.size), 3)
+    direction = np.reshape(whole.direction, (len(whole.size), -1))[:n, :n].ravel().tolist()
+    spacing = (*whole.spacing[:2], whole.spacing[0]) if frames > 1 else whole.spacing[:n]
+    grid = Grid((width, height, depth)[:n], spacing, whole.origin[:n], tuple(direction))
+
+    stored = header.get_data_dtype()
+    is_colour = stored.names is not None  # RGB24 or RGBA32
+    slope, intercept = (None, None) if is_colour else header.get_slope_inter()
+    scaled = slope is not None and (slope, intercept) != (1, 0)
+    dtype = np.dtype(np.uint8) if is_colour else itk_dtype(stored, path)
+    if scaled:
+        dtype = np.promote_types(dtype, np.float32)
+    # Each channel is a whole volume, so each gets its own place in the stream.
+    count, skip = depth * channels, max(header.get_data_offset(), 352)
+    streams = [
+        RawPlanes(path, stored, (height, width), count, compressed=compressed, skip=skip)
+        for _ in range(channels)
+    ]
+
+    def read(index: int) -> np.ndarray:
+        planes = [stream(c * depth + index) for c, stream in enumerate(streams)]
+        if is_colour:
+            planes = [plane[colour] for plane in planes for colour in "RGB"]
+        pixels = np.stack(planes, axis=-1)
+        return pixels * np.float64(slope) + intercept if scaled else pixels
+
+    calibrated, thickness_known = stated_calibration(grid)
+    if header["xyzt_units"] & 7 and any(grid.origin):  # a scan that really has 1 mm voxels
+        calibrated, thickness_known = True, n == 3
+    components, is_time = channels * (3 if is_colour else 1), frames > 1
+    thickness_known &= not is_time
+    return [Stored(grid, dtype, components, read, calibrated, thickness_known, is_time)]
+
+
+def write_nifti(
+    path: Path,
+    planes: Iterable[np.ndarray],
+    grid: Grid,
+    dtype: np.dtype,
+    components: int,
+    calibrated: bool,
+) -> None:
+    if max(grid.size) > _LONGEST_SIDE:
+        raise InputError(f"{path}: NIfTI holds {_LONGEST_SIDE} pixels a side; use .mha or .ome.tif")
+    is_rgb = components == 3 and dtype == np.uint8
+    is_vector = components > 1 and not is_rgb
+    n = len(grid.size)
+    affine = np.eye(4)
+    affine[:n, :n], affine[:n, 3] = grid.matrix[:n, :n], grid.origin
+    affine[:2] *= -1  # ITK's LPS to NIfTI's RAS
+
+    header: Any = nibabel.Nifti1Header(endianness="<")
+    header.set_data_dtype(_RGB24 if is_rgb else dtype)
+    header.set_data_shape((*(*grid.size, 1, 1)[:4], components) if is_vector else grid.size)
+    header.set_intent("vector" if is_vector else "none")
+    header.set_qform(affine, "scanner")
+    header.set_sform(affine, "scanner")
+    header.set_xyzt_units("mm" if calibrated else "unknown")
+    header.set_data_offset(352)
+    data = _by_channel(planes, components, path) if is_vector else (p.tobytes() for p in planes)
+    chunks = chain([header.binaryblock + bytes(4)], data)
+    with path.open("wb") as file:
+        if path.suffix.lower() == ".gz":
+            write_compressed(file, chunks, GZIP)
+        else:
+            file.writelines(chunks)
+
+
+def _by_channel(planes: Iterable[np.ndarray], components: int, path: Path) -> Iterator[bytes]:
+    """All of one channel and then the next; the later ones wait on disk beside `path`."""
+    with ExitStack() as stack:
+        waiting = [
+            stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
+            for _ in range(1, components)
+        ]
+        for plane in planes:
+            yield plane[..., 0].tobytes()
+            for c, file in enumerate(waiting, 1):
+                file.write(plane[..., c].tobytes())
+        for file in waiting:
+            file.seek(0)
+            while chunk := file.read(1 << 20):
+                yield chunk

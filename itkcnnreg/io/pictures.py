@@ -1,0 +1,81 @@
+"""PNG, JPEG and BMP."""
+
+import re
+import warnings
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import SimpleITK as sitk
+from PIL import ExifTags, Image
+
+from ..errors import InputError
+from ..geometry import Grid
+from .stored import Stored, quiet, upright
+
+
+def open_picture(path: Path, labels: bool) -> list[Stored]:
+    with _open(path) as picture, path.open("rb") as file:
+        head = file.read(4096) if picture.format == "PNG" else b""
+        if head and getattr(picture, "n_frames", 1) > 1:
+            raise InputError(f"{path}: an animated PNG; save its frames as files or as a TIFF")
+        # PNG's own getexif decodes the whole image.
+        orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
+        size, mode = picture.size, _mode(picture, labels)
+    deep = head[24:25] == b"\x10"  # 16 bits a sample, which Pillow cuts to 8 in colour
+    components = (3 if head[25] & 2 else 1) if deep else Image.getmodebands(mode)
+    dtype = np.dtype(np.uint16 if deep else np.uint8)
+    spacing = _scale(head)
+
+    def read(_: int) -> np.ndarray:
+        with _open(path) as picture:
+            picture.load()  # refuses a truncated file
+            if deep:
+                pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))[..., :components]
+            else:
+                picture.info.pop("transparency", None)
+                pixels = np.asarray(picture.convert(mode), dtype)
+        return upright(np.minimum(pixels, 1) if mode == "1" else pixels, orientation)
+
+    order = -1 if 5 <= orientation <= 8 else 1
+    grid = Grid.plain(size[::order], spacing[::order])
+    return [Stored(grid, dtype, components, read, calibrated=spacing != (1, 1))]
+
+
+def write_png(path: Path, image: sitk.Image) -> None:
+    dtype, components = (
+        sitk.GetArrayViewFromImage(image).dtype,
+        image.GetNumberOfComponentsPerPixel(),
+    )
+    if image.GetDimension() != 2 or dtype not in (np.uint8, np.uint16) or components not in (1, 3):
+        raise InputError(
+            f"{path}: PNG holds one grey or RGB image of 8 or 16 unsigned bits; "
+            "use .ome.tif, .nii.gz or .mha"
+        )
+    path.touch()  # ITK gives no usable reason when it cannot create a file.
+    with quiet():
+        sitk.WriteImage(image, str(path), imageIO="PNGImageIO")
+
+
+def _open(path: Path) -> Image.Image:
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        return Image.open(path, formats=["PNG", "JPEG", "BMP"])
+
+
+def _mode(picture: Image.Image, labels: bool) -> str:
+    """The Pillow mode to read in: no alpha, and a palette only for labels."""
+    if labels and picture.mode in ("1", "P"):
+        return picture.mode
+    if picture.mode == "P" and picture.palette:
+        width = len(picture.palette.rawmode or "RGB")
+        colours = np.frombuffer(bytes(picture.palette.palette), np.uint8).reshape(-1, width)
+        return "RGB" if np.ptp(colours[:, :3], axis=1).any() else "L"
+    return "L" if Image.getmodebase(picture.mode) == "L" else "RGB"
+
+
+def _scale(head: bytes) -> tuple[float, ...]:
+    """The spacing in a PNG's sCAL chunk, which ITK writes and reads as millimetres."""
+    chunk = re.search(rb"\0\0\0(.)sCAL\x01", head, re.DOTALL)
+    if not chunk:
+        return (1.0, 1.0)
+    return tuple(map(float, head[chunk.end() : chunk.end() + chunk[1][0] - 1].split(b"\0")))

@@ -1,0 +1,202 @@
+"""A series of 2D sections that are read only when asked for."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from threading import Lock
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..errors import InputError
+from ..geometry import Grid
+from .images import ImageLike, is_image_file, open_file, open_memory
+from .ordering import find_gaps, order_files
+from .stored import Stored, to_image
+
+Spacing: TypeAlias = tuple[float | None, float | None, float | None]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a section came from: a file, a page of one, or a position in memory."""
+
+    path: str | None
+    page: int | None
+
+    @property
+    def name(self) -> str:
+        if self.path is None:
+            return f"section {self.page}"
+        return Path(self.path).name + ("" if self.page is None else f"[{self.page}]")
+
+
+@dataclass(eq=False, repr=False)
+class Series(Sequence[sitk.Image]):
+    """Sections of one pixel type. Reading them in order is quickest."""
+
+    sources: list[Source]
+    grids: list[Grid]
+    planes: list[int]  # each section's z index in the volume
+    missing: list[int]  # section numbers that no file has
+    skipped: list[str]  # names of stray files that are not images
+    thickness: float  # the x spacing, when not known
+    thickness_known: bool
+    calibrated: bool
+    frame: Grid | None  # the 3D grid, when the input was one volume
+    is_time: bool
+    dtype: np.dtype
+    components: int
+    _readers: list[Callable[[], np.ndarray]]
+    _lock: Lock = field(default_factory=Lock)  # Readers keep their place in a file.
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __iter__(self) -> Iterator[sitk.Image]:
+        return (self[index] for index in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> sitk.Image: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[sitk.Image]: ...
+    def __getitem__(self, index: int | slice) -> sitk.Image | list[sitk.Image]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        with self._lock:
+            pixels = self._readers[index]()
+        if pixels.shape[-1] != self.components:
+            pixels = pixels.repeat(self.components, axis=-1)
+        return to_image(pixels.astype(self.dtype, copy=False), self.grids[index])
+
+
+SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
+
+
+def open_series(
+    source: SeriesLike, *, spacing: Spacing | None = None, labels: bool = False
+) -> Series:
+    """Open a folder, a list of files or images, or one volume, reading only headers.
+
+    `spacing` is (x, y, z) in mm and overrides the files'; z, or both x and y, may be None.
+    """
+    x, y, z = spacing or (None, None, None)
+    if (x is None) != (y is None) or not all(s is None or 0 < s < np.inf for s in (x, y, z)):
+        raise InputError(f"spacing {spacing}: sizes must be positive, with x and y given together")
+    series = source if isinstance(source, Series) else _open(source, labels, x is not None)
+    if x and y:
+        grids = [replace(grid, spacing=(float(x), float(y))) for grid in series.grids]
+        series = replace(series, grids=grids, calibrated=True)
+    if z:
+        series = replace(series, thickness=float(z), thickness_known=True)
+    if not series.thickness_known:
+        series = replace(series, thickness=series.grids[0].spacing[0])
+    if series.frame:
+        frame = replace(series.frame, spacing=(*series.grids[0].spacing, series.thickness))
+        series = replace(series, frame=frame)
+    return series
+
+
+def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
+    items, skipped = _items(source)
+    sections: list[tuple[Source, Stored, int]] = []
+    for position, item in enumerate(items):
+        path = str(item.absolute()) if isinstance(item, Path) else None
+        parts = open_file(item, labels) if path else [open_memory(item)]
+        pages = [(part, plane) for part in parts for plane in range(part.depth)]
+        if len(pages) > 1 and len(items) > 1:
+            raise InputError(
+                f"{item if path else f'section {position}'}: is a stack of {len(pages)} images "
+                "where one section is expected; give it alone"
+            )
+        for page, (part, plane) in enumerate(pages):
+            number = page if len(pages) > 1 else None if path else position
+            sections.append((Source(path, number), part, plane))
+
+    images = {source: part for source, part, _ in sections}
+    first = sections[0][1]
+    calibrated = [source for source, part in images.items() if part.calibrated]
+    bare = [source for source, part in images.items() if source.path and not part.calibrated]
+    if calibrated and bare and not spacing_given:
+        raise InputError(
+            f"{bare[0].path}: has no pixel size, but {calibrated[0].name} has one; "
+            "give --spacing for all sections"
+        )
+    planes, missing = list(range(len(sections))), list[int]()
+    if len(items) > 1 and all(isinstance(item, Path) for item in items):
+        planes, missing = find_gaps(items)
+    dtype, components = _common_pixel(images, labels)
+    return Series(
+        sources=[source for source, _, _ in sections],
+        grids=[_section_grid(part.grid) for _, part, _ in sections],
+        planes=planes,
+        missing=missing,
+        skipped=skipped,
+        thickness=first.grid.spacing[-1],
+        thickness_known=first.thickness_known and first.depth == len(sections),
+        calibrated=bool(calibrated),
+        frame=first.grid if first.grid.size[2:] == (len(sections),) else None,
+        is_time=first.is_time,
+        dtype=dtype,
+        components=components,
+        _readers=[partial(part.read, plane) for _, part, plane in sections],
+    )
+
+
+def _items(source: Any) -> tuple[list[Any], list[str]]:
+    """The files or images to open, in order, and the names of stray files."""
+    given = list(source) if isinstance(source, list | tuple) else [source]
+    items = [Path(item) if isinstance(item, str | os.PathLike) else item for item in given]
+    name = "the list of sections"
+    if len(items) == 1:
+        if not (isinstance(folder := items[0], Path) and folder.is_dir()):
+            return items, []
+        try:
+            name, items = str(folder), order_files(p for p in folder.iterdir() if not p.is_dir())
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be read ({error.strerror})") from error
+    kept, skipped = [], []
+    for item in items:
+        is_file = isinstance(item, Path) and os.path.lexists(item) and not item.is_dir()
+        if is_file and item.name.startswith("."):
+            continue
+        if is_file and not is_image_file(item):
+            skipped.append(item.name)
+        else:
+            kept.append(item)
+    if not kept:
+        raise InputError(f"{name}: holds no PNG, JPEG, BMP, TIFF, NIfTI, MHA or NRRD image")
+    return kept, skipped
+
+
+def _common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, int]:
+    """The type and component count that hold every section without changing its meaning."""
+    widest = max(images, key=lambda source: images[source].components)
+    model = images[widest]
+    dtype = np.result_type(*{part.dtype for part in images.values()})
+    for source, part in images.items():
+        name = source.path or source.name
+        grey_among_colour = (part.components, model.components) == (1, 3) and not labels
+        if part.components != model.components and not grey_among_colour:
+            raise InputError(
+                f"{name}: has {part.components} channel(s), "
+                f"but {widest.name} has {model.components}"
+            )
+        comparable = part.dtype.kind == model.dtype.kind == "f" or (labels and dtype.kind != "f")
+        if part.dtype != model.dtype and not comparable:
+            raise InputError(
+                f"{name}: has {part.dtype} pixels, but {widest.name} has {model.dtype}, so their "
+                "brightness scales are ambiguous; save all sections at one bit depth"
+            )
+    return dtype, model.components
+
+
+def _section_grid(grid: Grid) -> Grid:
+    if len(grid.size) == 2:
+        return grid
+    block = np.reshape(grid.direction, (3, 3))[:2, :2]
+    direction = block if np.allclose(block.T @ block, np.eye(2), rtol=0, atol=1e-6) else np.eye(2)
+    return Grid(grid.size[:2], grid.spacing[:2], grid.origin[:2], tuple(direction.ravel().tolist()))

@@ -1,0 +1,105 @@
+"""What every reader returns: an image's description, and a way to read it a plane at a time."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..errors import InputError
+from ..geometry import Grid
+
+# Millimetres in a unit. Inches are left out: they describe printing, not the specimen.
+MILLIMETRES = {
+    "m": 1e3,
+    "meter": 1e3,
+    "cm": 10.0,
+    "mm": 1.0,
+    **dict.fromkeys(["µm", "μm", "\\u00b5m", "um", "micron", "microns", "micrometer"], 1e-3),
+    "nm": 1e-6,
+    **dict.fromkeys(["å", "\\u00c5", "angstrom"], 1e-7),
+    "pm": 1e-9,
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A 2D or 3D image whose pixels have not been read."""
+
+    grid: Grid
+    dtype: np.dtype
+    components: int
+    read: Callable[[int], np.ndarray]  # the (y, x[, component]) array of a plane
+    calibrated: bool = False
+    thickness_known: bool = False
+    is_time: bool = False
+
+    @property
+    def depth(self) -> int:
+        return self.grid.size[2] if len(self.grid.size) == 3 else 1
+
+
+def stated_calibration(grid: Grid) -> tuple[bool, bool]:
+    """Whether the pixel size and the thickness are known, where 1 is what ITK gives if not."""
+    calibrated = grid.spacing[:2] != (1, 1)
+    return calibrated, len(grid.size) == 3 and (calibrated or grid.spacing[2] != 1)
+
+
+def itk_dtype(dtype: np.dtype, name: object) -> np.dtype:
+    """The nearest type that ITK holds without loss."""
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise InputError(f"{name}: pixels of type {dtype} are not supported")
+    wider = {"b1": "u1", "f2": "f4"}
+    return np.dtype(wider.get(dtype.str[1:], dtype.str[1:]))
+
+
+def to_image(pixels: np.ndarray, grid: Grid) -> sitk.Image:
+    pixels = pixels.reshape(*grid.size[::-1], -1)
+    is_vector = pixels.shape[-1] > 1
+    return grid.place(sitk.GetImageFromArray(pixels if is_vector else pixels[..., 0], is_vector))
+
+
+def upright(plane: np.ndarray, orientation: int) -> np.ndarray:
+    """Apply an EXIF or TIFF orientation. Those from 5 to 8 swap the axes."""
+    if 5 <= orientation <= 8:
+        plane = plane.swapaxes(0, 1)
+    rows, columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+    return plane[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a decoder raises into one line that names the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Decoders meet damaged bytes with errors of every class.
+        lines = (getattr(error, "strerror", None) or str(error)).strip().splitlines()
+        cause = lines[-1].split("): ")[-1].strip() if lines else type(error).__name__
+        raise InputError(f"{path}: cannot be read as an image ({cause})") from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence ITK's file readers, which write to the process's stderr from C++."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def itk_header(path: Path, image_io: str) -> sitk.ImageFileReader:
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO(image_io)
+    reader.SetFileName(str(path))
+    with quiet():
+        reader.ReadImageInformation()
+    return reader

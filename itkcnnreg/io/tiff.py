@@ -1,0 +1,206 @@
+"""TIFF: plain, tiled, ImageJ and OME."""
+
+import json
+import logging
+import math
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
+
+from ..errors import InputError
+from ..geometry import Grid
+from .raw import RawPlanes
+from .stored import MILLIMETRES, Stored, itk_dtype, upright
+
+# OME has no field for a direction, so geometry travels in the image's description after this mark.
+_MARK = "ITK geometry: "
+_SLIDE_EXTRAS = ("label", "macro", "overview", "thumbnail")
+
+
+def open_tiff(path: Path, labels: bool) -> list[Stored]:
+    """One image, or one a page where the pages differ in size or were appended one by one."""
+    with _strict(path), tifffile.TiffFile(path, _multifile=False) as tiff:
+        found: list[Any] = tiff.series[:1]
+        found += [s for s in tiff.series[1:] if not s.name.lower().startswith(_SLIDE_EXTRAS)]
+        if not found:
+            raise InputError(f"{path}: the file is truncated or holds no image")
+        if found[0].kind == "generic" and (tiff.is_ome or tiff.is_imagej) and len(tiff.pages) > 1:
+            raise InputError(f"{path}: the file is truncated, or is one part of a set of files")
+        if len(found) > 1:
+            if any(s.kind == "ome" or "C" in s.axes for s in found):
+                raise InputError(f"{path}: holds {len(found)} separate images; export one of them")
+            pages = [page.aspage() for page in tiff.pages]
+            found = [tifffile.TiffPageSeries([page]) for page in pages if not page.is_reduced]
+        return [_describe(path, tiff, series, labels) for series in found]
+
+
+def write_tiff(
+    path: Path,
+    planes: Iterable[np.ndarray],
+    grid: Grid,
+    dtype: np.dtype,
+    components: int,
+    calibrated: bool,
+) -> None:
+    if dtype.kind != "f" and dtype.itemsize == 8:
+        raise InputError(f"{path}: OME-TIFF cannot hold 64-bit integers; use .nii.gz or .mha")
+    width, height, depth = (*grid.size, 1)[:3]
+    geometry = json.dumps({k: getattr(grid, k) for k in ("spacing", "origin", "direction")})
+    is_rgb = components == 3 and dtype == np.uint8
+    metadata: dict[str, Any] = {
+        "axes": "ZYXS" if is_rgb else "ZCYX",
+        "Description": _MARK + geometry,
+        "UUID": str(uuid.uuid5(uuid.NAMESPACE_OID, f"{grid}{dtype}{components}")),
+    }
+    if calibrated:
+        sizes = zip("XYZ", grid.spacing, strict=False)
+        metadata |= {f"PhysicalSize{axis}": size * 1000 for axis, size in sizes}
+    tifffile.imwrite(
+        path,
+        iter(planes) if is_rgb else (p[..., c] for p in planes for c in range(components)),
+        shape=(depth, height, width, 3) if is_rgb else (depth, components, height, width),
+        dtype=dtype,
+        photometric="rgb" if is_rgb else "minisblack",
+        ome=True,
+        metadata=metadata,
+        bigtiff=math.prod(grid.size) * components * dtype.itemsize > 3.5e9,
+        compression="zlib",
+        compressionargs={"level": 1},
+    )
+
+
+@contextmanager
+def _strict(path: Path) -> Iterator[None]:
+    """Refuse a broken chain of pages, which tifffile only logs, and keep its log quiet."""
+    errors = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR and "TiffTag" not in record.getMessage():
+            errors.append(record)
+        return False
+
+    tifffile.logger().addFilter(note)
+    try:
+        yield
+    finally:
+        tifffile.logger().removeFilter(note)
+    if errors:
+        raise InputError(f"{path}: the file is truncated or damaged; some pages are missing")
+
+
+def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) -> Stored:
+    first = series.keyframe
+    kept = [(a, n) for a, n in zip(series.axes, series.shape, strict=True) if n > 1 or a in "YX"]
+    axes, shape = "".join(a for a, _ in kept), tuple(n for _, n in kept)
+    stacked = [i for i, axis in enumerate(axes) if axis not in "YXCS"]
+    if len(stacked) > 1 or not {"X", "Y"} <= set(axes):
+        raise InputError(
+            f"{path}: has axes {axes} of sizes {shape}, and only one axis of sections is supported"
+        )
+    jpeg = first.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
+    if first.photometric > PHOTOMETRIC.MASK and not jpeg:
+        raise InputError(f"{path}: its colours are neither grey nor RGB; convert it to RGB")
+
+    sides = dict(kept)
+    samples = np.arange(sides.get("S", 1))
+    if not (tiff.is_imagej or tiff.is_ome) or series.dtype == np.uint8:
+        extras = samples[len(samples) - len(first.extrasamples) :]
+        alpha = np.isin(first.extrasamples, (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA))
+        samples = np.setdiff1d(samples, extras[alpha])
+    # In ImageJ and OME files a palette is only how intensities are displayed.
+    palette = None if labels or tiff.is_imagej or tiff.is_ome else _palette(first)
+    dtype = itk_dtype(series.dtype, path) if palette is None else palette.dtype
+    components = sides.get("C", 1) * (len(samples) if palette is None else palette.shape[1])
+    orientation = int(first.tags.valueof("Orientation", 1))
+
+    # The leading axes count pages; the rest lie within a page.
+    split = next(i for i in range(len(shape) + 1) if math.prod(shape[i:]) == first.size)
+    numbers = np.arange(math.prod(shape[:split])).reshape(shape[:split])
+    read_page = _page_reader(path, tiff, series, numbers.size)
+    plane_axes = [axis for axis in axes if axis in "YXCS"]
+
+    def read(index: int) -> np.ndarray:
+        by_page = bool(stacked) and stacked[0] < split
+        wanted = numbers.take(index, stacked[0]) if by_page else numbers
+        pixels = np.stack([read_page(int(number)) for number in wanted.flat])
+        pixels = pixels.reshape(wanted.shape + shape[split:])
+        if stacked and not by_page:
+            pixels = pixels.take(index, stacked[0])
+        pixels = pixels.transpose([plane_axes.index(a) for a in "YXCS" if a in plane_axes])
+        if len(samples) < sides.get("S", 1):
+            pixels = pixels[..., samples]
+        if palette is not None:
+            pixels = palette.take(pixels, axis=0)
+        return upright(pixels.reshape(sides["Y"], sides["X"], -1), orientation)
+
+    (dx, dy, dz), geometry = _calibration(tiff, first)
+    is_time = "T" in axes
+    calibrated, thickness_known = bool(dx and dy), bool(dx and dy and dz and not is_time)
+    size, spacing = (sides["X"], sides["Y"]), (dx, dy) if calibrated else (1.0, 1.0)
+    if 5 <= orientation <= 8:
+        size, spacing = size[::-1], spacing[::-1]
+    grid = Grid.plain(size, spacing)
+    if stacked or len(geometry.get("origin", ())) == 3:
+        depth = shape[stacked[0]] if stacked else 1
+        grid = Grid.plain((*size, depth), (*spacing, dz if thickness_known else spacing[0]))
+    if len(geometry.get("origin", ())) == len(grid.size):
+        # Another program may have changed the pixel size since.
+        stated = not calibrated or np.allclose(geometry["spacing"], grid.spacing, 1e-9, 0)
+        fields = ("origin", "direction", "spacing")[: 3 if stated else 2]
+        grid = replace(grid, **{field: tuple(geometry[field]) for field in fields})
+    return Stored(grid, dtype, components, read, calibrated, thickness_known, is_time)
+
+
+def _page_reader(path: Path, tiff: tifffile.TiffFile, series: Any, count: int) -> Any:
+    if series.dataoffset is not None:  # also ImageJ's large stacks, which list only one page
+        dtype, shape = series.dtype.newbyteorder(tiff.byteorder), series.keyframe.shape
+        return RawPlanes(path, dtype, shape, count, compressed=False, start=series.dataoffset)
+    pages = list(series)
+    if len(pages) < count or any(
+        page is None or np.add(page.dataoffsets, page.databytecounts).max() > tiff.filehandle.size
+        for page in pages
+    ):
+        raise InputError(f"{path}: the file is truncated; it ends before its last pixel")
+
+    def read(number: int) -> np.ndarray:
+        tiff.filehandle.open()
+        with _strict(path), closing(tiff.filehandle):
+            return pages[number].asarray()
+
+    return read
+
+
+def _palette(page: Any) -> np.ndarray | None:
+    """8-bit colours by index, in one column if all are grey."""
+    if page.photometric != PHOTOMETRIC.PALETTE:
+        return None
+    colours = page.colormap.T
+    colours = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+    return colours if np.ptp(colours, axis=1).any() else colours[:, :1]
+
+
+def _calibration(tiff: tifffile.TiffFile, page: Any) -> tuple[list[float], dict[str, Any]]:
+    """The x, y and z spacing in mm (0 where unknown), and any geometry that `write_tiff` left."""
+    sizes, units, geometry = [0.0] * 3, [""] * 3, {}
+    if tiff.is_ome:
+        root = ElementTree.fromstring(tiff.ome_metadata or "")
+        pixels = next(root.iterfind("{*}Image/{*}Pixels"), root)
+        sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "XYZ"]
+        units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XYZ"]
+        description = root.findtext("{*}Image/{*}Description", "")
+        if description.startswith(_MARK):
+            geometry = json.loads(description.removeprefix(_MARK))
+    elif imagej := tiff.imagej_metadata:
+        ratios = [page.tags.valueof(f"{axis}Resolution", (0, 0)) for axis in "XY"]
+        sizes = [length / dots if dots else 0 for dots, length in ratios]
+        sizes.append(abs(float(imagej.get("spacing", 0))))
+        units = [str(imagej.get(f"{axis}unit", imagej.get("unit"))) for axis in "xyz"]
+    return [s * MILLIMETRES.get(u.lower(), 0) for s, u in zip(sizes, units, strict=True)], geometry

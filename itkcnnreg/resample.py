@@ -1,0 +1,93 @@
+"""Move an image's own pixels onto a grid, keeping their type."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import SimpleITK as sitk
+
+from .geometry import Grid, to_matrix
+
+
+def resample(
+    image: sitk.Image,
+    grid: Grid,
+    transform: sitk.Transform,
+    *,
+    background: Sequence[float] | None = None,
+    labels: bool = False,
+) -> sitk.Image:
+    """`image` on `grid`, where `transform` maps points of the grid to points of the image.
+
+    Intensities are interpolated linearly; labels take the nearest pixel. `background`, one value
+    a component, fills what the image does not reach.
+    """
+    source, count = Grid.of(image), image.GetNumberOfComponentsPerPixel()
+    pixels = sitk.GetArrayViewFromImage(image).reshape(*source.size[::-1], count)
+    fill = np.broadcast_to(np.asarray(0 if background is None else background, float), count)
+    if labels or _keeps_lattice(source, grid, transform):
+        moved = _nearest(pixels, source, grid, transform, _cast(fill, pixels.dtype))
+    else:
+        moved = np.empty((*grid.size[::-1], count), pixels.dtype)
+        for c in range(count):
+            moved[..., c] = _linear(pixels[..., c], source, grid, transform, fill[c])
+    return grid.place(sitk.GetImageFromArray(moved if count > 1 else moved[..., 0], count > 1))
+
+
+def _keeps_lattice(source: Grid, grid: Grid, transform: sitk.Transform) -> bool:
+    """Whether every output pixel lands on the centre of an input pixel."""
+    if not transform.IsLinear():
+        return False
+    indices = np.linalg.inv(source.matrix) @ to_matrix(transform) @ grid.matrix
+    return bool((np.abs(indices - np.rint(indices)) @ (*grid.size, 1)).max() < 1e-6)
+
+
+def _nearest(
+    pixels: np.ndarray, source: Grid, grid: Grid, transform: sitk.Transform, fill: np.ndarray
+) -> np.ndarray:
+    # ITK passes values through doubles, so move the pixels' numbers and look the values up.
+    rows = pixels.reshape(-1, pixels.shape[-1])
+    numbers = np.arange(len(rows), dtype=np.min_scalar_type(len(rows))).reshape(pixels.shape[:-1])
+    found = _warp(numbers, source, grid, transform, sitk.sitkNearestNeighbor, len(rows))
+    moved = rows.take(found, axis=0, mode="clip")
+    moved[found == len(rows)] = fill
+    return moved
+
+
+def _linear(
+    values: np.ndarray, source: Grid, grid: Grid, transform: sitk.Transform, fill: float
+) -> np.ndarray:
+    dtype = values.dtype
+    if dtype.kind == "f" or dtype.itemsize < 8:
+        exact = values.astype(np.promote_types(dtype, np.float32), copy=False)
+        return _cast(_warp(exact, source, grid, transform, sitk.sitkLinear, fill), dtype)
+    # Doubles cannot hold every 64-bit integer, so interpolate the heights above the lowest.
+    lowest = values.min()
+    heights = (values - lowest).view(np.uint64).astype(float)
+    moved = _warp(heights, source, grid, transform, sitk.sitkLinear, np.nan)
+    restored = _cast(moved, np.dtype(np.uint64)).view(dtype) + lowest
+    return np.where(np.isnan(moved), _cast(np.array(fill), dtype), restored)
+
+
+def _warp(
+    values: np.ndarray,
+    source: Grid,
+    grid: Grid,
+    transform: sitk.Transform,
+    interpolator: int,
+    fill: float,
+) -> np.ndarray:
+    image = source.place(sitk.GetImageFromArray(values, isVector=False))
+    geometry = grid.origin, grid.spacing, grid.direction
+    size = [int(side) for side in grid.size]
+    return sitk.GetArrayFromImage(
+        sitk.Resample(image, size, transform, interpolator, *geometry, float(fill))
+    )
+
+
+def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Round and clip, where a plain cast would truncate and wrap."""
+    if dtype.kind == "f":
+        return values.astype(dtype, copy=False)
+    limits = np.iinfo(dtype)
+    top = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)
+    return np.clip(np.rint(np.nan_to_num(values)), limits.min, top).astype(dtype)

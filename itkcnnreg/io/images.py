@@ -66,15 +66,15 @@ def is_image_file(path: Path) -> bool:
 
 def open_file(path: Path, labels: bool) -> list[Stored]:
     """Read a file's header. Only a TIFF of unlike pages holds more than one image."""
-    if not path.is_file():
-        cause = "is a folder, not an image" if path.is_dir() else "no such file"
-        raise InputError(f"{path}: {cause}")
-    if not is_image_file(path):
-        raise InputError(f"{path}: unknown image format; use one of {', '.join(SUFFIXES)}")
-    if not path.stat().st_size:
-        raise InputError(f"{path}: the file is empty")
-    reader = next(r for suffixes, r in _READERS.items() if path.name.lower().endswith(suffixes))
     with reading(path):
+        if not path.is_file():
+            cause = "is a folder, not an image" if path.is_dir() else "no such file"
+            raise InputError(f"{path}: {cause}")
+        if not is_image_file(path):
+            raise InputError(f"{path}: unknown image format; use one of {', '.join(SUFFIXES)}")
+        if not path.stat().st_size:
+            raise InputError(f"{path}: the file is empty")
+        reader = next(r for suffixes, r in _READERS.items() if path.name.lower().endswith(suffixes))
         parts = reader(path.absolute(), labels)
     for part in parts:
         matrix = part.grid.matrix

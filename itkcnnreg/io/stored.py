@@ -100,6 +100,12 @@ def itk_header(path: Path, image_io: str) -> sitk.ImageFileReader:
     reader = sitk.ImageFileReader()
     reader.SetImageIO(image_io)
     reader.SetFileName(str(path))
-    with quiet():
-        reader.ReadImageInformation()
+    path.open("rb").close()  # ITK gives no usable reason when it cannot open a file.
+    try:
+        with quiet():
+            reader.ReadImageInformation()
+    except RuntimeError as error:
+        if "orthonormal" in str(error):
+            raise InputError(f"{path}: its axes are sheared; resample it to square axes") from error
+        raise InputError(f"{path}: its header is damaged, or its data file is missing") from error
     return reader

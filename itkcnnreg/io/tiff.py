@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -106,12 +106,16 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
             f"{path}: has axes {axes} of sizes {shape}, and only one axis of sections is supported"
         )
     jpeg = first.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
-    if first.photometric > PHOTOMETRIC.MASK and not jpeg:
+    decodes_to_rgb = jpeg and first.photometric == PHOTOMETRIC.YCBCR
+    if first.photometric > PHOTOMETRIC.MASK and not decodes_to_rgb:
         raise InputError(f"{path}: its colours are neither grey nor RGB; convert it to RGB")
 
     sides = dict(kept)
     samples = np.arange(sides.get("S", 1))
-    if not (tiff.is_imagej or tiff.is_ome) or series.dtype == np.uint8:
+    # Deep samples of a microscope's file, and the planes of a saved array, are data even when
+    # tagged as alpha.
+    is_data = (tiff.is_imagej or tiff.is_ome) and series.dtype != np.uint8
+    if not (is_data or (tiff.is_shaped and axes.endswith("SYX"))):
         extras = samples[len(samples) - len(first.extrasamples) :]
         alpha = np.isin(first.extrasamples, (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA))
         samples = np.setdiff1d(samples, extras[alpha])
@@ -159,7 +163,9 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
     return Stored(grid, dtype, components, read, calibrated, thickness_known, is_time)
 
 
-def _page_reader(path: Path, tiff: tifffile.TiffFile, series: Any, count: int) -> Any:
+def _page_reader(
+    path: Path, tiff: tifffile.TiffFile, series: Any, count: int
+) -> Callable[[int], np.ndarray]:
     if series.dataoffset is not None:  # also ImageJ's large stacks, which list only one page
         dtype, shape = series.dtype.newbyteorder(tiff.byteorder), series.keyframe.shape
         return RawPlanes(path, dtype, shape, count, compressed=False, start=series.dataoffset)

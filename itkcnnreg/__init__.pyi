@@ -1,1 +1,12 @@
+from .api.aligning import align_stack as align_stack
+from .api.aligning import register as register
+from .api.applying import apply as apply
+from .api.results import AlignedStack as AlignedStack
+from .api.results import Registration as Registration
+from .api.results import load as load
 from .errors import InputError as InputError
+from .io.images import read_image as read_image
+from .io.volume import write_image as write_image
+from .networks.model import Model as Model
+from .networks.model import load_model as load_model
+from .training.rigid import train_rigid as train_rigid

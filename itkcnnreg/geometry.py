@@ -5,6 +5,7 @@ homogeneous and act on column vectors.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -44,6 +45,10 @@ class Grid:
     def centre(self) -> np.ndarray:
         return self.to_physical((np.array(self.size) - 1) / 2)
 
+    @property
+    def mirrored(self) -> bool:
+        return bool(np.linalg.det(self.matrix) < 0)
+
     def to_physical(self, indices: ArrayLike) -> np.ndarray:
         return move(self.matrix, indices)
 
@@ -58,6 +63,13 @@ class Grid:
             self, size=size, spacing=tuple(spacing.tolist()), origin=tuple(origin.tolist())
         )
 
+    def finer(self, factors: ArrayLike) -> Self:
+        """Pixels smaller by exactly `factors`, from the same corner, covering at least as much."""
+        factors = np.asarray(factors, float)
+        size = np.ceil(self.size * factors - 1e-6).astype(int)
+        spacing, origin = self.spacing / factors, self.to_physical((1 / factors - 1) / 2)
+        return type(self)(*(tuple(a.tolist()) for a in (size, spacing, origin)), self.direction)
+
     def window(self, start: ArrayLike, size: tuple[int, ...]) -> Self:
         """`size` pixels of the same lattice from index `start`, which may lie outside."""
         return replace(self, size=size, origin=tuple(self.to_physical(start).tolist()))
@@ -68,6 +80,44 @@ class Grid:
         image.SetOrigin(self.origin)
         image.SetDirection(self.direction)
         return image
+
+
+@dataclass(frozen=True)
+class View:
+    """A square of physical space. Networks see it with coordinates from -1 to 1."""
+
+    centre: np.ndarray
+    half_width: float
+    angle: float = 0.0
+
+    @classmethod
+    def along(cls, grid: Grid, centre: np.ndarray, half_width: float) -> Self:
+        """A view whose x runs along the grid's rows."""
+        return cls(centre, half_width, float(angle_of(grid.matrix)))
+
+    @cached_property
+    def frame(self) -> np.ndarray:
+        """From lengths along the view's axes, measured from its centre, to physical points."""
+        return rigid(self.angle, self.centre)
+
+
+def pose_to_matrix(pose: np.ndarray, fixed: View, moving: View) -> np.ndarray:
+    """Physical matrices (..., 3, 3) from the networks' poses (..., 3); see `networks.poses`."""
+    between = rigid(pose[..., 0], pose[..., 1:] * moving.half_width)
+    return moving.frame @ between @ np.linalg.inv(fixed.frame)
+
+
+def matrix_to_pose(matrix: np.ndarray, fixed: View, moving: View) -> np.ndarray:
+    between = np.linalg.inv(moving.frame) @ matrix @ fixed.frame
+    shift = between[..., :2, 2] / moving.half_width
+    return np.concatenate([angle_of(between)[..., None], shift], -1)
+
+
+def gap(first: np.ndarray, second: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
+    """The root-mean-square distance between rigid maps of the points `reach` from `centre`."""
+    difference = (first - second)[..., :2, :]
+    middle = (difference[..., :2] * centre[..., None, :]).sum(-1) + difference[..., 2]
+    return np.sqrt((middle**2).sum(-1) + (difference[..., 0] ** 2).sum(-1) * np.square(reach))
 
 
 def move(matrix: np.ndarray, points: ArrayLike) -> np.ndarray:
@@ -110,3 +160,12 @@ def to_matrix(transform: sitk.Transform) -> np.ndarray:
         matrix[:n, axis] = transform.TransformPoint(unit) - origin
     matrix[:n, n] = origin
     return matrix
+
+
+def is_rigid(transform: sitk.Transform) -> bool:
+    """Whether a transform only turns and shifts."""
+    if not transform.IsLinear():
+        return False
+    linear = to_matrix(transform)[:-1, :-1]
+    orthogonal = np.allclose(linear.T @ linear, np.eye(len(linear)), rtol=0, atol=1e-6)
+    return bool(orthogonal and np.linalg.det(linear) > 0)

@@ -1,0 +1,1 @@
+"""The public functions and their results: the workflows, joined to files and the report."""

@@ -1,0 +1,54 @@
+"""Options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..errors import InputError
+from ..options import Format, MethodName
+
+_MILLIMETRES = {"nm": 1e-6, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "mm": 1.0, "cm": 10.0}
+_LENGTH = re.compile(rf"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*({'|'.join(_MILLIMETRES)})?")
+
+OutputFolder = Annotated[Path, Option("--output", "-o", help="The result folder to write.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
+Method = Annotated[MethodName, Option(help="How two images are matched.")]
+Model = Annotated[str | None, Option(help="A model file, or the name of a shipped model.")]
+OutputFormat = Annotated[Format, Option("--format", help="Of the aligned image.")]
+Spacing = Annotated[
+    str | None,
+    Option(help="Pixel size and section thickness, with a unit: 5um, or 5,5,20um, or z=20um."),
+]
+Channel = Annotated[int | None, Option(help="Match on this channel, from 0, not on the mean.")]
+Refine = Annotated[bool, Option(help="Refine matches to a fraction of a pixel.")]
+
+
+def parse_spacing(text: str | None) -> tuple[float | None, float | None, float | None] | None:
+    """(x, y, z) in mm. A length without a unit takes that of the last one."""
+    if text is None:
+        return None
+    only_z = text.startswith("z=")
+    parts = [
+        _LENGTH.fullmatch(p.strip()) for p in re.split("[,x×]", text.removeprefix("z=").lower())
+    ]
+    found = [part for part in parts if part]
+    if len(found) < len(parts) or not found[-1][2] or len(found) > (1 if only_z else 3):
+        raise InputError(
+            f"--spacing {text}: give lengths with a unit (nm, um, mm or cm), "
+            "such as 5um, 5,5,20um or z=20um"
+        )
+    sizes = [float(part[1]) * _MILLIMETRES[part[2] or found[-1][2]] for part in found]
+    if len(sizes) == 2:
+        raise InputError(f"--spacing {text}: two lengths are ambiguous; give one, or x,y,z")
+    if only_z:
+        return None, None, sizes[0]
+    return (sizes[0], sizes[0], None) if len(sizes) == 1 else (sizes[0], sizes[1], sizes[2])
+
+
+def sections_in(inputs: list[Path]) -> Path | list[Path]:
+    """One path as it is, or several files in the order of their numbers, whatever the shell's."""
+    from ..io.ordering import order_files
+
+    return inputs[0] if len(inputs) == 1 else order_files(inputs)

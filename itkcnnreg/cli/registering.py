@@ -1,0 +1,128 @@
+"""The commands that make a result folder or use one."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import itkcnnreg
+
+from ..io.staging import check_target
+from ..options import Drift, Strategy
+from . import arguments as shared
+from .terminal import progress_bar, summarise
+
+
+def align(
+    inputs: Annotated[
+        list[Path], Argument(help="A folder of section images, the files, or one stack file.")
+    ],
+    output: shared.OutputFolder,
+    spacing: shared.Spacing = None,
+    reference: Annotated[
+        int | None, Option(help="Hold this section still, counting from 0 in order.")
+    ] = None,
+    drift: Annotated[
+        Drift, Option(help="Keep slow motion as the specimen's shape, or remove it (time lapses).")
+    ] = "auto",
+    channel: shared.Channel = None,
+    format: shared.OutputFormat = "nii.gz",
+    method: shared.Method = "learned",
+    model: shared.Model = None,
+    strategy: Annotated[
+        Strategy, Option(help="Solve all sections together, or chain them from the middle.")
+    ] = "joint",
+    search: Annotated[bool, Option(help="Try all angles, not only how the sections lie.")] = True,
+    refine: shared.Refine = True,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Align serial sections into a volume."""
+    sizes = shared.parse_spacing(spacing)
+    check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
+    with progress_bar() as progress:
+        stack = itkcnnreg.align_stack(
+            shared.sections_in(inputs),
+            method=method,
+            model=model,
+            reference=reference,
+            drift=drift,
+            strategy=strategy,
+            spacing=sizes,
+            channel=channel,
+            search=search,
+            refine=refine,
+            progress=progress,
+        )
+        stack.save(output, format=format, overwrite=overwrite, progress=progress)
+    summarise(stack.record, output, format)
+
+
+def register(
+    fixed: Annotated[Path, Argument(help="The image that stays still.")],
+    moving: Annotated[Path, Argument(help="The image to bring onto it.")],
+    output: shared.OutputFolder,
+    initial: Annotated[Path | None, Option(help="An ITK transform file to start from.")] = None,
+    spacing: shared.Spacing = None,
+    channel: shared.Channel = None,
+    format: shared.OutputFormat = "nii.gz",
+    method: shared.Method = "learned",
+    model: shared.Model = None,
+    search: Annotated[
+        bool | None,
+        Option(
+            "--search/--no-search",
+            help="Try all angles. Off for a classical method with --initial.",
+        ),
+    ] = None,
+    refine: shared.Refine = True,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Register one image to another."""
+    from ..io.record import read_transform
+
+    sizes = shared.parse_spacing(spacing)
+    inputs = filter(None, (fixed, moving, initial))
+    check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
+    result = itkcnnreg.register(
+        fixed,
+        moving,
+        method=method,
+        model=model,
+        initial=read_transform(initial) if initial else None,
+        spacing=sizes,
+        channel=channel,
+        search=search,
+        refine=refine,
+    )
+    result.save(output, format=format, overwrite=overwrite)
+    summarise(result.record, output, format)
+
+
+def apply(
+    result: Annotated[Path, Argument(help="A result folder.")],
+    inputs: Annotated[
+        list[Path], Argument(help="Images of the same sections, or a CSV table of points.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The image or table to write.")],
+    labels: Annotated[
+        bool | None,
+        Option("--labels/--no-labels", help="Whether values are labels. Recognised by default."),
+    ] = None,
+    inverse: Annotated[
+        bool, Option("--inverse", help="Take points from the volume back to the sections.")
+    ] = False,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Replay a result on another channel or resolution, on labels or on points."""
+    with progress_bar() as progress:
+        kind = itkcnnreg.apply(
+            result,
+            shared.sections_in(inputs),
+            output,
+            labels=labels,
+            inverse=inverse,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    how = {"labels": ", as labels with their values kept", "intensities": ", as intensities"}
+    print(f"Wrote {output}{how.get(kind, '')}.")

@@ -1,0 +1,62 @@
+"""What the commands show: progress while they work, and a summary when they end."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import progress as bars
+from rich.console import Console
+
+from ..progress import Progress
+
+if TYPE_CHECKING:
+    from ..io.record import Record
+
+_LISTED = 12  # flagged sections; the report has the rest
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar on a terminal, and a line every half minute in a log."""
+    console = Console(stderr=True)
+    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
+    hidden = not console.is_terminal
+    with bars.Progress(
+        *columns, bars.TimeRemainingColumn(), console=console, transient=True, disable=hidden
+    ) as bar:
+        task, current, logged = bar.add_task("Starting", total=None), "", bar.get_time()
+
+        def show(stage: str, done: int, total: int) -> None:
+            nonlocal current, logged
+            if stage != current or done == 0:
+                bar.reset(task, total=total, description=stage)
+            current = stage
+            bar.update(task, completed=done)
+            if hidden and bar.get_time() > logged + 30:
+                logged = bar.get_time()
+                console.out(f"{stage}: {done / total:.0%}", highlight=False)
+
+        yield show
+
+
+def summarise(record: "Record", folder: Path, format: str) -> None:
+    from ..report.wording import advice, notes
+
+    size, sections = "×".join(map(str, record.output.size)), record.sections
+    if record.kind == "stack":
+        print(f"Aligned {len(sections)} sections.")
+    else:
+        print(f"Registered with confidence {sections[0].confidence:.2f}.")
+    for note in notes(record):
+        print(note)
+    print(f"Wrote {folder / f'aligned.{format}'} ({size}), {folder / 'transforms'} and the report.")
+    flagged = [(k, section) for k, section in enumerate(sections) if section.status != "ok"]
+    for index, section in flagged[:_LISTED]:
+        print(
+            f"  {index}: {section.source.name} is {section.status}: {advice(record, section.status)}"
+        )
+    count = {0: "Nothing is flagged", 1: "1 needs a look"}.get(
+        len(flagged), f"{len(flagged)} need a look"
+    )
+    print(f"{count}; open {folder / 'report.html'}")

@@ -1,0 +1,137 @@
+"""The correlation head: score every turn and shift of two feature maps by FFT."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .encoder import Encoder
+from .poses import sampling_grid, turn, warp
+
+
+class CorrelationNetwork(nn.Module):
+    """An encoder, and a head whose scores are the log-odds of each pose."""
+
+    def __init__(
+        self,
+        side: int = 128,
+        width: int = 48,
+        coarse_channels: int = 12,
+        fine_channels: int = 4,
+        angles: int = 64,
+    ) -> None:
+        super().__init__()
+        self.settings = {
+            "side": side,
+            "width": width,
+            "coarse_channels": coarse_channels,
+            "fine_channels": fine_channels,
+            "angles": angles,
+        }
+        self.side, self.angles = side, angles
+        self.cells = side // 4
+        self.span = self.cells * 3 // 2  # shifts searched along each axis, in cells
+        self.encoder = Encoder(width, coarse_channels, fine_channels)
+        self.log_sharpness = nn.Parameter(torch.tensor(math.log(50.0)))
+
+    @property
+    def sharpness(self) -> Tensor:
+        """Log-odds for each unit of correlation."""
+        return self.log_sharpness.exp()
+
+    def spectra(self, moving: Tensor, turns: Tensor | None = None) -> Tensor:
+        """The spectra of coarse maps at each angle of the first quadrant, for `correlate`.
+
+        `turns` (n, k) picks k of those angles for each map, by index.
+        """
+        n, channels, cells, _ = moving.shape
+        if turns is None:
+            turns = torch.arange(self.angles // 4, device=moving.device)[None]
+        poses = F.pad(turns.reshape(-1, 1) * (2 * math.pi / self.angles), (0, 2))
+        grid = sampling_grid(poses, 1.0, cells).reshape(len(turns), -1, cells, 2)
+        turned = F.grid_sample(moving, grid.expand(n, -1, -1, -1), align_corners=False)
+        turned = turned.view(n, channels, -1, cells, cells)
+        spectra = torch.fft.rfft2(turned, (self.span, self.span)).flatten(3)
+        return torch.cat([spectra.real, spectra.imag], 1).permute(0, 3, 1, 2).contiguous()
+
+    def correlate(self, fixed: Tensor, spectra: Tensor, zoom: Tensor) -> Tensor:
+        """Correlations (n, angles, span, span), with no shift at index 0 and wrapping around.
+
+        The fixed maps supply the other three quadrants, which need no interpolation.
+        """
+        n, shape = len(fixed), (self.span, self.span)
+        fixed = warp(fixed, fixed.new_zeros(n, 3), 1 / zoom) / zoom.view(-1, 1, 1, 1)
+        quarters = torch.stack([fixed.rot90(-k, (2, 3)) for k in range(4)], 1)
+        own = torch.fft.rfft2(quarters, shape).flatten(3)
+        # conj(own) × spectra as one real product, which is several times faster than a complex one.
+        real, imaginary = torch.cat([own.real, own.imag], 2), torch.cat([-own.imag, own.real], 2)
+        product = torch.cat([real, imaginary], 1).permute(0, 3, 1, 2).contiguous() @ spectra
+        product = product.view(n, self.span, self.span // 2 + 1, 2, -1).permute(0, 4, 1, 2, 3)
+        return torch.fft.irfft2(torch.view_as_complex(product.contiguous()), shape)
+
+    def log_likelihood(
+        self, fixed: Tensor, moving: Tensor, zoom: Tensor, poses: Tensor, rivals: Tensor
+    ) -> Tensor:
+        """The log-probability of the true `poses`, interpolated between the eight nearest bins.
+
+        To save time only the angles beside the true one, and those `rivals` (n, k) steps further on,
+        are scored in each quadrant; the rivals stand for all the rest.
+        """
+        step, quarter, k = 2 * math.pi / self.angles, self.angles // 4, rivals.shape[1]
+        angle = poses[:, :1] / step
+        turns = angle.floor().long() + F.pad(F.pad(rivals, (1, 0), value=1), (1, 0))
+        scores = self.correlate(fixed, self.spectra(moving, turns % quarter), zoom) * self.sharpness
+        totals = scores.flatten(2).logsumexp(2).view(-1, 4, 2 + k)
+        totals = totals + F.pad(totals.new_full((k,), math.log((quarter - 2) / k)), (2, 0))
+
+        corners = torch.cartesian_prod(*[torch.arange(2, device=poses.device)] * 3)
+        angles = turns[:, :1] + corners[:, 0]
+        shift = turn(-(angles % quarter) * step, poses[:, None, 1:]) * (self.cells / 2)
+        shifts = shift.floor() + corners[:, 1:]
+        weights = (1 - (angles - angle).abs()) * (1 - (shifts - shift).abs()).prod(-1)
+        column, row = (shifts.long() % self.span).unbind(-1)
+        plane = angles % self.angles // quarter * (2 + k) + corners[:, 0]
+        true = scores.flatten(1).gather(1, (plane * self.span + row) * self.span + column)
+        return (true * weights).sum(1) - totals.flatten(1).logsumexp(1)
+
+    def peaks(self, correlations: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Poses (n, count, 3) and their correlations, best first.
+
+        They are the highest peaks at distinct angles, and always the best pose with no turn.
+        """
+        n, quarter = len(correlations), self.angles // 4
+        profile = correlations.flatten(2).amax(2)
+        summit = (profile >= profile.roll(1, 1)) & (profile > profile.roll(-1, 1))
+        angle = F.pad(torch.where(summit, profile, profile - 4).topk(count - 1).indices, (0, 1))
+
+        # Fit a parabola over the shifts at this angle and at its neighbours, then over the three.
+        angles = (angle[..., None] + torch.arange(-1, 2, device=angle.device)) % self.angles
+        rows = torch.arange(n, device=angle.device).view(-1, 1, 1)
+        best = correlations[rows[..., 0], angle].flatten(2).argmax(2)
+        centre = torch.stack([best % self.span, best // self.span], -1).float()
+        centre = (centre + self.span / 2) % self.span - self.span / 2
+        step = 2 * math.pi / self.angles
+        shift = turn(angle % quarter * step, centre)
+        centres = turn(-(angles % quarter) * step, shift[:, :, None]).round()
+        x, y = centres.long().unbind(-1)
+
+        def at(dx: int, dy: int) -> Tensor:
+            return correlations[rows, angles, (y + dy) % self.span, (x + dx) % self.span]
+
+        dx, gain_x = _vertex(at(-1, 0), at(0, 0), at(1, 0))
+        dy, gain_y = _vertex(at(0, -1), at(0, 0), at(0, 1))
+        heights = at(0, 0) + gain_x + gain_y
+        shifts = turn(angles % quarter * step, centres + torch.stack([dx, dy], -1))
+        offset, gain = _vertex(*heights.unbind(-1))
+        shift = shifts[:, :, 1] + offset[..., None] * (shifts[:, :, 2] - shifts[:, :, 0]) / 2
+        poses = torch.cat([((angle + offset) * step)[..., None], shift * (2 / self.cells)], -1)
+        scores, order = (heights[..., 1] + gain).sort(1, descending=True)
+        return poses.take_along_dim(order[..., None], 1), scores
+
+
+def _vertex(before: Tensor, middle: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """The offset, within one step, and the gain in height of a parabola's top."""
+    slope, bend = (after - before) / 2, (2 * middle - before - after).clamp_min(1e-9)
+    offset = (slope / bend).clamp(-1, 1)
+    return offset, slope * offset - bend * offset**2 / 2

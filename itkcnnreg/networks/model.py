@@ -1,0 +1,101 @@
+"""Models and their files: safetensors with the configuration and a format version inside."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..options import Network
+from .correlation import CorrelationNetwork
+from .inputs import Inputs
+from .regressors import Regressor
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent / "shipped"
+DEFAULT = "correlation"
+_KEY = "itkcnnreg"
+_WEIGHTS = "network."
+
+
+@dataclass
+class Model:
+    """A network with the inputs it expects, and a record of how it was trained."""
+
+    architecture: Network
+    network: CorrelationNetwork | Regressor
+    inputs: Inputs
+    training: dict[str, Any] = field(default_factory=dict)
+    name: str = "unsaved"
+
+    @classmethod
+    def untrained(cls, architecture: Network, inputs: Inputs, **settings: int) -> "Model":
+        if architecture == "correlation":
+            return cls(architecture, CorrelationNetwork(**settings), inputs)
+        return cls(architecture, Regressor(architecture, **settings), inputs)
+
+    def save(self, path: str | os.PathLike[str], state: dict[str, Tensor] | None = None) -> None:
+        """Write a model file. A checkpoint adds the optimiser's `state` and keeps full precision."""
+        half = isinstance(self.network, Regressor) and state is None
+        tensors = {
+            _WEIGHTS + key: value.half() if half and value.is_floating_point() else value
+            for key, value in self.network.state_dict().items()
+        }
+        tensors = {
+            key: value.cpu().contiguous() for key, value in (tensors | (state or {})).items()
+        }
+        header = {
+            "format": FORMAT,
+            "kind": "rigid",
+            "dimension": 2,
+            "network": self.architecture,
+            "settings": self.network.settings,
+            "inputs": vars(self.inputs),
+            "training": self.training,
+        }
+        Path(path).write_bytes(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
+
+
+ModelLike: TypeAlias = Model | str | os.PathLike[str] | None
+
+
+def load_model(model: ModelLike = None) -> Model:
+    """Load a model file or a shipped model by name; `None` is the default model."""
+    if isinstance(model, Model):
+        return model
+    shipped = {path.stem: path for path in SHIPPED.glob("*.safetensors")}
+    name = DEFAULT if model is None else os.fspath(model)
+    if name not in shipped and not Path(name).is_file():
+        raise InputError(f"{name}: neither a model file nor a shipped model ({', '.join(shipped)})")
+    loaded, _ = read_model_file(shipped.get(name, Path(name)))
+    loaded.name = name
+    return loaded
+
+
+def read_model_file(path: Path) -> tuple[Model, dict[str, Tensor]]:
+    """The model in a file, and the other tensors stored with it."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            tensors = {key: file.get_tensor(key) for key in list(file.keys())}
+        version = int(header["format"])
+        if version <= FORMAT:
+            model = Model.untrained(
+                header["network"], Inputs(**header["inputs"]), **header["settings"]
+            )
+            names = [key for key in tensors if key.startswith(_WEIGHTS)]
+            weights = {key.removeprefix(_WEIGHTS): tensors.pop(key) for key in names}
+            model.network.load_state_dict(weights)
+            model.training = header["training"]
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{path}: damaged, or not an itkcnnreg model file") from error
+    if version > FORMAT:
+        raise InputError(f"{path}: model format {version} needs a newer itkcnnreg")
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise InputError(f"{path}: the model's weights are not finite")
+    return model, tensors

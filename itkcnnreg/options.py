@@ -1,0 +1,41 @@
+"""The choices that the Python functions and the command line share. Quick to import."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args, get_origin
+
+from .errors import InputError
+
+MethodName: TypeAlias = Literal["learned", "mattes", "chamfer"]
+Drift: TypeAlias = Literal["auto", "keep", "remove"]
+Strategy: TypeAlias = Literal["joint", "middle-out"]
+Format: TypeAlias = Literal["nii.gz", "nii", "mha", "nrrd", "ome.tif"]
+
+Network: TypeAlias = Literal["correlation", "vgg16", "vgg19", "resnet50", "fcn"]
+Input: TypeAlias = Literal["image", "edges", "edges-otsu"]
+Loss: TypeAlias = Literal["supervised", "ncc", "mse"]
+Motion: TypeAlias = Literal["uniform", "normal"]
+Schedule: TypeAlias = Literal["linear", "three-step"]
+
+_Arguments = ParamSpec("_Arguments")
+_Returned = TypeVar("_Returned")
+
+
+def check_choices(function: Callable[_Arguments, _Returned]) -> Callable[_Arguments, _Returned]:
+    """Refuse a keyword argument that is not among the choices of its annotation."""
+    choices = {name: _choices(hint) for name, hint in function.__annotations__.items()}
+
+    @functools.wraps(function)
+    def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:
+        for name, value in keywords.items():
+            if value is not None and choices.get(name) and value not in choices[name]:
+                raise InputError(f"{name} is {value!r}; choose from {', '.join(choices[name])}")
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+def _choices(hint: Any) -> list[str]:
+    if get_origin(hint) is Literal:
+        return list(get_args(hint))
+    return [choice for part in get_args(hint) for choice in _choices(part)]

@@ -1,0 +1,88 @@
+"""The correlation network as a pairwise method."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..geometry import View
+from ..networks.correlation import CorrelationNetwork
+from ..networks.encoder import Features
+from ..networks.inputs import Inputs
+from ..networks.poses import warp
+from ..networks.refinement import refine
+from ..preprocess.window import Window
+from .method import Matches, Proposals
+from .tensors import cut, to_matrices, to_poses, zooms
+
+_CANDIDATES = 5
+_FINE_STEPS, _COARSE_STEPS = 5, 12
+
+
+class Encoded(NamedTuple):
+    view: View
+    features: Features  # a batch of one
+
+
+Pairs = Sequence[tuple[Encoded, Encoded]]
+
+
+class Correlation:
+    def __init__(self, network: CorrelationNetwork, inputs: Inputs) -> None:
+        self.network, self.inputs = network.eval(), inputs
+
+    @torch.inference_mode()
+    def prepare(self, windows: Sequence[Window]) -> list[Encoded]:
+        features = self.network.encoder(self.inputs(*cut(windows, self.network.side)))
+        return [Encoded(w.view, features.take(slice(k, k + 1))) for k, w in enumerate(windows)]
+
+    @torch.inference_mode()
+    def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
+        poses, scores = self._search(pairs) if starts is None else _descend(pairs, starts)
+        return Proposals(to_matrices(poses, pairs), scores.double().numpy())
+
+    @torch.inference_mode()
+    def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
+        (fixed, moving), zoom, poses = _batches(pairs), zooms(pairs), to_poses(starts, pairs)
+        found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses, zoom, _FINE_STEPS)
+        scores = _score(fixed, moving, found.poses, zoom).double().numpy()
+        return Matches(to_matrices(found.poses, pairs), scores, found.information.double().numpy())
+
+    def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
+        # The moving image's spectra are the costly part, so pairs that share one go together.
+        groups: dict[int, list[int]] = {}
+        for index, (_, moving) in enumerate(pairs):
+            groups.setdefault(id(moving), []).append(index)
+        zoom, correlations = zooms(pairs), []
+        for members in groups.values():
+            spectra = self.network.spectra(pairs[members[0]][1].features.coarse)
+            fixed = torch.cat([pairs[k][0].features.coarse for k in members])
+            correlations.append(self.network.correlate(fixed, spectra, zoom[members]))
+        poses, scores = self.network.peaks(torch.cat(correlations), _CANDIDATES)
+        order = np.argsort([k for members in groups.values() for k in members])
+        return poses[order], scores[order]
+
+
+def _descend(pairs: Pairs, starts: np.ndarray) -> tuple[Tensor, Tensor]:
+    (fixed, moving), zoom = _batches(pairs), zooms(pairs)
+    masks = [F.avg_pool2d(features.valid, 2) for features in (fixed, moving)]
+    poses = [
+        refine(fixed.coarse, masks[0], moving.coarse, masks[1], start, zoom, _COARSE_STEPS).poses
+        for start in to_poses(starts, pairs).unbind(1)
+    ]
+    return torch.stack(poses, 1), torch.stack([_score(fixed, moving, p, zoom) for p in poses], 1)
+
+
+def _score(fixed: Features, moving: Features, poses: Tensor, zoom: Tensor) -> Tensor:
+    return (fixed.coarse * warp(moving.coarse, poses, zoom)).sum((1, 2, 3)) * zoom
+
+
+def _batches(pairs: Pairs) -> list[Features]:
+    """The fixed images' features, and the moving images'."""
+    return [
+        Features(*map(torch.cat, zip(*(item.features for item in side), strict=True)))
+        for side in zip(*pairs, strict=True)
+    ]

@@ -1,0 +1,70 @@
+"""Sub-pixel refinement on the images' own detail, where they share enough of it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..networks.inputs import gaussian, standardise
+from ..networks.poses import distance, warp
+from ..networks.refinement import Refined, refine
+from ..preprocess.window import Window
+from .tensors import cut, to_matrices, to_poses, zooms
+
+_LARGEST_SIDE = 1024
+_LEAST_LIKENESS = 0.7
+_GREYS = 24  # knots of the curve from one image's greys to the other's
+
+
+@torch.inference_mode()
+def polish(fixed: Window, moving: Window, matrix: np.ndarray) -> np.ndarray:
+    """Refine `matrix` on ever finer copies, for as long as the two images agree on them."""
+    pair = [(fixed, moving)]
+    poses, zoom = to_poses(matrix[None], pair), zooms(pair)
+    finest = min(max(fixed.native_side, 32), _LARGEST_SIDE)
+    for side in [finest >> k for k in (3, 2, 1) if finest >> k >= 100] + [finest]:
+        views = [cut([window], side, cubic=True) for window in (fixed, moving)]
+        fixed_view, moving_view = (torch.cat([standardise(*v), v[1]], 1) for v in views)
+        found = refine_on_detail(fixed_view, moving_view, poses, zoom, 8)
+        if found.similarity < _LEAST_LIKENESS or distance(found.poses, poses) > 6 / min(side, 128):
+            break
+        poses = found.poses
+    return to_matrices(poses, pair)[0]
+
+
+def refine_on_detail(
+    fixed: Tensor, moving: Tensor, poses: Tensor, zoom: Tensor, steps: int
+) -> Refined:
+    """Gauss-Newton on band-passed views (n, 2, side, side), whose contrast need not be the same."""
+    seen = warp(moving, poses, zoom)
+    overlap = fixed[:, 1] * (seen[:, 1] > 0.99)
+    matched = _match_greys(moving[:, 0], seen[:, 0], fixed[:, 0], overlap)[:, None]
+    details = _detail(fixed[:, :1], fixed[:, 1:]), _detail(matched, moving[:, 1:])
+    return refine(details[0], fixed[:, 1:], details[1], moving[:, 1:], poses, zoom, steps)
+
+
+def _detail(image: Tensor, valid: Tensor) -> Tensor:
+    near, far = (gaussian(image * valid, s) / gaussian(valid, s).clamp_min(1e-3) for s in (0.8, 4))
+    return (near - far) * valid
+
+
+def _match_greys(image: Tensor, seen: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+    """`image` through the piecewise linear curve that best turns `seen` into `wanted`."""
+
+    def knots(values: Tensor) -> tuple[Tensor, Tensor]:
+        place = (values.flatten(1) + 2).clamp(0, 3.999) * ((_GREYS - 1) / 4)
+        return place.long(), place.frac()
+
+    low, above = knots(seen)
+    below, weights, wanted = 1 - above, weights.flatten(1), wanted.flatten(1)
+
+    def total(values: Tensor) -> Tensor:
+        return values.new_zeros(len(values), _GREYS).scatter_add_(1, low, values * weights).double()
+
+    diagonal = total(below * below) + total(above * above).roll(1, 1)
+    beside = torch.diag_embed(total(below * above)[:, :-1], 1)
+    bend = torch.eye(_GREYS, dtype=torch.double).diff(n=2, dim=0)
+    normal = torch.diag_embed(diagonal + 1e-6) + beside + beside.mT + 3 * bend.T @ bend
+    curve = torch.linalg.solve(normal, total(below * wanted) + total(above * wanted).roll(1, 1))
+    low, above = knots(image)
+    ends = (curve.float().gather(1, low + k) for k in (0, 1))
+    return torch.lerp(next(ends), next(ends), above).view(image.shape)

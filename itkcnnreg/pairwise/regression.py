@@ -1,0 +1,80 @@
+"""The regressing networks as a pairwise method: predict again while the images get more alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..geometry import View
+from ..metrics import ncc
+from ..networks.inputs import Inputs, standardise
+from ..networks.poses import compose, warp
+from ..networks.regressors import Regressor
+from ..preprocess.window import Window
+from .intensities import refine_on_detail
+from .method import Matches, Proposals, centred_starts
+from .tensors import cut, to_matrices, to_poses, zooms
+
+_ANGLES = 8
+_MOST_PREDICTIONS = 10
+
+
+class Copies(NamedTuple):
+    view: View
+    shown: Tensor  # (2, side, side): the network's input
+    image: Tensor  # (2, 2 side, 2 side): the standardised image and its mask, to judge and refine
+
+
+Pairs = Sequence[tuple[Copies, Copies]]
+
+
+class Regression:
+    def __init__(self, network: Regressor, inputs: Inputs) -> None:
+        self.network, self.inputs = network.eval(), inputs
+
+    @torch.inference_mode()
+    def prepare(self, windows: Sequence[Window]) -> list[Copies]:
+        shown = self.inputs(*cut(windows, self.network.side))
+        signal, valid = cut(windows, 2 * self.network.side)
+        images = torch.cat([standardise(signal, valid), valid], 1)
+        return [Copies(window.view, shown[k], images[k]) for k, window in enumerate(windows)]
+
+    @torch.inference_mode()
+    def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
+        starts = centred_starts(pairs, _ANGLES) if starts is None else starts
+        tries = [pair for pair in pairs for _ in starts[0]]
+        poses, zoom = to_poses(starts.reshape(-1, 3, 3), tries), zooms(tries)
+        shown = [torch.stack([pair[k].shown for pair in tries]) for k in range(2)]
+        images = _images(tries)
+        scores, active = _likeness(*images, poses, zoom), torch.arange(len(tries))
+        for _ in range(_MOST_PREDICTIONS):
+            # Always from the original copy, through the composed pose, so that nothing blurs.
+            step = self.network(
+                shown[0][active], warp(shown[1][active], poses[active], zoom[active])
+            )
+            tried = compose(poses[active], step, zoom[active])
+            likeness = _likeness(images[0][active], images[1][active], tried, zoom[active])
+            better = likeness > scores[active]
+            active = active[better]
+            poses[active], scores[active] = tried[better], likeness[better]
+            if not len(active):
+                break
+        shape = starts.shape
+        return Proposals(to_matrices(poses, tries).reshape(shape), scores.view(shape[:2]).numpy())
+
+    @torch.inference_mode()
+    def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
+        (fixed, moving), zoom = _images(pairs), zooms(pairs)
+        found = refine_on_detail(fixed, moving, to_poses(starts, pairs), zoom, 15)
+        scores = _likeness(fixed, moving, found.poses, zoom).double().numpy()
+        return Matches(to_matrices(found.poses, pairs), scores, found.information.double().numpy())
+
+
+def _images(pairs: Pairs) -> list[Tensor]:
+    return [torch.stack([pair[k].image for pair in pairs]) for k in range(2)]
+
+
+def _likeness(fixed: Tensor, moving: Tensor, poses: Tensor, zoom: Tensor) -> Tensor:
+    return ncc(fixed[:, 0], warp(moving[:, :1], poses, zoom))

@@ -1,0 +1,1 @@
+"""From an image to the small, background-free copies that are registered."""

@@ -1,0 +1,31 @@
+"""One float channel from any pixel type, and antialiased resizing of it."""
+
+import numpy as np
+import SimpleITK as sitk
+from PIL import Image
+
+
+def to_grey(image: sitk.Image, channel: int | None = None) -> np.ndarray:
+    """The chosen channel, or the mean of all. Pixels that are not finite take the median."""
+    pixels, count = sitk.GetArrayViewFromImage(image), image.GetNumberOfComponentsPerPixel()
+    channels = pixels.reshape(*image.GetSize()[::-1], count)
+    grey = channels[..., channel or 0].astype(np.float32)
+    if channel is None and count > 1:
+        for other in range(1, count):
+            grey += channels[..., other]
+        grey /= count
+    if pixels.dtype.kind == "f" and not (finite := np.isfinite(grey)).all():
+        grey[~finite] = np.median(grey[finite]) if finite.any() else 0
+    return grey
+
+
+def resize(
+    grey: np.ndarray,
+    size: tuple[int, ...],
+    box: tuple[float, float, float, float] | None = None,
+    *,
+    cubic: bool = False,
+) -> np.ndarray:
+    """`grey`, or the `box` of it (left, top, right, bottom edges), in `size` pixels, x first."""
+    kernel = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
+    return np.asarray(Image.fromarray(grey).resize((size[0], size[1]), kernel, box))

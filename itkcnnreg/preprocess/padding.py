@@ -1,0 +1,74 @@
+"""Finding the scan inside an image that software has padded or turned."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage as ndi
+from scipy.spatial import ConvexHull, QhullError
+
+_SAMPLES = 320  # along the longer side
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A rectangle at any angle, in pixel indices."""
+
+    axes: np.ndarray  # (2, 2): unit rows
+    low: np.ndarray
+    high: np.ndarray
+
+    def holds(self, x: np.ndarray, y: np.ndarray, margin: float = 0.0) -> np.ndarray:
+        """Whether the pixels at columns `x` and rows `y` lie `margin` or more inside."""
+        inside = np.ones((len(y), len(x)), bool)
+        for (dx, dy), low, high in zip(self.axes, self.low, self.high, strict=True):
+            along = dx * x + dy * y[:, None]
+            inside &= (along >= low + margin) & (along <= high - margin)
+        return inside
+
+
+def find_scan(grey: np.ndarray) -> Scan | None:
+    """The rectangle of real pixels, if pure black or white surrounds it on some side.
+
+    A specimen on a clean background is no rectangle, and a drawn one is flat inside: neither counts.
+    """
+    step = -(-max(grey.shape) // _SAMPLES)
+    sample = grey[::step, ::step]
+    sides = sample[0], sample[-1], sample[:, 0], sample[:, -1]
+    for fill in (sample.max(), sample.min()):
+        if max(_longest_run(side == fill) / len(side) for side in sides) >= 0.15:
+            scan = _rectangle(sample, fill)
+            if scan is not None:
+                return Scan(scan.axes, scan.low * step, scan.high * step)
+    return None
+
+
+def _longest_run(flags: np.ndarray) -> int:
+    return int(np.diff(np.flatnonzero(np.concatenate([[True], ~flags, [True]]))).max()) - 1
+
+
+def _rectangle(sample: np.ndarray, fill: float) -> Scan | None:
+    real = sample != fill
+    rows = np.flatnonzero(real.any(1))
+    first, last = real[rows].argmax(1), real.shape[1] - 1 - real[rows, ::-1].argmax(1)
+    if len(rows) < 8 or real.sum() < 0.85 * (last - first + 1).sum():
+        return None
+    values = sample[real]
+    if np.mean(values == np.median(values[::7])) > 0.6:
+        return None
+    try:
+        hull = ConvexHull(np.concatenate([np.c_[first, rows], np.c_[last, rows]]))
+    except QhullError:
+        return None
+    corners = hull.points[hull.vertices]
+    edges = np.roll(corners, -1, 0) - corners
+    lengths = np.hypot(*edges.T)
+    y, x = (np.arange(0, n, 2) for n in sample.shape)
+    for dx, dy in (edges / lengths[:, None])[np.argsort(-lengths)[:6]]:
+        axes = np.array([[dx, dy], [-dy, dx]])
+        along = corners @ axes.T
+        scan = Scan(axes, along.min(0), along.max(0))
+        inside = scan.holds(x, y)
+        rim = inside & ~ndi.binary_erosion(inside, iterations=3, border_value=1)
+        if rim.any() and real[::2, ::2][rim].mean() > 0.8 and real[::2, ::2][inside].mean() > 0.9:
+            return scan
+    return None

@@ -1,0 +1,129 @@
+"""A first look at an image: its background, its padding and where its tissue lies."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage as ndi
+
+from ..geometry import Grid
+from .grey import resize, to_grey
+from .padding import Scan, find_scan
+
+SMALLEST_SIDE = 8
+_THUMBNAIL = 96
+_MARGIN = 1.22  # a view's half-width over the tissue's radius
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What is kept of an image between readings. Lengths are physical."""
+
+    grid: Grid
+    channel: int | None
+    scan: Scan | None
+    shading: np.ndarray  # (3, 3): the background as a polynomial in (y, x), each from -1 to 1
+    background: tuple[float, ...]  # of each channel
+    centre: np.ndarray  # of the tissue
+    radius: float
+    area: float  # of the tissue; 0 where there is only noise
+    fills_frame: bool
+
+    @property
+    def half_width(self) -> float:
+        """Of the square view that shows the tissue best."""
+        frame = float(np.max(np.multiply(self.grid.size, self.grid.spacing))) / 2
+        return min(_MARGIN * self.radius, frame) if self.area else frame
+
+    def background_at(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The grey background at pixel columns `x` and rows `y`."""
+        width, height = self.grid.size
+        return _powers(y, height) @ self.shading @ _powers(x, width).T
+
+
+def survey(image: sitk.Image, channel: int | None = None) -> Survey:
+    grid, grey = Grid.of(image), to_grey(image, channel)
+    extent = np.multiply(grid.size, grid.spacing)
+    size = np.clip(np.round(extent / extent.max() * _THUMBNAIL), SMALLEST_SIDE, None)
+    small = grid.resized(tuple(int(n) for n in np.minimum(size, grid.size)))
+    thumbnail = resize(grey, small.size)
+    ratio = np.divide(grid.size, small.size)
+    x, y = ((np.arange(n) + 0.5) * r - 0.5 for n, r in zip(small.size, ratio, strict=True))
+
+    scan = find_scan(grey)
+    valid = np.ones(thumbnail.shape, bool) if scan is None else scan.holds(x, y, ratio.max() + 1.5)
+    if valid.sum() < SMALLEST_SIDE**2:
+        scan, valid = None, np.ones_like(valid)
+    rim = valid & ~ndi.minimum_filter(valid, 5, mode="constant")
+    powers = _powers(y, grid.size[1]), _powers(x, grid.size[0])
+    shading = _fit_shading(thumbnail, rim, *powers)
+    signal = (thumbnail - powers[0] @ shading @ powers[1].T) * valid
+
+    weights = _tissue(signal) if _has_structure(signal, thumbnail, valid) else np.zeros_like(signal)
+    rows, columns = np.nonzero(weights)
+    centre, radius = grid.centre, 0.0
+    if len(rows):
+        points, mass = small.to_physical(np.c_[columns, rows]), weights[rows, columns]
+        centre = mass @ points / mass.sum()
+        reach = np.linalg.norm(points - centre, axis=1)
+        radius = float(np.quantile(reach, 0.985, weights=mass, method="inverted_cdf"))
+        radius = max(radius + max(small.spacing), extent.max() / 40, 8 * min(grid.spacing))
+
+    rim_rows, rim_columns = np.nonzero(rim)
+    pixels = sitk.GetArrayViewFromImage(image)
+    edge = pixels[np.rint(y[rim_rows]).astype(int), np.rint(x[rim_columns]).astype(int)]
+    edge = np.nan_to_num(edge.reshape(len(edge), -1), posinf=0, neginf=0)
+    return Survey(
+        grid=grid,
+        channel=channel,
+        scan=scan,
+        shading=shading,
+        background=tuple(np.sort(edge, 0)[len(edge) // 2].tolist()),
+        centre=centre,
+        radius=radius,
+        area=len(rows) * float(np.prod(small.spacing)),
+        fills_frame=bool((weights[rim] > 0).mean() > 0.25),
+    )
+
+
+def _powers(indices: np.ndarray, length: int) -> np.ndarray:
+    return np.vander((2 * indices + 1) / length - 1, 3, increasing=True)
+
+
+def _fit_shading(
+    thumbnail: np.ndarray, rim: np.ndarray, down: np.ndarray, across: np.ndarray
+) -> np.ndarray:
+    """A quadratic through the pixels that look like the rim, which is taken to be background."""
+    y_power, x_power = [0, 0, 1, 0, 1, 2], [0, 1, 0, 2, 1, 0]
+    rows, columns = np.nonzero(rim)
+    terms, values = down[rows][:, y_power] * across[columns][:, x_power], thumbnail[rim]
+    level = float(np.median(values))
+    values = values.astype(float) - level
+    fitted = np.zeros(6)
+    for _ in range(3):
+        misfit = np.abs(values - terms @ fitted)
+        near = misfit <= 3 * np.median(misfit)
+        normal = terms[near].T @ terms[near]
+        fitted = np.linalg.solve(normal + 0.3 * np.eye(6), terms[near].T @ values[near])
+    # Texture along the rim says little about the light, so trust the fit as far as it explains.
+    before, after = np.median(np.abs(values)), np.median(np.abs(values - terms @ fitted))
+    shading = np.zeros((3, 3))
+    shading[y_power, x_power] = fitted * np.clip(3 * (1 - after / (before + 1e-30)), 0, 1)
+    shading[0, 0] += level
+    return shading
+
+
+def _has_structure(signal: np.ndarray, thumbnail: np.ndarray, valid: np.ndarray) -> bool:
+    return bool(np.abs(signal).max() > 1e-5 * np.abs(thumbnail[valid]).max())
+
+
+def _tissue(signal: np.ndarray) -> np.ndarray:
+    """Weights up to 1 on the tissue, and 0 on the background and on specks of dust."""
+    strength = np.abs(ndi.gaussian_filter(signal / np.abs(signal).max(), 0.8, truncate=2.5))
+    power = strength**2
+    strength *= power.sum() / (power * strength).sum()
+    parts, _ = ndi.label(strength > 0.2)
+    weights = np.minimum(2 * strength, 1) * (parts > 0)
+    masses = np.bincount(parts.ravel(), weights.ravel())
+    large = masses >= 0.1 * masses.max()
+    return weights * large[parts] if masses[large].sum() > 0.6 * masses.sum() else weights

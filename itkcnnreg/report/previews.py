@@ -1,0 +1,130 @@
+"""Small pictures of a result, gathered while its sections pass on their way to disk."""
+
+import base64
+import io
+
+import numpy as np
+import SimpleITK as sitk
+from PIL import Image
+
+from ..geometry import Grid, angle_of, rigid, to_euler
+from ..io.record import Record
+from ..io.series import Series
+from ..preprocess.grey import resize
+from ..resample import resample
+
+STAGES = ("before", "after")
+_PIXELS = 30_000_000  # in all pictures of one stage, which keeps the page to some megabytes
+
+
+class Previews:
+    """Each section as it was laid and as aligned, and the two cuts through them."""
+
+    def __init__(self, record: Record, series: Series, fixed: Series | None) -> None:
+        self.record, self.grid = record, _preview_grid(record)
+        self.limits = _limits(series)
+        self.pictures: dict[str, list[str]] = {stage: [] for stage in STAGES}
+        self._lines: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {s: [] for s in STAGES}
+        self.cut_at = np.rint(self.grid.to_index(record.focus[:2])).astype(int)
+        self.cut_at = self.cut_at.clip(0, np.subtract(self.grid.size, 1))
+        self.fixed = None
+        if fixed is not None:
+            shown = self._shrunk(record.canvas.place(fixed[0]), _limits(fixed))
+            self.fixed = _encoded(self._drawn(shown, sitk.Euler2DTransform(), None))
+
+    def add(self, image: sitk.Image) -> sitk.Image:
+        """Take the next section, and hand it on."""
+        index = len(self.pictures["after"])
+        section, shown = self.record.sections[index], self._shrunk(image, self.limits)
+        fill = _display(np.array(section.background, np.float32)[None, None], self.limits).ravel()
+        transforms = self._as_laid(section.grid), self.record.transforms[index]
+        for stage, transform in zip(STAGES, transforms, strict=True):
+            pixels = self._drawn(shown, transform, fill.tolist())
+            self.pictures[stage].append(_encoded(pixels))
+            self._lines[stage].append(
+                (pixels[self.cut_at[1]].copy(), pixels[:, self.cut_at[0]].copy())
+            )
+        return image
+
+    def cut(self, stage: str, axis: int) -> str:
+        """The cut along x (0) or y (1), a row for each plane; missing planes are clear."""
+        lines = np.stack([pair[axis] for pair in self._lines[stage]])
+        pixels = np.zeros((self.record.output.size[2], lines.shape[1], 4), np.uint8)
+        planes = [section.plane for section in self.record.sections]
+        pixels[planes, :, :3], pixels[planes, :, 3] = lines.reshape(*lines.shape[:2], -1), 255
+        return _encoded(pixels, "png")
+
+    def _as_laid(self, grid: Grid) -> sitk.Transform:
+        """No motion for a pair; centre on centre for the frames of a stack."""
+        if self.record.kind == "pair":
+            return sitk.Euler2DTransform()
+        turn = angle_of(grid.matrix) - angle_of(self.grid.matrix)
+        return to_euler(rigid(turn, grid.centre) @ rigid(0, -self.grid.centre), self.grid.centre)
+
+    def _shrunk(self, image: sitk.Image, limits: np.ndarray) -> sitk.Image:
+        """In 8 bits, and no finer than the previews."""
+        grid = Grid.of(image)
+        wanted = np.multiply(grid.size, grid.spacing) / self.grid.spacing[0]
+        small = grid.resized(tuple(np.clip(wanted, 1, grid.size).round().astype(int).tolist()))
+        channels = np.moveaxis(_channels(image), 2, 0)
+        planes = [
+            resize(np.nan_to_num(channel.astype(np.float32)), small.size) for channel in channels
+        ]
+        pixels = _display(np.stack(planes, -1), limits)
+        return small.place(sitk.GetImageFromArray(pixels, isVector=True))
+
+    def _drawn(
+        self, shown: sitk.Image, transform: sitk.Transform, fill: list[float] | None
+    ) -> np.ndarray:
+        return sitk.GetArrayFromImage(resample(shown, self.grid, transform, background=fill))
+
+
+def _preview_grid(record: Record) -> Grid:
+    """Square pixels along the canvas's axes, over the tissue."""
+    canvas, (x, y, reach) = record.canvas, record.focus
+    spacing = np.array(canvas.spacing)
+    low, high = np.full(2, -0.5), np.array(canvas.size) - 0.5
+    if record.kind == "stack":
+        centre = canvas.to_index([x, y])
+        low, high = (np.clip(centre + sign * 1.1 * reach / spacing, low, high) for sign in (-1, 1))
+    extent = (high - low) * spacing
+    side = np.clip(
+        np.sqrt(_PIXELS / len(record.sections)), 96, 320 if record.kind == "stack" else 800
+    )
+    pixel = max(extent.max() / side, spacing.min())
+    size = np.maximum(np.rint(extent / pixel), 2).astype(int)
+    origin = canvas.to_physical(low + pixel / spacing / 2)
+    return Grid(tuple(size.tolist()), (float(pixel),) * 2, tuple(origin.tolist()), canvas.direction)
+
+
+def _channels(image: sitk.Image) -> np.ndarray:
+    return sitk.GetArrayViewFromImage(image).reshape(*image.GetSize()[::-1], -1)[..., :3]
+
+
+def _limits(series: Series) -> np.ndarray:
+    """The values shown as black and as white, for each channel, from a few sections."""
+    if series.dtype == np.uint8 and series.components == 3:
+        return np.array([[0.0], [255.0]])
+    samples = []
+    for index in sorted({len(series) * k // 6 for k in range(1, 6)}):
+        image = series[index]
+        step = max(image.GetSize()) // 256 + 1
+        samples.append(
+            _channels(image)[::step, ::step].reshape(-1, min(series.components, 3)).astype(float)
+        )
+    values = np.nan_to_num(np.concatenate(samples), posinf=0, neginf=0)
+    low, high = np.quantile(values, [0.0005, 0.9995], axis=0)
+    return np.stack([low, np.where(high > low, high, np.maximum(values.max(0), low + 1))])
+
+
+def _display(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Grey or RGB bytes. Two channels become magenta and green; beyond three are left out."""
+    low, high = limits.astype(np.float32)
+    scaled = ((values[..., :3] - low) * (255 / (high - low)) + 0.5).clip(0, 255).astype(np.uint8)
+    return scaled[..., [0, 1, 0]] if scaled.shape[-1] == 2 else scaled
+
+
+def _encoded(pixels: np.ndarray, kind: str = "jpeg") -> str:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind, quality=80)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,62 @@
+const data = JSON.parse(document.getElementById("data").textContent);
+const slider = document.getElementById("slider");
+const overlay = document.getElementById("overlay");
+const caption = document.getElementById("caption");
+const [width, height] = data.size;
+let latest = 0;
+
+async function pixelsOf(source) {
+  const image = new Image();
+  image.src = source;
+  await image.decode();
+  const context = new OffscreenCanvas(width, height).getContext("2d");
+  context.drawImage(image, 0, 0);
+  return context.getImageData(0, 0, width, height);
+}
+
+// The nearest earlier section with tissue in it; the first section takes the next one.
+function neighbourOf(index) {
+  const earlier = data.rows.findLastIndex((row, k) => k < index && row.status !== "blank");
+  return earlier >= 0 ? earlier : index + 1;
+}
+
+async function picture(stage, index) {
+  const own = await pixelsOf(data[stage][index]);
+  const source = data.fixed ?? data[stage][neighbourOf(index)];
+  if (overlay.checked && source) {
+    const a = own.data;
+    const b = (await pixelsOf(source)).data;
+    for (let i = 0; i < a.length; i += 4) {
+      a[i] = a[i + 2] = (a[i] + a[i + 1] + a[i + 2]) / 3;
+      a[i + 1] = (b[i] + b[i + 1] + b[i + 2]) / 3;
+    }
+  }
+  return own;
+}
+
+async function show() {
+  const index = Number(slider.value);
+  const turn = ++latest;
+  const stages = ["before", "after"];
+  const pictures = await Promise.all(stages.map((stage) => picture(stage, index)));
+  if (turn !== latest) return;
+  stages.forEach((stage, k) => {
+    document.getElementById(stage).getContext("2d").putImageData(pictures[k], 0, 0);
+  });
+  const row = data.rows[index];
+  caption.textContent =
+    `${index}: ${row.name} · ${row.status} · confidence ${row.confidence.toFixed(2)}` +
+    ` · turned ${row.angle.toFixed(1)}°`;
+  caption.classList.toggle("flag", row.status !== "ok");
+}
+
+slider.addEventListener("input", show);
+overlay.addEventListener("change", show);
+document.addEventListener("click", (event) => {
+  if (event.target.dataset.section === undefined) return;
+  slider.value = event.target.dataset.section;
+  document.getElementById("sections").scrollIntoView();
+  show();
+});
+slider.value = Math.floor(data.rows.length / 2);
+show();

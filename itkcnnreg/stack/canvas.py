@@ -1,0 +1,41 @@
+"""The grid that aligned sections are written on."""
+
+import itertools
+
+import numpy as np
+
+from ..geometry import Grid, move
+from ..io.series import Series
+from ..preprocess.survey import Survey
+
+
+def output_grids(series: Series, poses: np.ndarray, reference: int | None) -> tuple[Grid, Grid]:
+    """A plane that holds every input pixel, on the lattice of one section, and its volume."""
+    finest = min(series.grids, key=lambda grid: np.prod(grid.spacing))
+    lattice = finest if reference is None else series.grids[reference]
+    unit_square = np.array(list(itertools.product((0, 1), repeat=2)))
+    corners = [
+        lattice.to_index(
+            move(np.linalg.inv(pose), grid.to_physical(unit_square * np.subtract(grid.size, 1)))
+        )
+        for pose, grid in zip(poses, series.grids, strict=True)
+    ]
+    low, high = (np.rint(extreme(corners, axis=(0, 1))).astype(int) for extreme in (np.min, np.max))
+    canvas = lattice.window(low, tuple((high - low + 1).tolist()))
+    size = (*canvas.size, series.planes[-1] + 1)
+    if series.frame:
+        return canvas, series.frame.window([*low, 0], size)
+    direction = np.eye(3)
+    direction[:2, :2] = np.reshape(canvas.direction, (2, 2))
+    spacing, origin = (*canvas.spacing, series.thickness), (*canvas.origin, 0.0)
+    return canvas, Grid(size, spacing, origin, tuple(direction.ravel().tolist()))
+
+
+def find_focus(surveys: list[Survey], poses: np.ndarray) -> tuple[float, float, float]:
+    """The middle of the aligned tissue, and the half-width of a square that holds nearly all."""
+    pairs = zip(surveys, poses, strict=True)
+    centres = np.array([move(np.linalg.inv(pose), found.centre) for found, pose in pairs])
+    areas = np.array([found.area for found in surveys]) + 1e-30
+    x, y = middle = np.quantile(centres, 0.5, 0, weights=areas, method="inverted_cdf")
+    reach = np.abs(centres - middle).max(1) + [found.half_width for found in surveys]
+    return float(x), float(y), float(np.quantile(reach, 0.9, weights=areas, method="inverted_cdf"))

@@ -1,0 +1,72 @@
+"""From a series to a pose, a status and a confidence for every section."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage as ndi
+
+from ..geometry import gap
+from ..io.series import Series
+from ..options import Strategy
+from ..pairwise.method import Method
+from ..preprocess.survey import Survey
+from ..progress import Progress
+from .joint import align_jointly
+from .middle_out import align_middle_out
+from .sections import Sections, frames_of, prepare
+from .shape import restore_shape, settle
+
+_BLANK_SHARE = 0.25  # of the neighbours' tissue: less than this, unmatched, is only dirt
+
+
+class Placement(NamedTuple):
+    poses: np.ndarray  # (n, 3, 3): from the aligned space to each section
+    statuses: list[str]
+    confidence: np.ndarray
+    similarity: np.ndarray
+    kept_motion: np.ndarray  # how far the anatomy that was kept moves each section's tissue
+
+
+def place_sections(
+    series: Series,
+    surveys: list[Survey],
+    method: Method,
+    *,
+    strategy: Strategy,
+    keep_shape: bool,
+    reference: int | None,
+    search: bool,
+    refine: bool,
+    progress: Progress,
+) -> Placement:
+    count, frames = len(series), frames_of(surveys)
+    filled = np.flatnonzero([found.area for found in surveys])
+    poses = settle(frames, frames)  # as they were laid, centre on centre
+    confidence, similarity, kept_motion = np.zeros((3, count))
+    placed = np.zeros(count, bool)
+    if len(filled) > 1:
+        chosen = {int(index): surveys[index] for index in filled}
+        prepared = prepare(series, chosen, method, progress)
+        planes = np.array(series.planes)[filled]
+        sections = Sections(method, search, list(chosen.values()), prepared, planes, progress)
+        chain = (align_jointly if strategy == "joint" else align_middle_out)(sections, refine)
+        placed[filled], confidence[filled] = chain.placed, chain.confidence
+        similarity[filled] = chain.similarity
+        if placed.any():
+            tissue = np.array([found.centre for found in surveys])[placed]
+            width = float(np.median([view.half_width for view in sections.views]))
+            poses[placed] = tight = settle(chain.poses[chain.placed], frames[placed])
+            if keep_shape and chain.joints is not None:
+                poses[placed] = restore_shape(tight, tissue, frames[placed], width, chain.joints)
+                back = np.linalg.inv([tight, poses[placed]])
+                kept_motion[placed] = gap(back[0], back[1], tissue, 0.6 * width)
+    if reference is not None:
+        poses = poses @ np.linalg.inv(poses[reference])
+        poses[reference] = np.eye(3)
+
+    areas = np.array([found.area for found in surveys])
+    dirt = areas <= _BLANK_SHARE * ndi.median_filter(areas, 7, mode="mirror")
+    statuses = np.select(
+        [~placed & dirt, ~placed, confidence < 0.5], ["blank", "unmatched", "doubtful"], "ok"
+    )
+    return Placement(poses, statuses.tolist(), confidence, similarity, kept_motion)

@@ -1,0 +1,110 @@
+"""Points between the pixels of the sections and the coordinates of the volume."""
+
+from pathlib import PureWindowsPath
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import ArrayLike
+
+from ..errors import InputError
+from ..geometry import Grid
+from ..io.record import Record
+from ..io.table import Table
+
+_SOURCE_COLUMNS = ("source", "file", "filename", "image")
+
+
+def to_aligned(record: Record, sections: ArrayLike, pixels: ArrayLike) -> np.ndarray:
+    """Physical points of the output from (x, y) `pixels` (n, 2) of the given sections."""
+    pixels = np.asarray(pixels, float).reshape(-1, 2)
+    sections = np.broadcast_to(sections, len(pixels))
+    voxels = np.empty((len(pixels), 3))
+    for index in np.unique(sections):
+        section, chosen = record.sections[index], sections == index
+        try:
+            inverse = record.transforms[index].GetInverse()
+        except RuntimeError as error:
+            raise InputError(f"{section.source.name}: its transform has no inverse") from error
+        voxels[chosen, :2] = _carry(pixels[chosen], section.grid, inverse, record.canvas)
+        voxels[chosen, 2] = section.plane
+    return record.output.to_physical(voxels[:, : len(record.output.size)])
+
+
+def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The section of each physical point and its pixel there; -1 and NaN where no section lies."""
+    voxels = record.output.to_index(np.reshape(points, (-1, len(record.output.size))))
+    planes = np.rint(voxels[:, 2]) if record.kind == "stack" else np.zeros(len(voxels))
+    sections, pixels = np.full(len(voxels), -1), np.full((len(voxels), 2), np.nan)
+    for index, section in enumerate(record.sections):
+        if (chosen := planes == section.plane).any():
+            transform, sections[chosen] = record.transforms[index], index
+            pixels[chosen] = _carry(voxels[chosen, :2], record.canvas, transform, section.grid)
+    return sections, pixels
+
+
+def table_to_aligned(record: Record, table: Table) -> Table:
+    """x, y and z become the output's coordinates; the pixels move to source_x and source_y."""
+    if table.has("z") and not any(map(table.has, (*_SOURCE_COLUMNS, "section"))):
+        raise InputError(
+            f"{table.path}: has z but no source or section column; "
+            "pass --inverse if its points are in the volume"
+        )
+    pixels = np.c_[table.numbers("x"), table.numbers("y")]
+    points = to_aligned(record, _sections_of(record, table), pixels)
+    voxels = record.output.to_index(points)
+    columns = _named("", points) | _named("voxel_", voxels.round(6)) | _named("source_", pixels)
+    return table.with_columns(columns)
+
+
+def table_to_source(record: Record, table: Table) -> Table:
+    """x and y become pixels of the sections; the given point moves to volume_x and so on."""
+    points = np.transpose([table.numbers(axis) for axis in "xyz"[: len(record.output.size)]])
+    sections, pixels = to_source(record, points)
+    found = {
+        "source": [record.sections[k].source.name if k >= 0 else None for k in sections],
+        "section": [k if k >= 0 else None for k in sections],
+    }
+    return table.with_columns(found | _named("", pixels.round(6)) | _named("volume_", points))
+
+
+def _named(prefix: str, points: np.ndarray) -> dict[str, np.ndarray]:
+    return {prefix + axis: values for axis, values in zip("xyz", points.T, strict=False)}
+
+
+def _carry(indices: np.ndarray, start: Grid, transform: sitk.Transform, end: Grid) -> np.ndarray:
+    return end.to_index([transform.TransformPoint(p) for p in start.to_physical(indices).tolist()])
+
+
+def _sections_of(record: Record, table: Table) -> np.ndarray:
+    """Each row's section, by file name where that tells them apart, or else by index."""
+    count = len(record.sections)
+    column = next(filter(table.has, _SOURCE_COLUMNS), None)
+    paged = record.sections[0].source.page is not None
+    if table.has("section") and (column is None or paged):
+        numbers = table.numbers("section")
+        for number, line in zip(numbers, table.lines, strict=True):
+            if number not in range(count):
+                raise InputError(
+                    f"{table.path}, line {line}: section {number:g} is not one of 0 to {count - 1}"
+                )
+        return numbers.astype(int)
+    if column is None:
+        if count > 1:
+            raise InputError(
+                f"{table.path}: needs a source column (file names) or a section column"
+            )
+        return np.zeros(len(table.rows), int)
+
+    owners: dict[str, set[int]] = {}
+    for index, section in enumerate(record.sections):
+        name = section.source.name
+        for key in (name, PureWindowsPath(name).stem, section.source.path or name):
+            owners.setdefault(key.casefold(), set()).add(index)
+    sections = []
+    for text, line in zip(table.text(column), table.lines, strict=True):
+        found = owners.get(text.casefold()) or owners.get(PureWindowsPath(text).name.casefold(), ())
+        if len(found) != 1:
+            cause = "names several sections; add a section column" if found else "was not aligned"
+            raise InputError(f"{table.path}, line {line}: {text!r} {cause}")
+        sections.append(min(found))
+    return np.array(sections, int)

@@ -1,0 +1,118 @@
+"""The training loop that every network shares: schedule, validation, checkpoints and resuming."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..errors import InputError
+from ..io.staging import staged_file
+from ..networks.model import Model
+from ..options import Schedule
+from ..progress import Progress
+
+_CHECKS = 20  # validations in a run, each with a checkpoint
+_WARM_UP = 30  # steps
+_MOST_FAILURES = 50  # non-finite steps in a row
+
+
+class Task(Protocol):
+    def optimisers(self) -> list[Optimizer]: ...
+
+    def loss(self, rng: np.random.Generator) -> Tensor:
+        """On one new batch."""
+
+    def validate(self) -> dict[str, float]: ...
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A number of steps or, where that is None, of minutes."""
+
+    steps: int | None
+    minutes: float | None
+
+    def share(self, step: int, seconds: float) -> float:
+        return step / self.steps if self.steps else seconds / (60 * (self.minutes or 0))
+
+
+def fit(
+    model: Model,
+    task: Task,
+    *,
+    budget: Budget,
+    schedule: Schedule,
+    seed: int,
+    checkpoint: Path,
+    state: dict[str, Tensor],
+    progress: Progress,
+) -> None:
+    """Train in place, going on from the last row of `model.training["curve"]` and from `state`.
+
+    Each step's batch depends only on the seed and the step, so a resumed run repeats a whole one.
+    """
+    network, optimisers = model.network, task.optimisers()
+    groups = [(group, group["lr"]) for optimiser in optimisers for group in optimiser.param_groups]
+    _restore(optimisers, state)
+    curve = model.training["curve"]
+    if not curve:
+        network.eval()
+        curve.append({"step": 0, "seconds": 0.0, "loss": None} | task.validate())
+    step, started = curve[-1]["step"], time.monotonic() - curve[-1]["seconds"]
+    losses, failures, done = [], 0, budget.share(step, curve[-1]["seconds"])
+    network.train()
+    while done < 1:
+        for group, rate in groups:
+            group["lr"] = rate * _slowdown(schedule, done) * min((step + 1) / _WARM_UP, 1)
+        network.zero_grad()
+        loss = task.loss(np.random.default_rng([seed, step]))
+        loss.backward()
+        if torch.nn.utils.clip_grad_norm_(network.parameters(), 5.0).isfinite():
+            for optimiser in optimisers:
+                optimiser.step()
+            losses.append(loss.item())
+            failures = 0
+        elif (failures := failures + 1) >= _MOST_FAILURES:
+            raise InputError("training diverged; try a lower learning rate")
+
+        step, seconds = step + 1, time.monotonic() - started
+        before, done = done, min(budget.share(step, seconds), 1)
+        if int(done * _CHECKS) > int(before * _CHECKS) and (len(losses) >= 10 or done == 1):
+            network.eval()
+            mean = float(np.mean(losses)) if losses else None
+            curve.append({"step": step, "seconds": seconds, "loss": mean} | task.validate())
+            with staged_file(checkpoint, overwrite=True, inputs=[]) as staged:
+                model.save(staged, _state(optimisers))
+            losses = []
+            network.train()
+        progress("Training", round(done * 1000), 1000)
+    network.eval()
+
+
+def _slowdown(schedule: Schedule, done: float) -> float:
+    if schedule == "three-step":
+        return (1.0, 0.5, 0.1)[int(done * 3)]
+    return min((1 - done) / 0.7, 1)
+
+
+def _state(optimisers: list[Optimizer]) -> dict[str, Tensor]:
+    return {
+        f"optimiser.{number}.{index}.{name}": value
+        for number, optimiser in enumerate(optimisers)
+        for index, values in optimiser.state_dict()["state"].items()
+        for name, value in values.items()
+    }
+
+
+def _restore(optimisers: list[Optimizer], state: dict[str, Tensor]) -> None:
+    saved = [optimiser.state_dict() for optimiser in optimisers]
+    for key, value in state.items():
+        _, number, index, name = key.split(".")
+        saved[int(number)]["state"].setdefault(int(index), {})[name] = value
+    for optimiser, values in zip(optimisers, saved, strict=True):
+        optimiser.load_state_dict(values)

@@ -1,0 +1,136 @@
+"""The specimens to train on: the user's stacks at a working size, and generated ones."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InputError
+from ..geometry import View
+from ..io.images import is_image_file
+from ..io.series import Series, SeriesLike, open_series
+from ..networks.inputs import gaussian
+from ..preprocess.survey import Survey, survey
+from ..preprocess.window import Window
+from ..progress import Progress, counted
+from . import phantoms
+from .pairs import Specimen
+
+_LARGEST_SIDE = 288
+_MOST_SECTIONS = 400  # of one stack; a longer one gives its middle
+_PHANTOMS = 1500
+
+
+class Pool:
+    """Draws real and generated specimens. Generated ones are made when first drawn."""
+
+    def __init__(
+        self, real: list[Specimen], generated: float, textures: float, seed: Sequence[int]
+    ) -> None:
+        self.real, self.textures, self.seed = real, textures, seed
+        self.generated = generated if real else 1.0
+        sizes = np.sqrt([specimen.planes.numel() for specimen in real])
+        self.odds = sizes / sizes.sum()
+        self.made: dict[int, Specimen] = {}
+
+    def draw(self, count: int, rng: np.random.Generator) -> list[Specimen]:
+        return [
+            self._phantom(int(rng.integers(_PHANTOMS)))
+            if rng.random() < self.generated
+            else self.real[rng.choice(len(self.real), p=self.odds)]
+            for _ in range(count)
+        ]
+
+    def _phantom(self, index: int) -> Specimen:
+        if index not in self.made:
+            fills_frame = index < self.textures * _PHANTOMS
+            planes = phantoms.generate(np.random.default_rng([*self.seed, index]), fills_frame)
+            self.made[index] = Specimen(planes.half(), True, fills_frame)
+        return self.made[index]
+
+
+def open_stacks(data: Sequence[SeriesLike]) -> list[Series]:
+    """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one."""
+    return [stack for item in data for stack in _stacks_in(item)]
+
+
+def _stacks_in(item: SeriesLike) -> Iterator[Series]:
+    if not (isinstance(item, str | os.PathLike) and Path(item).is_dir()):
+        yield open_series(item)
+        return
+    entries = sorted(path for path in Path(item).iterdir() if not path.name.startswith("."))
+    files = {path: open_series(path) for path in entries if path.is_file() and is_image_file(path)}
+    yield from (stack for stack in files.values() if len(stack) > 1)
+    loose = [path for path, stack in files.items() if len(stack) == 1]
+    if loose:
+        yield open_series(sorted(loose, key=lambda path: (len(path.name), path.name)))
+    for folder in filter(Path.is_dir, entries):
+        yield from _stacks_in(folder)
+
+
+def load_specimens(stacks: list[Series], progress: Progress) -> list[Specimen]:
+    loaded = [_load(stack) for stack in counted(stacks, "Reading", len(stacks), progress)]
+    if not any(loaded):
+        raise InputError("the training data holds no image with tissue in it")
+    return [specimen for specimen in loaded if specimen]
+
+
+def hold_out(specimens: list[Specimen]) -> tuple[list[Specimen], list[Specimen]]:
+    """Split for training and validation: the smallest of many stacks, else the end of each."""
+    if len(specimens) >= 4:
+        ordered = sorted(specimens, key=lambda specimen: specimen.planes.numel())
+        return ordered[1:], ordered[:1]
+    training, validation = [], []
+    for whole in specimens:
+        kept = len(whole.planes) - round(0.15 * len(whole.planes))
+        training.append(Specimen(whole.planes[:kept], whole.aligned, whole.fills_frame))
+        if kept < len(whole.planes):
+            validation.append(Specimen(whole.planes[kept:], whole.aligned, whole.fills_frame))
+    return training, validation
+
+
+def _load(stack: Series) -> Specimen | None:
+    first = max(len(stack) - _MOST_SECTIONS, 0) // 2
+    surveys = {k: survey(stack[k]) for k in range(first, min(first + _MOST_SECTIONS, len(stack)))}
+    surveys = {k: found for k, found in surveys.items() if found.area}
+    if not surveys:
+        return None
+    grid = next(iter(surveys.values())).grid
+    side = min(max(grid.size), _LARGEST_SIDE)
+    planes = torch.stack(
+        [_whole_frame(Window(stack[k], s, _frame(s)), side) for k, s in surveys.items()]
+    )
+    planes = planes * (-1 if planes.double().pow(3).sum() < 0 else 1)
+    fills_frame = np.mean([found.fills_frame for found in surveys.values()]) > 0.5
+    if fills_frame:
+        low = float(np.quantile(planes[:, ::3, ::3], 0.005))
+        rows, columns = (planes.ne(0).float().mean(axes) > 0.9 for axes in ((0, 2), (0, 1)))
+        planes = planes[:, rows][:, :, columns] - low if rows.any() and columns.any() else planes
+    top = float(np.quantile(planes[:, ::3, ::3], 0.999)) or float(planes.max())
+    planes = (planes / top).clamp(0, 1)
+    return Specimen(planes, _is_aligned(planes), bool(fills_frame))
+
+
+def _frame(found: Survey) -> View:
+    extent = np.multiply(found.grid.size, found.grid.spacing)
+    return View.along(found.grid, found.grid.centre, float(extent.max()) / 2)
+
+
+def _whole_frame(window: Window, side: int) -> Tensor:
+    return torch.from_numpy(window.cut(side)[0])
+
+
+def _is_aligned(planes: Tensor) -> bool:
+    """Whether neighbours share their detail, and share it best where they lie."""
+    if len(planes) < 2:
+        return False
+    small = F.interpolate(planes[:, None], (96, 96), mode="bilinear", antialias=True)
+    detail = F.normalize((small - gaussian(small, 3)).flatten(1)).view(-1, 96, 96)
+    spectra = torch.fft.rfft2(detail)
+    correlations = torch.fft.irfft2(spectra[1:] * spectra[:-1].conj()).flatten(1)
+    in_place = correlations[:, 0] >= (0.9 * correlations.amax(1)).clamp_min(0.25)
+    return bool(in_place.float().mean() > 0.75)

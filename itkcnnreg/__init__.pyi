@@ -4,8 +4,11 @@ from .api.applying import apply as apply
 from .api.results import AlignedStack as AlignedStack
 from .api.results import Registration as Registration
 from .api.results import load as load
+from .api.scoring import Score as Score
+from .api.scoring import score as score
 from .errors import InputError as InputError
 from .io.images import read_image as read_image
+from .io.interop import to_itk as to_itk
 from .io.volume import write_image as write_image
 from .networks.model import Model as Model
 from .networks.model import load_model as load_model

@@ -65,10 +65,11 @@ class Grid:
 
     def finer(self, factors: ArrayLike) -> Self:
         """Pixels smaller by exactly `factors`, from the same corner, covering at least as much."""
-        factors = np.asarray(factors, float)
-        size = np.ceil(self.size * factors - 1e-6).astype(int)
-        spacing, origin = self.spacing / factors, self.to_physical((1 / factors - 1) / 2)
-        return type(self)(*(tuple(a.tolist()) for a in (size, spacing, origin)), self.direction)
+        ratios = np.asarray(factors, float)
+        counts = np.ceil(ratios * self.size - 1e-6).astype(int)
+        steps, corner = np.divide(self.spacing, ratios), self.to_physical((1 / ratios - 1) / 2)
+        size, spacing, origin = (tuple(each.tolist()) for each in (counts, steps, corner))
+        return replace(self, size=size, spacing=spacing, origin=origin)
 
     def window(self, start: ArrayLike, size: tuple[int, ...]) -> Self:
         """`size` pixels of the same lattice from index `start`, which may lie outside."""
@@ -125,6 +126,11 @@ def move(matrix: np.ndarray, points: ArrayLike) -> np.ndarray:
     return np.asarray(points, float) @ matrix[:-1, :-1].T + matrix[:-1, -1]
 
 
+def move_back(matrices: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Apply the inverse of each rigid matrix (n, 3, 3) to its own point (n, 2)."""
+    return np.einsum("nji,nj->ni", matrices[:, :2, :2], points - matrices[:, :2, 2])
+
+
 def rigid(angle: ArrayLike = 0.0, shift: ArrayLike = (0.0, 0.0)) -> np.ndarray:
     """Matrices (..., 3, 3) that turn about the origin, +x towards +y in radians, then shift."""
     angle, shift = np.asarray(angle, float), np.asarray(shift, float)
@@ -169,3 +175,16 @@ def is_rigid(transform: sitk.Transform) -> bool:
     linear = to_matrix(transform)[:-1, :-1]
     orthogonal = np.allclose(linear.T @ linear, np.eye(len(linear)), rtol=0, atol=1e-6)
     return bool(orthogonal and np.linalg.det(linear) > 0)
+
+
+def to_3d(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Euler3DTransform:
+    """A rigid transform of `plane` as one of the `volume` whose planes have that grid."""
+    within = np.linalg.inv(plane.matrix) @ to_matrix(transform) @ plane.matrix
+    lifted = np.eye(4)
+    lifted[np.ix_([0, 1, 3], [0, 1, 3])] = within
+    matrix = volume.matrix @ lifted @ np.linalg.inv(volume.matrix)
+    left, _, right = np.linalg.svd(matrix[:3, :3])  # files hold directions in single precision
+    euler = sitk.Euler3DTransform(volume.centre.tolist())
+    euler.SetMatrix((left @ right).ravel().tolist())
+    euler.SetTranslation((move(matrix, volume.centre) - volume.centre).tolist())
+    return euler

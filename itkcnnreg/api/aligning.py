@@ -6,6 +6,7 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import to_euler
 from ..io.images import ImageLike
+from ..io.interop import as_transform
 from ..io.record import Record, Section
 from ..io.series import Series, SeriesLike, Spacing, open_series
 from ..networks.model import ModelLike
@@ -78,7 +79,6 @@ def align_stack(
         progress=progress,
     )
     canvas, volume = output_grids(series, placed.poses, reference)
-    figures = np.c_[placed.confidence, placed.similarity, placed.kept_motion].tolist()
     record = Record(
         kind="stack",
         settings={
@@ -98,8 +98,10 @@ def align_stack(
                 series.grids[k],
                 series.planes[k],
                 placed.statuses[k],
-                *figures[k],
-                background=surveys[k].background,
+                float(placed.confidence[k]),
+                float(placed.similarity[k]),
+                float(placed.kept_motion[k]),
+                surveys[k].background,
             )
             for k in range(len(series))
         ],
@@ -133,7 +135,7 @@ def register(
 
     Args:
         fixed, moving: 2D SimpleITK images, itk images, arrays or files, grey or colour.
-        initial: Any 2D SimpleITK transform to start from. The result includes it: an
+        initial: Any 2D SimpleITK or itk transform to start from. The result includes it: an
             `Euler2DTransform` if it is rigid, else a flat `CompositeTransform`.
         deformable: Must be False: this version registers rigidly.
         search: Whether to try all angles. By default a classical method that is given `initial`
@@ -144,10 +146,10 @@ def register(
     if deformable:
         raise InputError("deformable registration is not in this version")
     pair = [_single(image, spacing, role) for image, role in ((fixed, "fixed"), (moving, "moving"))]
-    if initial is not None and not (
-        isinstance(initial, sitk.Transform) and initial.GetDimension() == 2
-    ):
-        raise InputError("initial: must be a 2D SimpleITK transform")
+    if initial is not None and (initial := as_transform(initial)).GetDimension() != 2:
+        raise InputError(
+            f"initial: is a {initial.GetDimension()}D transform, but the images are 2D"
+        )
     files = [series.sources[0].path for series in pair]
     if pair[0].calibrated != pair[1].calibrated and (bare := files[pair[0].calibrated]):
         raise InputError(f"{bare}: has no pixel size, but the other image has one; give --spacing")
@@ -161,7 +163,7 @@ def register(
 
     images = pair[0][0], pair[1][0]
     surveys = survey(images[0], channels[0]), survey(images[1], channels[1])
-    transform, *verdict = register_pair(
+    transform, status, confidence, similarity = register_pair(
         images,
         surveys,
         matcher,
@@ -183,7 +185,16 @@ def register(
             "refine": refine,
         },
         sections=[
-            Section(pair[1].sources[0], pair[1].grids[0], 0, *verdict, 0.0, surveys[1].background)
+            Section(
+                pair[1].sources[0],
+                pair[1].grids[0],
+                0,
+                status,
+                confidence,
+                similarity,
+                0.0,
+                surveys[1].background,
+            )
         ],
         transforms=[transform],
         canvas=surveys[0].grid,

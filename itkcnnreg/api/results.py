@@ -9,6 +9,7 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
 from ..errors import InputError
+from ..geometry import to_3d
 from ..io.record import Record, Section, read_record, write_record
 from ..io.series import Series, SeriesLike, open_series
 from ..io.staging import staged_folder
@@ -50,7 +51,7 @@ class Result:
         overwrite: bool = False,
         progress: Progress = silent,
     ) -> None:
-        """Write the aligned image, the transforms and the report. The folder appears whole or not at all."""
+        """Write the aligned image, the transforms and the report, whole or not at all."""
         record, replay = self.record, Replay.of_own(self.record, self._own())
         fixed_path = record.settings.get("fixed")
         fixed = self._fixed or (open_series(fixed_path) if fixed_path else None)
@@ -87,6 +88,11 @@ class AlignedStack(Result):
     def transforms(self) -> list[sitk.Transform]:
         """One for each section, in order."""
         return self.record.transforms
+
+    @property
+    def transforms_3d(self) -> list[sitk.Euler3DTransform]:
+        """The same in the volume's space, for tools that take only 3D transforms."""
+        return [to_3d(each, self.record.canvas, self.record.output) for each in self.transforms]
 
     @property
     def sections(self) -> list[Section]:

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ..errors import InputError
-from . import demo, registering, training
+from . import demo, registering, scoring, training
 
 app = typer.Typer(
     help="Align serial sections and register images, with ITK transforms as the result.",
@@ -15,7 +15,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, registering.align, registering.register, registering.apply):
+for command in (
+    demo.demo,
+    registering.align,
+    registering.register,
+    registering.apply,
+    scoring.score,
+):
     app.command()(command)
 app.add_typer(training.app, name="train")
 

@@ -53,9 +53,8 @@ def summarise(record: "Record", folder: Path, format: str) -> None:
     print(f"Wrote {folder / f'aligned.{format}'} ({size}), {folder / 'transforms'} and the report.")
     flagged = [(k, section) for k, section in enumerate(sections) if section.status != "ok"]
     for index, section in flagged[:_LISTED]:
-        print(
-            f"  {index}: {section.source.name} is {section.status}: {advice(record, section.status)}"
-        )
+        why = advice(record, section.status)
+        print(f"  {index}: {section.source.name} is {section.status}: {why}")
     count = {0: "Nothing is flagged", 1: "1 needs a look"}.get(
         len(flagged), f"{len(flagged)} need a look"
     )

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import SimpleITK as sitk
 
 from ..errors import InputError
-from ..geometry import Grid
+from ..geometry import Grid, to_3d
 from .series import Source
 
 FORMAT = 1
@@ -52,11 +52,16 @@ class Record:
 
 def write_record(folder: Path, record: Record) -> None:
     (folder / "transforms").mkdir()
+    if record.kind == "stack":
+        (folder / "transforms3d").mkdir()
     digits, rows = max(4, len(str(len(record.sections) - 1))), []
     for index, section in enumerate(record.sections):
         transform = record.transforms[index]
         name = f"transforms/{index:0{digits}}.{'tfm' if transform.IsLinear() else 'h5'}"
         sitk.WriteTransform(transform, folder / name)
+        if record.kind == "stack":
+            lifted = to_3d(transform, record.canvas, record.output)
+            sitk.WriteTransform(lifted, folder / "transforms3d" / Path(name).name)
         source = section.source
         origin = {
             "source": source.path or source.name,
@@ -104,9 +109,10 @@ def _grid(fields: dict[str, list[Any]]) -> Grid:
 
 
 def _section(row: dict[str, Any]) -> Section:
+    plain = ("plane", "status", "confidence", "similarity", "kept_motion")
     return Section(
-        Source(row["source"] if row["file"] else None, row["page"]),
-        _grid(row["grid"]),
-        *(row[name] for name in ("plane", "status", "confidence", "similarity", "kept_motion")),
+        source=Source(row["source"] if row["file"] else None, row["page"]),
+        grid=_grid(row["grid"]),
         background=tuple(row["background"]),
+        **{name: row[name] for name in plain},
     )

@@ -75,8 +75,8 @@ class CorrelationNetwork(nn.Module):
     ) -> Tensor:
         """The log-probability of the true `poses`, interpolated between the eight nearest bins.
 
-        To save time only the angles beside the true one, and those `rivals` (n, k) steps further on,
-        are scored in each quadrant; the rivals stand for all the rest.
+        To save time, only the angles beside the true one and those `rivals` (n, k) steps on are
+        scored in each quadrant; the rivals stand for all the rest.
         """
         step, quarter, k = 2 * math.pi / self.angles, self.angles // 4, rivals.shape[1]
         angle = poses[:, :1] / step

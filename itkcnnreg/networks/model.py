@@ -40,7 +40,7 @@ class Model:
         return cls(architecture, Regressor(architecture, **settings), inputs)
 
     def save(self, path: str | os.PathLike[str], state: dict[str, Tensor] | None = None) -> None:
-        """Write a model file. A checkpoint adds the optimiser's `state` and keeps full precision."""
+        """Write a model file. A checkpoint adds the optimiser's `state`, at full precision."""
         half = isinstance(self.network, Regressor) and state is None
         tensors = {
             _WEIGHTS + key: value.half() if half and value.is_floating_point() else value

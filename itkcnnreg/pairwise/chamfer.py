@@ -42,6 +42,8 @@ class Chamfer(Classical[Edges]):
         for index in range(2, len(fixed.levels)) if fine else range(2):
             levels = fixed.levels[index], moving.levels[min(index, len(moving.levels) - 1)]
             pose = _descend(*levels, pose, zoom, tolerance=3.0 if index == 0 else 1.5, fine=fine)
+        if fine:  # once close, only edges that truly coincide should count
+            pose = _descend(*levels, pose, zoom, tolerance=0.5, fine=fine)
         return pose, _score(fixed.levels[1], moving.levels[1], pose, zoom)
 
 
@@ -61,7 +63,7 @@ def _level(image: np.ndarray, mask: np.ndarray) -> Level:
 
 
 def _look_up(level: Level, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Distances at `points`, their slopes as complex numbers, and whether the points are in view."""
+    """Distances at `points`, their slopes as complex numbers, and which points are in view."""
     side = len(level.distances)
     at = ((points + 1 + 1j) * side - 1 - 1j) / 2
     x, y = at.real.clip(0, side - 1.001), at.imag.clip(0, side - 1.001)

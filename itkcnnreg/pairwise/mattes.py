@@ -43,9 +43,9 @@ class Mattes(Classical[Pyramid]):
 
         try:
             for index in range(2, len(fixed.levels)) if fine else range(2):
-                method, images = _method(*level(index), transform, precise=fine)
+                method, images = _method(level(index), transform, precise=fine)
                 method.Execute(*images)
-            method, images = _method(*level(1), transform, precise=False)
+            method, images = _method(level(1), transform, precise=False)
             information = max(-method.MetricEvaluate(*images), 0)
         except RuntimeError:  # the images no longer overlap, or one is constant
             return pose, 0.0
@@ -63,13 +63,13 @@ def _images(level: np.ndarray, half_width: float) -> tuple[sitk.Image, sitk.Imag
 
 
 def _method(
-    fixed: tuple[sitk.Image, sitk.Image],
-    moving: tuple[sitk.Image, sitk.Image],
+    level: list[tuple[sitk.Image, sitk.Image]],
     transform: sitk.Transform,
     *,
     precise: bool,
 ) -> tuple[sitk.ImageRegistrationMethod, tuple[sitk.Image, sitk.Image]]:
-    """A registration of one level that changes `transform` in place, and the images to run it on."""
+    """A registration that changes `transform` in place, and the images to run it on."""
+    fixed, moving = level
     pixel, count = fixed[0].GetSpacing()[0], fixed[0].GetNumberOfPixels()
     method = sitk.ImageRegistrationMethod()
     method.SetMetricAsMattesMutualInformation(32 if precise else 16)

@@ -48,7 +48,7 @@ class Regression:
         poses, zoom = to_poses(starts.reshape(-1, 3, 3), tries), zooms(tries)
         shown = [torch.stack([pair[k].shown for pair in tries]) for k in range(2)]
         images = _images(tries)
-        scores, active = _likeness(*images, poses, zoom), torch.arange(len(tries))
+        scores, active = _likeness(images[0], images[1], poses, zoom), torch.arange(len(tries))
         for _ in range(_MOST_PREDICTIONS):
             # Always from the original copy, through the composed pose, so that nothing blurs.
             step = self.network(

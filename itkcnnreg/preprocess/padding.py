@@ -7,6 +7,7 @@ from scipy import ndimage as ndi
 from scipy.spatial import ConvexHull, QhullError
 
 _SAMPLES = 320  # along the longer side
+_RINGING = 0.025  # of the range: what resampling and JPEG leave in the padding
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,15 @@ class Scan:
 def find_scan(grey: np.ndarray) -> Scan | None:
     """The rectangle of real pixels, if pure black or white surrounds it on some side.
 
-    A specimen on a clean background is no rectangle, and a drawn one is flat inside: neither counts.
+    A specimen on a clean background is no rectangle, and a drawn one is flat: neither counts.
     """
     step = -(-max(grey.shape) // _SAMPLES)
     sample = grey[::step, ::step]
     sides = sample[0], sample[-1], sample[:, 0], sample[:, -1]
-    for fill in (sample.max(), sample.min()):
+    low, high = float(sample.min()), float(sample.max())
+    for fill in (high, low):
         if max(_longest_run(side == fill) / len(side) for side in sides) >= 0.15:
-            scan = _rectangle(sample, fill)
+            scan = _rectangle(sample, np.abs(sample - fill) > _RINGING * (high - low))
             if scan is not None:
                 return Scan(scan.axes, scan.low * step, scan.high * step)
     return None
@@ -46,8 +48,7 @@ def _longest_run(flags: np.ndarray) -> int:
     return int(np.diff(np.flatnonzero(np.concatenate([[True], ~flags, [True]]))).max()) - 1
 
 
-def _rectangle(sample: np.ndarray, fill: float) -> Scan | None:
-    real = sample != fill
+def _rectangle(sample: np.ndarray, real: np.ndarray) -> Scan | None:
     rows = np.flatnonzero(real.any(1))
     first, last = real[rows].argmax(1), real.shape[1] - 1 - real[rows, ::-1].argmax(1)
     if len(rows) < 8 or real.sum() < 0.85 * (last - first + 1).sum():

@@ -26,7 +26,8 @@ class Survey:
     background: tuple[float, ...]  # of each channel
     centre: np.ndarray  # of the tissue
     radius: float
-    area: float  # of the tissue; 0 where there is only noise
+    area: float  # of the tissue; 0 if the image is flat
+    mass: float  # that area times the tissue's contrast
     fills_frame: bool
 
     @property
@@ -82,6 +83,7 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
         centre=centre,
         radius=radius,
         area=len(rows) * float(np.prod(small.spacing)),
+        mass=float(np.abs(signal[rows, columns]).sum(dtype=float) * np.prod(small.spacing)),
         fills_frame=bool((weights[rim] > 0).mean() > 0.25),
     )
 

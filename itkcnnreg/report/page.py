@@ -41,10 +41,11 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
 
 
 def _rows(record: Record) -> list[dict[str, Any]]:
-    rows = []
+    rows, middle = [], np.array(record.focus[:2])
     for section, transform in zip(record.sections, record.transforms, strict=True):
-        centre = np.array(record.focus[:2]) if record.kind == "stack" else record.canvas.centre
-        x, y = transform.TransformPoint(centre.tolist()) - centre
+        x, y = transform.TransformPoint(middle.tolist()) - (
+            section.grid.centre if record.kind == "stack" else middle
+        )
         rows.append(
             {
                 "name": section.source.name,
@@ -92,7 +93,7 @@ def _plots(rows: list[dict[str, Any]], unit: str) -> list[dict[str, Any]]:
     for title, keys in (
         ("Confidence", ["confidence"]),
         ("Turn (degrees)", ["angle"]),
-        (f"Shift ({unit}): x in blue, y in orange", ["x", "y"]),
+        (f"Offset from the frame's centre ({unit}): x in blue, y in orange", ["x", "y"]),
         (f"Slow motion kept as shape ({unit})", ["kept"]),
     ):
         values = np.array([[row[key] for row in rows] for key in keys])

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from ..geometry import Grid, move
+from ..geometry import Grid, move, move_back
 from ..io.series import Series
 from ..preprocess.survey import Survey
 
@@ -33,8 +33,7 @@ def output_grids(series: Series, poses: np.ndarray, reference: int | None) -> tu
 
 def find_focus(surveys: list[Survey], poses: np.ndarray) -> tuple[float, float, float]:
     """The middle of the aligned tissue, and the half-width of a square that holds nearly all."""
-    pairs = zip(surveys, poses, strict=True)
-    centres = np.array([move(np.linalg.inv(pose), found.centre) for found, pose in pairs])
+    centres = move_back(poses, np.array([found.centre for found in surveys]))
     areas = np.array([found.area for found in surveys]) + 1e-30
     x, y = middle = np.quantile(centres, 0.5, 0, weights=areas, method="inverted_cdf")
     reach = np.abs(centres - middle).max(1) + [found.half_width for found in surveys]

@@ -42,7 +42,7 @@ def most_consistent(graph: Graph, count: int) -> np.ndarray:
 
 def _distinct(maps: np.ndarray, pairs: Graph) -> list[int]:
     """The first few hypotheses that differ in how they place a section on the ones before it."""
-    open_, kept = np.ones(len(maps), bool), []
+    open_, kept = np.ones(len(maps), bool), list[int]()
     apart = gap(maps[:, None], maps, pairs.centres, 0.6 * pairs.widths)
     differs = (apart > AGREEMENT * pairs.widths).any(-1)
     while open_.any() and len(kept) < _BEAM:

@@ -1,4 +1,4 @@
-"""The joint strategy: match near neighbours, choose among the candidates, then solve all at once."""
+"""The joint strategy: match near neighbours, choose among the candidates, solve all at once."""
 
 from typing import NamedTuple
 
@@ -63,7 +63,8 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     variances = _variances(pairs, matches, order)
     variances *= np.diff(sections.planes[order])[:, None]
     variances[~linked] = np.inf
-    return Chain(poses, placed, confidence, similarity, Joints(*variances.T, across > 3 * _SURE))
+    joints = Joints(variances[:, 0], variances[:, 1], trusted=across > 3 * _SURE)
+    return Chain(poses, placed, confidence, similarity, joints)
 
 
 def _match(sections: Sections, pairs: np.ndarray) -> Graph:

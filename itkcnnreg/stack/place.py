@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import gap
+from ..geometry import gap, move_back, rigid
 from ..io.series import Series
 from ..options import Strategy
 from ..pairwise.method import Method
@@ -39,7 +39,7 @@ def place_sections(
     refine: bool,
     progress: Progress,
 ) -> Placement:
-    count, frames = len(series), frames_of(surveys)
+    count, frames = len(series), frames_of(series.grids)
     filled = np.flatnonzero([found.area for found in surveys])
     poses = settle(frames, frames)  # as they were laid, centre on centre
     confidence, similarity, kept_motion = np.zeros((3, count))
@@ -48,7 +48,7 @@ def place_sections(
         chosen = {int(index): surveys[index] for index in filled}
         prepared = prepare(series, chosen, method, progress)
         planes = np.array(series.planes)[filled]
-        sections = Sections(method, search, list(chosen.values()), prepared, planes, progress)
+        sections = Sections(method, search, frames[filled], prepared, planes, progress)
         chain = (align_jointly if strategy == "joint" else align_middle_out)(sections, refine)
         placed[filled], confidence[filled] = chain.placed, chain.confidence
         similarity[filled] = chain.similarity
@@ -58,15 +58,21 @@ def place_sections(
             poses[placed] = tight = settle(chain.poses[chain.placed], frames[placed])
             if keep_shape and chain.joints is not None:
                 poses[placed] = restore_shape(tight, tissue, frames[placed], width, chain.joints)
-                back = np.linalg.inv([tight, poses[placed]])
-                kept_motion[placed] = gap(back[0], back[1], tissue, 0.6 * width)
+                kept_motion[placed] = _motion(tight, poses[placed], tissue, 0.6 * width)
     if reference is not None:
         poses = poses @ np.linalg.inv(poses[reference])
         poses[reference] = np.eye(3)
 
-    areas = np.array([found.area for found in surveys])
-    dirt = areas <= _BLANK_SHARE * ndi.median_filter(areas, 7, mode="mirror")
+    masses = np.array([found.mass for found in surveys])
+    dirt = masses <= _BLANK_SHARE * ndi.median_filter(masses, 7, mode="mirror")
     statuses = np.select(
         [~placed & dirt, ~placed, confidence < 0.5], ["blank", "unmatched", "doubtful"], "ok"
     )
     return Placement(poses, statuses.tolist(), confidence, similarity, kept_motion)
+
+
+def _motion(tight: np.ndarray, kept: np.ndarray, tissue: np.ndarray, reach: float) -> np.ndarray:
+    """How far each section's tissue lies from where matching alone would put it."""
+    centres = move_back(tight, tissue)
+    motions = settle(np.linalg.inv(kept) @ tight, rigid(0, centres))
+    return gap(motions, np.eye(3), centres, reach)

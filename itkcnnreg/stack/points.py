@@ -102,8 +102,8 @@ def _sections_of(record: Record, table: Table) -> np.ndarray:
             owners.setdefault(key.casefold(), set()).add(index)
     sections = []
     for text, line in zip(table.text(column), table.lines, strict=True):
-        found = owners.get(text.casefold()) or owners.get(PureWindowsPath(text).name.casefold(), ())
-        if len(found) != 1:
+        found = owners.get(text.casefold()) or owners.get(PureWindowsPath(text).name.casefold())
+        if not found or len(found) > 1:
             cause = "names several sections; add a section column" if found else "was not aligned"
             raise InputError(f"{table.path}, line {line}: {text!r} {cause}")
         sections.append(min(found))

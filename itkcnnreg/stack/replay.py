@@ -110,7 +110,7 @@ def _factors(record: Record, series: Series) -> np.ndarray:
         index = int(wrong.argmax())
         source, (width, height) = series.sources[index], sizes[index]
         raise InputError(
-            f"{source.path or source.name}: is {width}×{height}, which does not show the same field "
-            f"as {sections[index].source.name} ({known[index, 0]}×{known[index, 1]})"
+            f"{source.path or source.name}: is {width}×{height}, so it does not show the same "
+            f"field as {sections[index].source.name} ({known[index, 0]}×{known[index, 1]})"
         )
     return factors

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import View, angle_of, rigid
+from ..geometry import Grid, View, angle_of, rigid
 from ..io.series import Series
 from ..pairwise.method import Matches, Method, Proposals, Viewed, centred_starts
 from ..preprocess.survey import Survey
@@ -23,7 +23,7 @@ class Sections:
 
     method: Method
     search: bool
-    surveys: list[Survey]
+    frames: np.ndarray
     prepared: list[Viewed]
     planes: np.ndarray
     progress: Progress
@@ -34,7 +34,7 @@ class Sections:
 
     def propose(self, pairs: np.ndarray, starts: np.ndarray | None = None) -> Proposals:
         if starts is None and not self.search:
-            first, second = frames_of(self.surveys)[pairs.T]
+            first, second = self.frames[pairs.T]
             centred = centred_starts(self._items(pairs), 1)[:, 0]
             starts = np.stack([centred, second @ np.linalg.inv(first)], 1)
         found = [
@@ -78,9 +78,8 @@ def prepare(
     return prepared
 
 
-def frames_of(surveys: list[Survey]) -> np.ndarray:
+def frames_of(grids: list[Grid]) -> np.ndarray:
     """(n, 3, 3): the centre and heading of each section's frame."""
-    grids = [found.grid for found in surveys]
     return rigid([angle_of(grid.matrix) for grid in grids], [grid.centre for grid in grids])
 
 

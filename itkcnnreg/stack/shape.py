@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.special import logsumexp
 
-from ..geometry import angle_of, rigid, wrap
+from ..geometry import angle_of, move_back, rigid, wrap
 
 # How anatomy may wander: the persistence of its velocity from one section to the next, and the
 # share of each step that is not persistent at all.
@@ -46,14 +46,14 @@ def restore_shape(
     twist = _anatomy(headings[:, None] * _REACH, joints.turns, joints.trusted)[:, 0] / _REACH
 
     # Put each step of twist back about the tissue, so that it brings no shift with it.
-    pivots = _in_common_space(poses, tissue)
+    pivots = move_back(poses, tissue)
     pivots = (pivots[1:] + pivots[:-1]) / 2
     corrections = [np.eye(3)]
     for step in rigid(0, pivots) @ rigid(-np.diff(twist)) @ rigid(0, -pivots):
         corrections.append(step @ corrections[-1])
     poses = poses @ np.stack(corrections)
 
-    offsets = _in_common_space(poses, frames[:, :2, 2]) / width
+    offsets = move_back(poses, frames[:, :2, 2]) / width
     return settle(
         poses @ rigid(0, _anatomy(offsets, joints.shifts, joints.trusted) * width), frames
     )
@@ -63,16 +63,12 @@ def settle(poses: np.ndarray, frames: np.ndarray) -> np.ndarray:
     """The same alignment, in a common space that lies where most of the frames do."""
     poses = poses @ rigid(-_usual(angle_of(poses)))
     centres = frames[:, :2, 2]
-    return poses @ rigid(0, np.median(_in_common_space(poses, centres), 0) - np.median(centres, 0))
+    return poses @ rigid(0, np.median(move_back(poses, centres), 0) - np.median(centres, 0))
 
 
 def _usual(angles: np.ndarray) -> float:
     mean = np.angle(np.exp(1j * angles).sum())
     return float(mean + np.median(wrap(angles - mean)))
-
-
-def _in_common_space(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
-    return np.einsum("nji,nj->ni", poses[:, :2, :2], points - poses[:, :2, 2])
 
 
 def _anatomy(track: np.ndarray, looseness: np.ndarray, trusted: np.ndarray) -> np.ndarray:

@@ -179,6 +179,6 @@ def _distortion(side: int, rng: np.random.Generator) -> Tensor:
     """Shrinkage, compression along the knife and smooth stretching, with little net motion."""
     points = pixel_centres(side, torch.zeros(0)).view(side, side, 2)
     strain = rng.normal(0, 0.015, (2, 2))
-    bend = appearance.smooth_noise(rng, 2, rng.integers(5, 9), side).permute(1, 2, 0)
+    bend = appearance.smooth_noise(rng, 2, int(rng.integers(5, 9)), side).permute(1, 2, 0)
     bend = (bend - bend[side // 4 : -side // 4, side // 4 : -side // 4].mean((0, 1))) * 0.025
     return (points @ torch.tensor(strain + strain.T).float() + bend) * rng.random()

@@ -1,0 +1,96 @@
+"""Compare every method on stacks with known truth: error, failures, time and peak memory."""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from cases import CASES, load_volume
+from contenders import CONTENDERS
+from tables import write_results
+
+from itkcnnreg.synthetic.sectioning import Slides, mount
+
+_THREAD_SETTINGS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"
+
+
+def measure(name: str, cases: dict[str, Slides], threads: int) -> list[dict]:
+    """Runs in a process of its own, so that the peak memory is this method's."""
+    align, rows = CONTENDERS[name](threads), []
+    first = next(iter(cases.values()))
+    align(replace(first, images=first.images[:3]), False)  # loading is not timed
+    for case, slides in cases.items():
+        start = time.perf_counter()
+        transforms = align(slides, CASES[case]["angle"] > 45)
+        seconds, errors = time.perf_counter() - start, slides.errors(transforms)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        rows.append(
+            {
+                "case": case,
+                "method": name,
+                "joint px": round(errors.joint, 2),
+                "shape px": round(errors.shape, 2),
+                "lost joints": errors.lost,
+                "ms a section": 1000 * seconds / len(transforms),
+                "peak MB": peak // (2**20 if sys.platform == "darwin" else 2**10),
+            }
+        )
+    return rows
+
+
+def plot(rows: list[dict], path: Path) -> None:
+    cases, methods = (list(dict.fromkeys(row[key] for row in rows)) for key in ("case", "method"))
+    figure, panels = plt.subplots(
+        1, len(cases), figsize=(3.3 * len(cases) + 1.6, 3.6), squeeze=False, layout="constrained"
+    )
+    for panel, case in zip(panels[0], cases, strict=True):
+        for row in (row for row in rows if row["case"] == case):
+            index = methods.index(row["method"])
+            style = {"marker": "*sD^v<>PXxohp"[index], "s": 50 if index else 200}
+            error = max(row["shape px"], 0.01)
+            panel.scatter(row["ms a section"], error, label=row["method"], **style)
+        panel.set(title=case, xscale="log", yscale="log", xlabel="ms a section")
+    panels[0, 0].set_ylabel("distance from the true shape (px)")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right")
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("volume", nargs="?", type=Path, help="an aligned volume; else generated")
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--methods", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--sections", type=int, default=64, help="at most this many")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+
+    os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(options.threads)))
+    volume = load_volume(options.volume, options.sections)
+    cases = {case: mount(volume, **CASES[case], seed=options.seed) for case in options.cases}
+    # A fork server is small, whereas a child of this process would inherit its peak memory.
+    context, rows = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload([])
+    for name in options.methods:
+        with ProcessPoolExecutor(1, context) as pool:
+            try:
+                rows += pool.submit(measure, name, cases, options.threads).result()
+            except ModuleNotFoundError as error:
+                print(f"{name}: skipped, as {error.name} is missing; install the bench extra")
+                continue
+        print(f"{name}: done", flush=True)
+    rows.sort(key=lambda row: options.cases.index(row["case"]))
+    write_results(options.output, vars(options) | {"sections": len(volume)}, rows)
+    plot(rows, options.output / "accuracy-runtime.png")
+    print((options.output / "results.md").read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""How well a stack is aligned, without ground truth."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..geometry import gap, rigid, to_matrix
+from ..io.series import Series, SeriesLike, open_series
+from ..metrics import mse, ncc
+from ..preprocess.grey import to_grey
+from ..progress import Progress, counted, silent
+from ..stack.sections import frames_of
+from ..stack.shape import settle
+from .aligning import align_stack
+from .results import AlignedStack
+
+
+class Similarity(NamedTuple):
+    """One measure of each section against the next."""
+
+    values: np.ndarray
+    outliers: list[int]  # joints, by their first section, that are far worse than the rest
+
+    @classmethod
+    def of(cls, values: np.ndarray, *, higher_is_better: bool = False) -> "Similarity":
+        """Outliers lie beyond Tukey's fence, on the bad side."""
+        costs = -values if higher_is_better else values
+        low, high = np.quantile(costs, [0.25, 0.75])
+        return cls(values, np.flatnonzero(costs > high + 1.5 * (high - low)).tolist())
+
+    @property
+    def mean(self) -> float:
+        return float(self.values.mean())
+
+    @property
+    def mean_without_outliers(self) -> float:
+        return float(np.delete(self.values, self.outliers).mean())
+
+
+class Jump(NamedTuple):
+    before: int  # the sections on either side; those between could not be placed
+    after: int
+    pixels: float
+
+
+@dataclass(frozen=True)
+class Score:
+    error: float  # in pixels: how far aligning the stack again would move its tissue, on average
+    jumps: list[Jump]  # where the stack slips sideways or turns at once
+    unplaced: list[int]  # sections that are blank or match no neighbour, and so are not judged
+    mse: Similarity
+    ncc: Similarity
+
+
+def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress = silent) -> Score:
+    """Measure a stack as it lies.
+
+    Neighbours' MSE and NCC improve with blur and barely notice one large jump. `error` is a
+    distance, taken from matches that reach across damaged sections, so it does neither.
+    """
+    series = open_series(stack)
+    again = align_stack(series, channel=channel, progress=progress)
+    unplaced = [k for k, s in enumerate(again.sections) if s.status in ("blank", "unmatched")]
+    error, jumps = _misalignment(again, np.delete(np.arange(len(series)), unplaced))
+    squares, correlations = _neighbours(series, channel, progress)
+    return Score(
+        error,
+        jumps,
+        unplaced,
+        Similarity.of(squares),
+        Similarity.of(correlations, higher_is_better=True),
+    )
+
+
+def _misalignment(again: AlignedStack, placed: np.ndarray) -> tuple[float, list[Jump]]:
+    if not len(placed):
+        return float("nan"), []
+    *middle, reach = again.record.focus
+    centre, pixel = np.array(middle), min(again.record.canvas.spacing)
+    frames = frames_of([again.sections[k].grid for k in placed])
+    poses = np.array([to_matrix(again.transforms[k]) for k in placed])
+    moves = np.linalg.inv(settle(frames, frames)) @ poses
+    moves = settle(moves, np.tile(rigid(0, centre), (len(moves), 1, 1)))
+    steps = gap(moves[1:], moves[:-1], centre, reach / 2)
+    sudden = steps > max(0.03 * reach, 5 * np.median(steps))
+    jumps = [
+        Jump(int(placed[k]), int(placed[k + 1]), float(steps[k] / pixel))
+        for k in np.flatnonzero(sudden)
+    ]
+    return float(gap(moves, np.eye(3), centre, reach / 2).mean() / pixel), jumps
+
+
+def _neighbours(series: Series, channel: int | None, progress: Progress) -> np.ndarray:
+    """MSE and NCC (2, joints) over the middle part that neighbouring frames share."""
+    images = counted(series, "Comparing", len(series), progress)
+    rows = []
+    for pair in pairwise(to_grey(image, channel) for image in images):
+        shared = np.minimum(pair[0].shape, pair[1].shape)
+        first, second = (_middle(grey, shared) for grey in pair)
+        rows.append((float(mse(first, second)), float(ncc(first, second))))
+    return np.transpose(rows)
+
+
+def _middle(grey: np.ndarray, shape: np.ndarray) -> torch.Tensor:
+    top, left = (grey.shape - shape) // 2
+    return torch.from_numpy(grey[None, top : top + shape[0], left : left + shape[1]]).double()

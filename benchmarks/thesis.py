@@ -95,13 +95,13 @@ def main() -> None:
     parser.add_argument("data", nargs="+", type=Path, help="aligned stacks to train on")
     parser.add_argument("--test", type=Path, help="an unseen aligned volume; else generated")
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--minutes", type=float, default=3, help="of training for each model")
+    parser.add_argument("--steps", type=int, default=800, help="of training for each model")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
     parser.add_argument(
         "--varied",
         nargs="*",
         choices=NETWORKS,
-        default=["vgg16", "vgg19", "fcn"],
+        default=["vgg16", "fcn"],
         help="the networks whose loss, penalty and targets are varied too",
     )
     parser.add_argument("--sections", type=int, default=64, help="at most this many for testing")
@@ -110,12 +110,12 @@ def main() -> None:
     volume = load_volume(options.test, options.sections)
     untrained = itkcnnreg.Model.untrained("fcn", Inputs())  # predicts no motion
     rows = [
-        {"network": "none", "variant": "centring only", "steps": 0}
+        {"network": "none", "variant": "centring only"}
         | recover(volume, untrained)
         | realign(volume, untrained)
     ]
     for network, variant, settings in variants(options.networks, options.varied):
-        name = "-".join([network, *variant.replace(",", "").split(), f"{options.minutes:g}min"])
+        name = "-".join([network, *variant.replace(",", "").split(), str(options.steps)])
         path = options.output / "models" / f"{name}.safetensors"
         if not path.exists():  # an interrupted run goes on where it stopped
             itkcnnreg.train_rigid(
@@ -123,13 +123,13 @@ def main() -> None:
                 path,
                 network=network,
                 from_scratch=True,
-                minutes=options.minutes,
+                steps=options.steps,
                 generated=0,
                 overwrite=True,
                 **settings,
             )
         model = itkcnnreg.load_model(path)
-        row = {"network": network, "variant": variant, "steps": model.training["curve"][-1]["step"]}
+        row = {"network": network, "variant": variant}
         rows.append(row | recover(volume, model) | realign(volume, model))
         print(json.dumps(rows[-1]), flush=True)
         write_results(options.output, vars(options) | {"sections": len(volume)}, rows)

@@ -1,6 +1,11 @@
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
+import itkcnnreg
+from itkcnnreg.synthetic.sectioning import mount
+from itkcnnreg.synthetic.specimen import larva
 
 
 @pytest.fixture(scope="session")
@@ -9,4 +14,40 @@ def shared() -> Path:
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("no ../shared/data beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def specimen():
+    """24 neighbouring planes, 128 pixels wide, from 0 to 1."""
+    return larva(48, 128)[8:32]
+
+
+@pytest.fixture(scope="session")
+def section():
+    """One plane of 160 × 160 pixels, from 0 to 1."""
+    return larva(10, 160)[3]
+
+
+@pytest.fixture(scope="session")
+def rough(specimen):
+    """Dusty colour slides at any angle; the one at index 16 is blank."""
+    return mount(specimen, angle=180, shift=10, damaged=True)
+
+
+@pytest.fixture(scope="session")
+def scans(rough, tmp_path_factory):
+    """The rough slides as files of differing sizes, numbered in tens without 100."""
+    folder = tmp_path_factory.mktemp("scans")
+    numbers = [n for n in range(10, 260, 10) if n != 100]
+    for index, (number, image) in enumerate(zip(numbers, rough.images, strict=True)):
+        Image.fromarray(image[: 128 - index % 3, : 128 - index % 4]).save(folder / f"s{number}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def result(scans, tmp_path_factory):
+    """The result folder of the scans, with pixels of 2 µm and sections of 10 µm."""
+    folder = tmp_path_factory.mktemp("results") / "out"
+    itkcnnreg.align_stack(scans, spacing=(0.002, 0.002, 0.01)).save(folder)
     return folder

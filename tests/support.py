@@ -48,6 +48,39 @@ def assert_grid(grid, expected):
     np.testing.assert_allclose(grid.direction, expected.direction, atol=1e-6)
 
 
+def tilted_grid(size=(150, 190), unit=1.0):
+    """Awkward, but with pixels near enough to square to hold a section."""
+    direction = tuple(rigid(0.4)[:2, :2].flat)
+    return Grid(size, (0.6 * unit, 0.45 * unit), (-31.0 * unit, 12.5 * unit), direction)
+
+
+def known_pair(section, degrees, shift=(5.3, -3.6), grid=None):
+    """Two images of `section`, and the transform from the first to the second.
+
+    Both are resampled from a common original, so neither is the sharper. `shift` is in its pixels.
+    """
+    grid = grid or Grid.plain((170, 150))
+    pixel = min(np.multiply(grid.size, grid.spacing)) / len(section)
+    original = Grid.plain(section.shape[::-1], (pixel, pixel))
+    original = original.window(original.to_index(grid.centre - original.centre), original.size)
+    source = image_on(original, np.asarray(section, np.float32))
+    truth = sitk.Euler2DTransform(grid.centre, np.radians(degrees), np.multiply(shift, pixel))
+    frame = grid.place(sitk.Image(grid.size, sitk.sitkFloat32))
+    fixed = sitk.Resample(source, frame, sitk.Euler2DTransform(), sitk.sitkBSpline)
+    return fixed, sitk.Resample(source, frame, truth.GetInverse(), sitk.sitkBSpline), truth
+
+
+def pixel_error(found, truth, image):
+    """The mean distance between two transforms over the middle of `image`, in its finest pixels."""
+    grid = Grid.of(image)
+    shares = np.array([[0.3, 0.3], [0.3, 0.7], [0.7, 0.3], [0.7, 0.7]])
+    gaps = [
+        np.subtract(found.TransformPoint(point), truth.TransformPoint(point))
+        for point in grid.to_physical(shares * grid.size).tolist()
+    ]
+    return np.linalg.norm(gaps, axis=1).mean() / min(grid.spacing)
+
+
 @contextmanager
 def refused(pattern):
     """Expect a one-line InputError."""

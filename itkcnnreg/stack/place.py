@@ -41,6 +41,8 @@ def place_sections(
 ) -> Placement:
     count, frames = len(series), frames_of(series.grids)
     filled = np.flatnonzero([found.area for found in surveys])
+    masses = np.array([found.mass for found in surveys])
+    faint = masses <= _BLANK_SHARE * ndi.median_filter(masses, 7, mode="mirror")
     poses = settle(frames, frames)  # as they were laid, centre on centre
     confidence, similarity, kept_motion = np.zeros((3, count))
     placed = np.zeros(count, bool)
@@ -48,7 +50,9 @@ def place_sections(
         chosen = {int(index): surveys[index] for index in filled}
         prepared = prepare(series, chosen, method, progress)
         planes = np.array(series.planes)[filled]
-        sections = Sections(method, search, frames[filled], prepared, planes, progress)
+        sections = Sections(
+            method, search, frames[filled], prepared, planes, faint[filled], progress
+        )
         chain = (align_jointly if strategy == "joint" else align_middle_out)(sections, refine)
         placed[filled], confidence[filled] = chain.placed, chain.confidence
         similarity[filled] = chain.similarity
@@ -63,10 +67,8 @@ def place_sections(
         poses = poses @ np.linalg.inv(poses[reference])
         poses[reference] = np.eye(3)
 
-    masses = np.array([found.mass for found in surveys])
-    dirt = masses <= _BLANK_SHARE * ndi.median_filter(masses, 7, mode="mirror")
     statuses = np.select(
-        [~placed & dirt, ~placed, confidence < 0.5], ["blank", "unmatched", "doubtful"], "ok"
+        [~placed & faint, ~placed, confidence < 0.5], ["blank", "unmatched", "doubtful"], "ok"
     )
     return Placement(poses, statuses.tolist(), confidence, similarity, kept_motion)
 

@@ -26,6 +26,7 @@ class Sections:
     frames: np.ndarray
     prepared: list[Viewed]
     planes: np.ndarray
+    faint: np.ndarray  # whether each holds far less than its neighbours
     progress: Progress
 
     @cached_property

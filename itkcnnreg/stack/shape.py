@@ -8,6 +8,7 @@ are fitted to the stack, so one that is already aligned stays put.
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage as ndi
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.special import logsumexp
 
@@ -15,11 +16,12 @@ from ..geometry import angle_of, move_back, rigid, wrap
 
 # How anatomy may wander: the persistence of its velocity from one section to the next, and the
 # share of each step that is not persistent at all.
-_WANDERINGS = ((0.0, 1.0), (0.8, 0.15), (0.93, 0.1), (0.98, 0.05))
-_RATIOS = np.geomspace(1e-4, 1e7, 23)  # of placement's variance to that of a step of anatomy
+_WANDERINGS = ((0.0, 1.0), (0.8, 0.1), (0.93, 0.05), (0.98, 0.02))
+_RATIOS = np.geomspace(1e-4, 1e8, 25)  # of placement's variance to that of a step of anatomy
 _STEPS = np.geomspace(1e-5, 0.3, 120)  # anatomy's step, in half-widths of the view
-_USUAL_STEP, _STEP_SPREAD = 0.004, 1.0  # its log-normal prior
-_UNLINKED = 1e8
+# Its log-normal priors. A specimen mostly bends in one plane, and twists little.
+_ALONG, _ACROSS, _TWIST, _SPREAD = 0.004, 0.002, 0.001, 0.65
+_FREE = 1e9  # the variance of a step that says nothing
 _REACH = 0.6  # a turn counts as the shift that it causes this many half-widths out
 
 
@@ -43,20 +45,20 @@ def restore_shape(
     headings = wrap(headings - _usual(headings))
     if np.abs(wrap(np.diff(headings))).max() < np.pi / 4:
         headings = np.unwrap(headings)
-    twist = _anatomy(headings[:, None] * _REACH, joints.turns, joints.trusted)[:, 0] / _REACH
+    turns = _Steps.of(headings[:, None] * _REACH, joints.turns, joints.trusted)
+    twist = _anatomy(turns, _TWIST)[:, 0] / _REACH
 
     # Put each step of twist back about the tissue, so that it brings no shift with it.
     pivots = move_back(poses, tissue)
     pivots = (pivots[1:] + pivots[:-1]) / 2
     corrections = [np.eye(3)]
-    for step in rigid(0, pivots) @ rigid(-np.diff(twist)) @ rigid(0, -pivots):
+    for step in rigid(0, pivots) @ rigid(-twist) @ rigid(0, -pivots):
         corrections.append(step @ corrections[-1])
     poses = poses @ np.stack(corrections)
 
     offsets = move_back(poses, frames[:, :2, 2]) / width
-    return settle(
-        poses @ rigid(0, _anatomy(offsets, joints.shifts, joints.trusted) * width), frames
-    )
+    bend = np.cumsum(_bend(_Steps.of(offsets, joints.shifts, joints.trusted)), 0)
+    return settle(poses @ rigid(0, np.r_[[[0, 0]], bend] * width), frames)
 
 
 def settle(poses: np.ndarray, frames: np.ndarray) -> np.ndarray:
@@ -71,39 +73,61 @@ def _usual(angles: np.ndarray) -> float:
     return float(mean + np.median(wrap(angles - mean)))
 
 
-def _anatomy(track: np.ndarray, looseness: np.ndarray, trusted: np.ndarray) -> np.ndarray:
-    """The smooth part of a `track` (n, axes), up to a constant."""
-    steps, linked = np.diff(track, axis=0), np.isfinite(looseness)
-    looseness = np.where(linked, looseness, _UNLINKED)
-    if linked.any():
-        # A sudden slip in an otherwise steady stack is placement, though it is not independent.
-        usual = np.median(steps[linked], 0)
-        sizes = np.linalg.norm(steps - usual, axis=1)
-        slips = trusted & (sizes > max(0.04, 12 * np.median(sizes[linked])))
-        steps = np.where(slips[:, None], usual, steps)
-    weights = np.ones(len(track))
-    placement = _placement(steps, looseness, weights)
-    return np.cumsum(np.r_[track[:1], steps], 0) - placement
+class _Steps(NamedTuple):
+    """From each section to the next: anatomy's step plus the difference of two placements."""
+
+    values: np.ndarray  # (n - 1, axes)
+    looseness: np.ndarray  # the relative variance of anatomy's part
+    slips: np.ndarray  # where placement changes by any amount
+    returns: np.ndarray  # (n - 2,): where the next slip undoes this one, around one stray section
+
+    @classmethod
+    def of(cls, track: np.ndarray, looseness: np.ndarray, trusted: np.ndarray) -> "_Steps":
+        """A step far larger than those around it is a slip if trusted, or else a false match."""
+        values, linked = np.diff(track, axis=0), np.isfinite(looseness)
+        sizes = np.linalg.norm(values, axis=1) * linked
+        nearby = ndi.median_filter(sizes, 9, mode="mirror")
+        usual = np.median(sizes[linked]) if linked.any() else 0
+        least = 0.04 * np.sqrt(np.where(linked, looseness, 1).clip(1))
+        limits = np.maximum(least, np.maximum(8 * usual, 6 * nearby))
+        sudden = sizes > limits
+        slips = sudden & trusted
+        net = np.linalg.norm(values[1:] + values[:-1], axis=1)
+        returns = slips[1:] & slips[:-1] & (net < limits[1:])
+        returns[1:] &= ~returns[:-1]
+        return cls(values, np.where(linked & (slips | ~sudden), looseness, _FREE), slips, returns)
 
 
-def _placement(steps: np.ndarray, looseness: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The expected placement errors (n, axes), averaged over models by how well they fit.
+def _bend(steps: _Steps) -> np.ndarray:
+    """Anatomy's shifts, fitted apart along the direction in which it moves most and across it."""
+    rough = _anatomy(steps, _ALONG)
+    believed = rough[steps.looseness < _FREE]
+    axes = np.linalg.eigh(believed.T @ believed).eigenvectors.T
+    return sum(
+        _anatomy(steps._replace(values=steps.values @ axis[:, None]), usual) * axis
+        for axis, usual in zip(axes, (_ACROSS, _ALONG), strict=True)
+    )
 
-    A step is anatomy's step plus the difference of two placements. Taking off the persistent part
-    of each step leaves a banded covariance, so each model costs time linear in n.
+
+def _anatomy(steps: _Steps, usual: float) -> np.ndarray:
+    """Anatomy's part of each step, averaged over models by how well they fit.
+
+    Taking off the persistent part of each step leaves a banded covariance, so each model costs
+    time linear in the number of sections.
     """
-    count, axes = steps.shape
-    persistent = np.minimum(looseness, 10)
-    prior = -((np.log(_STEPS / _USUAL_STEP) / _STEP_SPREAD) ** 2) / 2
-    estimates, fits = [], []
+    values, looseness, slips, returns = steps
+    count, axes = values.shape
+    persistent = np.minimum(looseness, 30)
+    prior = -((np.log(_STEPS / usual) / _SPREAD) ** 2) / 2
+    placements, fits = [], []
     for persistence, share in _WANDERINGS:
-        whitened = steps - persistence * np.r_[np.zeros((1, axes)), steps[:-1]]
-        fresh = share * persistent + looseness - persistent
-        anatomy = _whitened_bands(fresh, np.zeros(count - 1), persistence)
-        anatomy[0] += (1 - share) * persistent * np.r_[1, np.full(count - 1, 1 - persistence**2)]
-        placement = _whitened_bands(weights[1:] + weights[:-1], -weights[1:-1], persistence)
+        whitened = values - persistence * np.r_[np.zeros((1, axes)), values[:-1]]
+        fresh = share * persistent + looseness - persistent + slips * _FREE
+        rest = _whitened_bands(fresh, -_FREE * returns, persistence)
+        rest[0] += (1 - share) * persistent * np.r_[1, np.full(count - 1, 1 - persistence**2)]
+        placement = _whitened_bands(np.full(count, 2.0), -np.ones(count - 1), persistence)
         for ratio in _RATIOS:
-            factor = cholesky_banded(anatomy + ratio * placement, lower=True, check_finite=False)
+            factor = cholesky_banded(rest + ratio * placement, lower=True, check_finite=False)
             solved = cho_solve_banded((factor, True), whitened, check_finite=False)
             fits.append(
                 prior
@@ -111,11 +135,12 @@ def _placement(steps: np.ndarray, looseness: np.ndarray, weights: np.ndarray) ->
                 - (whitened * solved).sum() / (2 * _STEPS**2)
             )
             solved[:-1] -= persistence * solved[1:]
-            estimates.append(
-                -ratio * weights[:, None] * np.diff(solved, axis=0, prepend=0, append=0)
-            )
+            placed = (2 * ratio + _FREE * slips[:, None]) * solved
+            placed[1:] -= (ratio + _FREE * returns[:, None]) * solved[:-1]
+            placed[:-1] -= (ratio + _FREE * returns[:, None]) * solved[1:]
+            placements.append(placed)
     odds = logsumexp(fits, 1)
-    return np.tensordot(np.exp(odds - logsumexp(odds)), estimates, 1)
+    return values - np.tensordot(np.exp(odds - logsumexp(odds)), placements, 1)
 
 
 def _whitened_bands(diagonal: np.ndarray, beside: np.ndarray, persistence: float) -> np.ndarray:

@@ -10,13 +10,8 @@ from ..pairwise.method import Matches
 _ROUNDS = 6
 
 
-def solve(
-    poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[View]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Improve `poses` to fit the `matches` of `pairs` (n, 2), each as far as it is precise.
-
-    Returns them with each match's remaining misfit, in half-widths of its view.
-    """
+def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[View]) -> np.ndarray:
+    """Improve `poses` to fit the `matches` of `pairs` (n, 2), each as far as it is precise."""
     first, second = pairs.T
     frames, widths = np.stack([v.frame for v in views]), np.array([v.half_width for v in views])
     # Work in each view's own frame, where turns and shifts are least entangled.
@@ -32,7 +27,6 @@ def solve(
         implied = local[second] @ np.linalg.inv(local[first])
         error = np.linalg.inv(implied) @ measured
         residuals = np.c_[angle_of(error), error[:, :2, 2]] / units
-        misfit = np.linalg.norm(residuals * [0.6, 1, 1], axis=1)
         squares = np.einsum("ni,nij,nj->n", residuals, information, residuals)
         scale = max(4 * np.median(squares), (0.03 / 2**round_) ** 2)
         weighted = information / (1 + squares / scale)[:, None, None]
@@ -49,4 +43,4 @@ def solve(
         slope = np.bincount(columns.ravel(), (pulled @ residuals[..., None]).ravel(), size)
         step = spsolve(normal + 1e-9 * sparse.eye_array(size), slope).reshape(-1, 3)
         local = rigid(step[:, 0], step[:, 1:] * widths[:, None]) @ local
-    return frames @ local, misfit
+    return frames @ local

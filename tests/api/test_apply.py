@@ -1,0 +1,91 @@
+import csv
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import tifffile
+from PIL import Image
+from scipy import ndimage as ndi
+from support import pixels, refused
+
+import itkcnnreg
+
+DOT = np.array([83.3, 41.7])
+
+
+def write_series(scans, folder, draw, factor=1):
+    """For each scan, a TIFF of `draw(x, y)`, whose arguments are in the scan's pixels."""
+    folder.mkdir()
+    for path in scans.iterdir():
+        with Image.open(path) as scan:
+            y, x = (np.indices((scan.height * factor, scan.width * factor)) + 0.5) / factor - 0.5
+        tifffile.imwrite(folder / f"{path.stem}.tif", draw(x, y))
+    return folder
+
+
+def dot(x, y):
+    return (6e4 * np.exp(-((x - DOT[0]) ** 2 + (y - DOT[1]) ** 2) / 8)).astype(np.uint16)
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_a_point_lands_on_its_dot_in_another_channel(result, scans, tmp_path, factor):
+    dots = write_series(scans, tmp_path / "dots", dot, factor)
+    assert itkcnnreg.apply(result, dots, tmp_path / "dots.mha") == "intensities"
+    volume = sitk.ReadImage(tmp_path / "dots.mha")
+    assert volume.GetPixelID() == sitk.sitkUInt16
+    assert volume.GetSpacing() == pytest.approx((0.002 / factor, 0.002 / factor, 0.01))
+    for index, plane in ((0, 0), (13, 14)):
+        point = itkcnnreg.load(result).to_volume(index, DOT)[0]
+        y, x = ndi.center_of_mass(pixels(volume)[plane])
+        found = volume.TransformPhysicalPointToContinuousIndex(point)
+        np.testing.assert_allclose(found, (x, y, plane), atol=0.02 * factor)
+
+
+def test_labels_keep_their_exact_values(result, scans, tmp_path):
+    values = np.array([0, 7, 16777217, 614454277], np.uint32)
+    labels = write_series(scans, tmp_path / "in", lambda x, y: values[(x > 50) + 2 * (y > 70)])
+    assert itkcnnreg.apply(result, labels, tmp_path / "labels.nii.gz") == "labels"
+    found = np.unique(pixels(sitk.ReadImage(tmp_path / "labels.nii.gz")))
+    np.testing.assert_array_equal(found, values, strict=True)
+
+
+def test_a_table_goes_to_the_volume_and_back(result, tmp_path):
+    (tmp_path / "in.csv").write_text("source,x,y,cell\ns20.png,83.3,41.7,007\ns150,5,120,b\n")
+    assert itkcnnreg.apply(result, tmp_path / "in.csv", tmp_path / "volume.csv") == "points"
+    rows = rows_of(tmp_path / "volume.csv")
+    wanted = itkcnnreg.load(result).to_volume([1, 13], [DOT, (5, 120)])
+    np.testing.assert_allclose([[float(row[k]) for k in "xyz"] for row in rows], wanted)
+
+    itkcnnreg.apply(result, tmp_path / "volume.csv", tmp_path / "back.csv", inverse=True)
+    rows = rows_of(tmp_path / "back.csv")
+    assert [(row["source"], row["cell"]) for row in rows] == [("s20.png", "007"), ("s150.png", "b")]
+    np.testing.assert_allclose([[float(row[k]) for k in "xy"] for row in rows], [DOT, (5, 120)])
+
+
+def test_a_point_in_a_gap_has_no_section(result):
+    sections, found = itkcnnreg.load(result).to_sections([0.1, 0.1, 0.09])
+    assert sections.tolist() == [-1]
+    assert np.isnan(found).all()
+
+
+def test_a_loaded_result_resamples_as_it_was_saved(result):
+    saved = sitk.ReadImage(result / "aligned.nii.gz")
+    np.testing.assert_array_equal(pixels(itkcnnreg.load(result).resample()), pixels(saved))
+
+
+def test_input_that_does_not_belong_is_refused(result, scans, tmp_path):
+    output = tmp_path / "out.mha"
+    with refused("is part of 5 section.*the result has 24"):
+        itkcnnreg.apply(result, np.zeros((5, 128, 128)), output)
+    with refused("does not show the same field"):
+        itkcnnreg.apply(result, np.zeros((24, 128, 90)), output)
+    with refused("is not a finished itkcnnreg result"):
+        itkcnnreg.apply(scans, scans, output)
+    (tmp_path / "in.csv").write_text("source,x,y\ns100.png,1,2\n")
+    with refused("line 2: 's100.png' was not aligned"):
+        itkcnnreg.apply(result, tmp_path / "in.csv", tmp_path / "out.csv")
+    assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]

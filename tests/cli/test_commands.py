@@ -1,0 +1,137 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import tifffile
+from support import known_pair, pixel_error, pixels, refused
+
+import itkcnnreg
+from itkcnnreg.cli.arguments import parse_spacing
+from itkcnnreg.cli.main import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run the program; return what it printed, or raise SystemExit with its message."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["itkcnnreg", *map(str, words)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        try:
+            main()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        return capsys.readouterr().out
+
+    return run
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("command", [[], ["align"], ["train", "rigid"]])
+def test_help_needs_no_torch(command):
+    words = [sys.executable, "-X", "importtime", "-m", "itkcnnreg", *command, "--help"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert "Usage" in done.stdout
+    assert "torch" not in done.stderr
+
+
+def test_the_demo_recovers_its_truth(run, tmp_path):
+    lines = run("demo", "-o", tmp_path / "demo").splitlines()
+    joint, shape, lost = map(float, lines[2].split()[1:])
+    assert joint < 0.4
+    assert shape < 2.5
+    assert lost == 0
+    assert lines[-1] == f"1 needs a look; open {tmp_path / 'demo/report.html'}"
+
+
+@pytest.mark.parametrize("format", ["nii", "mha", "nrrd", "ome.tif"])
+def test_align_takes_files_in_any_order_and_writes_each_format(run, scans, tmp_path, format):
+    files = [scans / f"s{number}.png" for number in (110, 70, 90, 80)]
+    said = run("align", *files, "-o", tmp_path / "out", "--format", format, "--spacing", "2,2,9um")
+    assert "Missing from the numbering: 100 (kept as a gap in z)" in said
+    names = [section.source.name for section in itkcnnreg.load(tmp_path / "out").sections]
+    assert names == ["s70.png", "s80.png", "s90.png", "s110.png"]
+    volume = itkcnnreg.read_image(tmp_path / f"out/aligned.{format}")
+    assert (volume.GetDepth(), volume.GetPixelID()) == (5, sitk.sitkVectorUInt8)
+    assert volume.GetSpacing() == pytest.approx((0.002, 0.002, 0.009))
+
+
+def test_register_then_refine_then_apply(run, section, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fixed, moving, truth = known_pair(section, 77)
+    sitk.WriteImage(fixed, "fixed.mha")
+    sitk.WriteImage(moving, "moving.mha")
+    assert "Nothing is flagged" in run("register", "fixed.mha", "moving.mha", "-o", "a")
+    start = ["--method", "mattes", "--initial", "a/transforms/0000.tfm"]
+    run("register", "fixed.mha", "moving.mha", "-o", "b", *start)
+    assert pixel_error(sitk.ReadTransform("b/transforms/0000.tfm"), truth, fixed) < 0.3
+    run("apply", "b", "moving.mha", "-o", "again.nrrd")
+    assert np.abs(pixels(sitk.ReadImage("again.nrrd")) - pixels(fixed)).mean() < 0.01
+
+
+def test_score_reads_a_result_folder(run, result):
+    figures = json.loads(run("score", result, "--json"))
+    assert figures["error"] < 0.3
+    assert (figures["jumps"], figures["unplaced"]) == ([], [9, 17])
+    assert "with 0 jump(s)" in run("score", result)
+
+
+def test_train_writes_a_model_that_align_takes(run, specimen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tifffile.imwrite("stack.tif", specimen[:8])
+    said = run("train", "rigid", "stack.tif", "-o", "m", "--network", "fcn", "--minutes", "0.005")
+    assert "median error" in said
+    run("align", "stack.tif", "-o", "out", "--model", "m", "--no-search")
+    assert itkcnnreg.load("out").record.settings["model"] == "m"
+
+
+def test_a_failed_run_names_the_file_and_leaves_the_earlier_result(run, scans, result, tmp_path):
+    folder, out = shutil.copytree(scans, tmp_path / "in"), shutil.copytree(result, tmp_path / "out")
+    (folder / "s50.png").write_bytes((scans / "s50.png").read_bytes()[:2000])
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match="--overwrite"):
+        run("align", scans, "-o", out)
+    with pytest.raises(SystemExit, match=r"^itkcnnreg: .*s50\.png: [^\n]*$"):
+        run("align", folder, "-o", out, "--overwrite")
+    with pytest.raises(SystemExit, match="input"):
+        run("align", folder, "-o", folder, "--overwrite")
+    assert contents(tmp_path) == before
+
+
+def test_an_interrupted_save_leaves_the_earlier_result(result, tmp_path):
+    def interrupt(stage, done, total):
+        if done == 5:
+            raise KeyboardInterrupt
+
+    out = shutil.copytree(result, tmp_path / "out")
+    before = contents(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        itkcnnreg.load(out).save(out, overwrite=True, progress=interrupt)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("5um", (0.005, 0.005, None)),
+        ("55,55,200 µm", (0.055, 0.055, 0.2)),
+        ("4nm,4nm,0.05um", (4e-6, 4e-6, 5e-5)),
+        ("z=.2mm", (None, None, 0.2)),
+    ],
+)
+def test_spacing_has_a_unit(text, sizes):
+    assert parse_spacing(text) == pytest.approx(sizes)
+
+
+@pytest.mark.parametrize("text", ["5", "5,20um", "5px", "-5um"])
+def test_ambiguous_spacing_is_refused(text):
+    with refused("--spacing"):
+        parse_spacing(text)

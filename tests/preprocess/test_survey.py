@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from scipy import ndimage as ndi
+from support import image_on, noise, tilted_grid
+
+from itkcnnreg.preprocess.labels import holds_labels
+from itkcnnreg.preprocess.survey import survey
+from itkcnnreg.preprocess.window import Window
+
+ROWS, COLUMNS = np.indices((190, 150))
+
+
+def disc(x, y, radius, spacing=(1, 1)):
+    return np.hypot((COLUMNS - x) * spacing[0], (ROWS - y) * spacing[1]) < radius
+
+
+@pytest.mark.parametrize(("glass", "stain"), [(10, 200), (240, 90)])
+def test_tissue_is_found_in_either_field_despite_dust_and_shading(glass, stain):
+    grid = tilted_grid()
+    tissue, dust = disc(50, 120, 15, grid.spacing), disc(130, 20, 2)
+    pixels = np.where(tissue | dust, stain, glass) + 0.05 * COLUMNS
+    found = survey(image_on(grid, pixels.astype(np.uint8)))
+    np.testing.assert_allclose(grid.to_index(found.centre), (50, 120), atol=1)
+    assert found.radius == pytest.approx(15, abs=3)
+    assert found.background[0] == pytest.approx(glass + 4, abs=3)
+
+
+def test_a_constant_image_has_no_tissue():
+    assert survey(sitk.Image(40, 30, sitk.sitkUInt16) + 700).area == 0
+
+
+def test_white_padding_is_neither_tissue_nor_background():
+    pixels = np.where(disc(70, 80, 30), 120, 215) + noise((190, 150)) // 64
+    pixels[150:], pixels[:, 125:] = 255, 255
+    image = sitk.GetImageFromArray(pixels.astype(np.uint8))
+    found = survey(image)
+    np.testing.assert_allclose(found.centre, (70, 80), atol=1)
+    assert found.background[0] == pytest.approx(216, abs=2)
+    signal, valid = Window.around_tissue(image, found, 95).cut(64)
+    assert signal.max() < 5
+    assert 0.8 < valid.mean() / (150 * 125 / 190**2) < 1
+
+
+def test_a_view_is_square_in_physical_space():
+    grid = tilted_grid()
+    image = image_on(grid, disc(80, 90, 15, grid.spacing).astype(np.float32))
+    signal, _ = Window.around_tissue(image, survey(image), 30).cut(64)
+    np.testing.assert_allclose(ndi.center_of_mass(signal), 31.5, atol=0.2)
+    assert signal[31].sum() == pytest.approx(32, abs=0.7)
+    assert signal[:, 31].sum() == pytest.approx(32, abs=0.7)
+
+
+def test_labels_are_told_from_pictures(section):
+    regions = disc(50, 60, 20) * 7 + disc(90, 140, 4) * 16777217
+    assert holds_labels([sitk.GetImageFromArray(regions.astype(np.uint32))])
+    for picture in (section, section * 255, ndi.gaussian_filter(disc(50, 60, 20) * 255.0, 1)):
+        picture = picture.astype(np.uint8) if picture.max() > 1 else picture
+        assert not holds_labels([sitk.GetImageFromArray(picture)])

@@ -1,0 +1,59 @@
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tifffile
+
+from itkcnnreg.synthetic.sectioning import mount
+
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+
+
+def rows_from(script, output, *words):
+    subprocess.run([sys.executable, FOLDER / script, *map(str, words), "-o", output], check=True)
+    return json.loads((output / "results.json").read_text())["rows"]
+
+
+@pytest.fixture
+def volume(specimen, tmp_path):
+    tifffile.imwrite(tmp_path / "volume.tif", specimen[:6])
+    return tmp_path / "volume.tif"
+
+
+def test_the_comparison_writes_a_table_json_and_a_plot(volume, tmp_path):
+    out = tmp_path / "out"
+    (row,) = rows_from("compare.py", out, volume, "--methods", "default", "--cases", "jitter")
+    assert row["joint px"] < 1.5
+    assert row["peak MB"] > 100
+    assert "| jitter | default |" in (out / "results.md").read_text()
+    assert (out / "accuracy-runtime.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_thesis_experiments_cover_each_input(volume, tmp_path):
+    options = "--networks", "fcn", "--varied", "--steps", 2, "--sections", 5
+    rows = rows_from("thesis.py", tmp_path / "out", volume, "--test", volume, *options)
+    assert [row["variant"] for row in rows] == ["centring only", "image", "edges", "edges-otsu"]
+    assert all(0.5 < row["recover NCC"] <= row["recover NCC, no outliers"] < 1 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("intensities", "torch"),
+        ("edges", "torch"),
+        ("pystackreg", "pystackreg"),
+        ("sift", "cv2"),
+        ("elastix", "itk"),
+    ],
+)
+def test_each_rival_is_wired_to_succeed(name, module, section, monkeypatch):
+    library = pytest.importorskip(module)
+    if name == "elastix" and not hasattr(library, "ParameterObject"):
+        pytest.skip("needs the bench extra")
+    monkeypatch.syspath_prepend(FOLDER)
+    slides = mount(section[None].repeat(3, 0), angle=180, shift=10)
+    align = importlib.import_module("contenders").CONTENDERS[name](1)
+    assert slides.errors(align(slides, True)).joints.max() < 0.5

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import tifffile
+from support import pixel_error
+
+import itkcnnreg
+from itkcnnreg.synthetic.sectioning import mount
+
+
+@pytest.mark.parametrize("contrast", ["ProtonDensity", "T1"])
+@pytest.mark.parametrize("method", ["learned", "mattes", "chamfer"])
+def test_itks_published_transform_is_recovered(shared, method, contrast):
+    fixed = itkcnnreg.read_image(shared / f"pairs/itk/Brain{contrast}SliceBorder20.png")
+    moving = shared / "pairs/itk/BrainProtonDensitySliceR10X13Y17.png"
+    published = sitk.Euler2DTransform((111.204, 131.591), 0.174527, (12.4528, 16.0766))
+    found = itkcnnreg.register(fixed, moving, method=method)
+    assert pixel_error(found.transform, published, fixed) < 0.5
+    assert found.status == "ok"
+
+
+def test_a_raw_nissl_series_comes_out_upright_with_its_blank_and_its_gap(shared):
+    stack = itkcnnreg.align_stack(shared / "series/mouse_nissl")
+    assert stack.record.missing == [1340]
+    assert stack.sections[5].status == "blank"
+    assert len(stack.flagged) <= 6
+    assert max(abs(transform.GetAngle()) for transform in stack.transforms) < np.radians(30)
+
+
+def test_a_banana_is_not_straightened(shared):
+    banana = tifffile.imread(shared / "volumes/banana.tif")[30:170:2].astype(float)
+    slides = mount(np.pad(banana / banana.max(), ((0, 0), (20, 20), (40, 40))), angle=10, shift=6)
+    assert slides.errors(itkcnnreg.align_stack(slides.images).transforms).shape < 2

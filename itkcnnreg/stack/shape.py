@@ -150,5 +150,5 @@ def _whitened_bands(diagonal: np.ndarray, beside: np.ndarray, persistence: float
     bands[0, 1:] += persistence**2 * diagonal[:-1] - 2 * persistence * beside
     bands[1, :-1] = beside - persistence * diagonal[:-1]
     bands[1, 1:-1] += persistence**2 * beside[:-1]
-    bands[2, :-2] = -persistence * beside[1:]
+    bands[2, :-2] = -persistence * beside[:-1]
     return bands

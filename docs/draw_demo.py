@@ -1,0 +1,27 @@
+"""Draw the README's picture: python docs/draw_demo.py"""
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import SimpleITK as sitk
+
+import itkcnnreg
+from itkcnnreg.synthetic.sectioning import mount
+from itkcnnreg.synthetic.specimen import larva
+
+before = mount(larva(), angle=180, shift=25, damaged=True).images
+stack = itkcnnreg.align_stack(before)
+volume = stack.resample()
+x, y, _ = volume.TransformPhysicalPointToIndex((*stack.record.focus[:2], 0))
+after = sitk.GetArrayFromImage(volume[x - 128 : x + 128, y - 128 : y + 128])
+
+figure, rows = plt.subplots(2, 6, figsize=(10.4, 3.6), layout="constrained")
+for panels, name, planes in zip(rows, ("Before", "After"), (before, after), strict=True):
+    pictures = {f"section {k}": planes[k] for k in (18, 19, 20, 21)}
+    pictures |= {"x\N{EN DASH}z cut": planes[:, 128], "y\N{EN DASH}z cut": planes[:, :, 128]}
+    for panel, (title, picture) in zip(panels, pictures.items(), strict=True):
+        panel.imshow(np.asarray(picture), extent=(0, 1, 1, 0), interpolation="nearest")
+        panel.set(xticks=[], yticks=[], title=title if name == "Before" else "")
+    panels[0].set_ylabel(name, size=13)
+figure.savefig(Path(__file__).with_name("demo.jpg"), dpi=110, pil_kwargs={"quality": 88})

@@ -28,7 +28,8 @@ def check_choices(function: Callable[_Arguments, _Returned]) -> Callable[_Argume
     @functools.wraps(function)
     def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:
         for name, value in keywords.items():
-            if value is not None and choices.get(name) and value not in choices[name]:
+            allowed = [*choices.get(name, []), (function.__kwdefaults__ or {}).get(name)]
+            if choices.get(name) and value not in allowed:
                 raise InputError(f"{name} is {value!r}; choose from {', '.join(choices[name])}")
         return function(*arguments, **keywords)
 

@@ -1,10 +1,12 @@
 """Aligning a stack and registering a pair."""
 
+import os
+
 import numpy as np
 import SimpleITK as sitk
 
 from ..errors import InputError
-from ..geometry import to_euler
+from ..geometry import Grid, to_euler
 from ..io.images import ImageLike
 from ..io.interop import as_transform
 from ..io.record import Record, Section
@@ -58,7 +60,10 @@ def align_stack(
         raise InputError(f"{name}: is a single image{hint}; a stack needs at least two sections")
     if reference is not None and not 0 <= reference < len(series):
         raise InputError(f"reference {reference}: sections count from 0 to {len(series) - 1}")
+    if (strategy, drift) == ("middle-out", "keep"):
+        raise InputError("the middle-out strategy always removes drift")
     _check_sections(series, channel)
+    _check_scales([source.path or source.name for source in series.sources], series.grids)
     matcher, model_name = make_method(method, model)
     keep_shape = strategy == "joint" and (
         drift == "keep" or (drift == "auto" and not series.is_time)
@@ -87,7 +92,7 @@ def align_stack(
             "strategy": strategy,
             "drift": "keep" if keep_shape else "remove",
             "reference": None if reference is None else int(reference),
-            "spacing": spacing and [size and float(size) for size in spacing],
+            "spacing": None if spacing is None else [s and float(s) for s in spacing],
             "channel": None if channel is None else int(channel),
             "search": search,
             "refine": refine,
@@ -153,6 +158,8 @@ def register(
     files = [series.sources[0].path for series in pair]
     if pair[0].calibrated != pair[1].calibrated and (bare := files[pair[0].calibrated]):
         raise InputError(f"{bare}: has no pixel size, but the other image has one; give --spacing")
+    names = [files[0] or "the fixed image", files[1] or "the moving image"]
+    _check_scales(names, [series.grids[0] for series in pair])
     # A grey image pairs with any channel of a colour one.
     coloured = any(series.components > 1 for series in pair)
     channels = [None if coloured and series.components == 1 else channel for series in pair]
@@ -179,7 +186,7 @@ def register(
             "method": method,
             "model": model_name,
             "initial": initial and initial.GetName(),
-            "spacing": spacing and [size and float(size) for size in spacing],
+            "spacing": None if spacing is None else [s and float(s) for s in spacing],
             "channel": None if channel is None else int(channel),
             "search": search,
             "refine": refine,
@@ -211,7 +218,7 @@ def register(
 def _single(image: ImageLike, spacing: Spacing | None, role: str) -> Series:
     series = open_series(image, spacing=spacing)
     if len(series) > 1:
-        name = series.sources[0].path or f"the {role} image"
+        name = image if isinstance(image, str | os.PathLike) else f"the {role} image"
         raise InputError(
             f"{name}: is a stack of {len(series)} images where one 2D image is expected"
         )
@@ -226,3 +233,15 @@ def _check_sections(series: Series, channel: int | None) -> None:
             raise InputError(f"{name}: is {size} pixels; each side needs at least {SMALLEST_SIDE}")
         if channel is not None and not 0 <= channel < series.components:
             raise InputError(f"{name}: has no channel {channel}, only 0 to {series.components - 1}")
+
+
+def _check_scales(names: list[str], grids: list[Grid]) -> None:
+    """Fields of very different widths mean that one image's spacing is missing or wrong."""
+    widths = np.array([np.multiply(grid.size, grid.spacing).max() for grid in grids])
+    wide, narrow = int(widths.argmax()), int(widths.argmin())
+    pixels = grids[wide].spacing[0], grids[narrow].spacing[0]
+    if widths[wide] > 10 * widths[narrow] and pixels[0] > 3 * pixels[1]:
+        raise InputError(
+            f"{names[wide]}: has spacing {pixels[0]:.3g} and {names[narrow]} has {pixels[1]:.3g}, "
+            "so they cannot show the same tissue; give the spacing"
+        )

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import InputError
-from ..io.record import REPORT, read_record
+from ..io.record import read_record
 from ..io.series import SeriesLike
-from ..io.staging import staged_file
+from ..io.staging import REPORT, staged_file
 from ..io.table import read_table, write_table
 from ..io.volume import check_writable, write_image, write_volume
 from ..progress import Progress, counted, silent
@@ -46,6 +46,8 @@ def apply(
 
     if inverse:
         raise InputError("--inverse is for tables of points, not for images")
+    if output.suffix.lower() in _TABLES:
+        raise InputError(f"{output}: a table can only be made from a .csv, .tsv or .txt of points")
     check_writable(output, png=record.kind == "pair")
     replay = Replay.of_other(record, source, labels)
     series = replay.series
@@ -61,6 +63,6 @@ def apply(
                 replay.output,
                 series.dtype,
                 series.components,
-                calibrated=record.calibrated,
+                calibrated=replay.calibrated,
             )
     return "labels" if replay.labels else "intensities"

@@ -39,7 +39,7 @@ class Result:
         they are recognised unless `labels` says otherwise.
         """
         if images is None:
-            return Replay.of_own(self.record, self._own()).image()
+            return Replay.of_own(self.record, self._own(), bool(labels)).image()
         return Replay.of_other(self.record, images, labels).image()
 
     @check_choices
@@ -77,9 +77,12 @@ class Result:
                 raise InputError(
                     "this result was made from images in memory; pass them to resample"
                 )
-            self._series = open_series(
-                [path for path in paths if path], spacing=self.record.settings.get("spacing")
-            )
+            files = [Path(path) for path in paths if path]
+            if moved := next((file for file in files if not file.exists()), None):
+                raise InputError(
+                    f"{moved}: is no longer there; pass the images to resample or apply"
+                )
+            self._series = open_series(files, spacing=self.record.settings["spacing"])
         return self._series
 
 

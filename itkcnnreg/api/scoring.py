@@ -1,14 +1,19 @@
 """How well a stack is aligned, without ground truth."""
 
+import os
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..geometry import gap, rigid, to_matrix
+from ..io.record import read_record
 from ..io.series import Series, SeriesLike, open_series
+from ..io.staging import REPORT
+from ..io.volume import FORMATS
 from ..metrics import mse, ncc
 from ..preprocess.grey import to_grey
 from ..progress import Progress, counted, silent
@@ -51,17 +56,18 @@ class Score:
     error: float  # in pixels: how far aligning the stack again would move its tissue, on average
     jumps: list[Jump]  # where the stack slips sideways or turns at once
     unplaced: list[int]  # sections that are blank or match no neighbour, and so are not judged
+    doubtful: list[int]  # sections whose match is unsure, and so are the figures around them
     mse: Similarity
     ncc: Similarity
 
 
 def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress = silent) -> Score:
-    """Measure a stack as it lies.
+    """Measure a stack, or the volume of a result folder, as it lies.
 
     Neighbours' MSE and NCC improve with blur and barely notice one large jump. `error` is a
     distance, taken from matches that reach across damaged sections, so it does neither.
     """
-    series = open_series(stack)
+    series = _open(stack)
     again = align_stack(series, channel=channel, progress=progress)
     unplaced = [k for k, s in enumerate(again.sections) if s.status in ("blank", "unmatched")]
     error, jumps = _misalignment(again, np.delete(np.arange(len(series)), unplaced))
@@ -70,9 +76,19 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
         error,
         jumps,
         unplaced,
+        [k for k, section in enumerate(again.sections) if section.status == "doubtful"],
         Similarity.of(squares),
         Similarity.of(correlations, higher_is_better=True),
     )
+
+
+def _open(stack: SeriesLike) -> Series:
+    if isinstance(stack, str | os.PathLike) and Path(stack, REPORT).is_file():
+        planes = [section.plane for section in read_record(Path(stack)).sections]
+        for suffix in FORMATS.values():
+            if (path := Path(stack, f"aligned{suffix}")).is_file():
+                return open_series(path).take(planes)
+    return open_series(stack)
 
 
 def _misalignment(again: AlignedStack, placed: np.ndarray) -> tuple[float, list[Jump]]:
@@ -85,7 +101,7 @@ def _misalignment(again: AlignedStack, placed: np.ndarray) -> tuple[float, list[
     moves = np.linalg.inv(settle(frames, frames)) @ poses
     moves = settle(moves, np.tile(rigid(0, centre), (len(moves), 1, 1)))
     steps = gap(moves[1:], moves[:-1], centre, reach / 2)
-    sudden = steps > max(0.03 * reach, 5 * np.median(steps))
+    sudden = steps > max(0.03 * reach, 5 * np.median(steps) * (len(steps) > 3))
     jumps = [
         Jump(int(placed[k]), int(placed[k + 1]), float(steps[k] / pixel))
         for k in np.flatnonzero(sudden)

@@ -9,8 +9,7 @@ from typer import Option
 from ..errors import InputError
 from ..options import Format, MethodName
 
-_MILLIMETRES = {"nm": 1e-6, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "mm": 1.0, "cm": 10.0}
-_LENGTH = re.compile(rf"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*({'|'.join(_MILLIMETRES)})?")
+_LENGTH = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*(nm|[uµμ]m|mm|cm)?")
 
 OutputFolder = Annotated[Path, Option("--output", "-o", help="The result folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
@@ -27,6 +26,8 @@ Refine = Annotated[bool, Option(help="Refine matches to a fraction of a pixel.")
 
 def parse_spacing(text: str | None) -> tuple[float | None, float | None, float | None] | None:
     """(x, y, z) in mm. A length without a unit takes that of the last one."""
+    from ..io.stored import MILLIMETRES
+
     if text is None:
         return None
     only_z = text.startswith("z=")
@@ -39,7 +40,7 @@ def parse_spacing(text: str | None) -> tuple[float | None, float | None, float |
             f"--spacing {text}: give lengths with a unit (nm, um, mm or cm), "
             "such as 5um, 5,5,20um or z=20um"
         )
-    sizes = [float(part[1]) * _MILLIMETRES[part[2] or found[-1][2]] for part in found]
+    sizes = [float(part[1]) * MILLIMETRES[part[2] or found[-1][2]] for part in found]
     if len(sizes) == 2:
         raise InputError(f"--spacing {text}: two lengths are ambiguous; give one, or x,y,z")
     if only_z:
@@ -51,4 +52,6 @@ def sections_in(inputs: list[Path]) -> Path | list[Path]:
     """One path as it is, or several files in the order of their numbers, whatever the shell's."""
     from ..io.ordering import order_files
 
+    if absent := [path for path in inputs if not path.exists()]:
+        raise InputError(f"{absent[0]}: no such file or folder")
     return inputs[0] if len(inputs) == 1 else order_files(inputs)

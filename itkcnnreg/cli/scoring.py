@@ -18,11 +18,8 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
     """Measure how well a stack is aligned, without ground truth."""
-    source = sections_in(stack)
-    if isinstance(source, Path) and (source / "report.json").is_file():
-        source = next(source.glob("aligned.*"), source)
     with progress_bar() as progress:
-        found = itkcnnreg.score(source, channel=channel, progress=progress)
+        found = itkcnnreg.score(sections_in(stack), channel=channel, progress=progress)
     measures = {"mse": found.mse, "ncc": found.ncc}
     if as_json:
         figures = {
@@ -36,7 +33,8 @@ def score(
         }
         error = found.error if len(found.unplaced) <= len(found.mse.values) else None
         jumps = [jump._asdict() for jump in found.jumps]
-        print(json.dumps({"error": error, "jumps": jumps, "unplaced": found.unplaced} | figures))
+        unsure = {"unplaced": found.unplaced, "doubtful": found.doubtful}
+        print(json.dumps({"error": error, "jumps": jumps} | unsure | figures))
         return
     for name, each in measures.items():
         print(
@@ -45,6 +43,8 @@ def score(
         )
     if found.unplaced:
         print(f"Not judged, as they match no neighbour: {', '.join(map(str, found.unplaced))}")
+    if found.doubtful:
+        print(f"Judged from a doubtful match: {', '.join(map(str, found.doubtful))}")
     print(f"Misalignment: {found.error:.2f} px, with {len(found.jumps)} jump(s)")
     for jump in found.jumps:
         print(f"  {jump.pixels:.1f} px between sections {jump.before} and {jump.after}")

@@ -52,14 +52,6 @@ def read_image(path: str | os.PathLike[str], *, labels: bool = False) -> sitk.Im
         return _load(stored)
 
 
-def as_image(source: ImageLike) -> sitk.Image:
-    """Any image as a SimpleITK image. In an array, a last axis of 3 or 4 is colour."""
-    if isinstance(source, str | os.PathLike):
-        return read_image(source)
-    stored = open_memory(source)
-    return source if isinstance(source, sitk.Image) else _load(stored)
-
-
 def is_image_file(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES)
 
@@ -85,7 +77,7 @@ def open_file(path: Path, labels: bool) -> list[Stored]:
 
 
 def open_memory(source: Any) -> Stored:
-    """Describe a SimpleITK image, an itk image or an array, without copying its pixels."""
+    """Describe an image or an array without copying it. A last axis of 3 or 4 is colour."""
     if isinstance(source, sitk.Image):
         grid, pixels = Grid.of(source), sitk.GetArrayViewFromImage(source)
     elif hasattr(source, "GetLargestPossibleRegion"):

@@ -2,19 +2,21 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
+from statistics import median_low
 
 from ..errors import InputError
 from .images import is_image_file
 
 # The text before a number, a possible sign, and the number. A dotted date is three numbers.
-_NUMBER = re.compile(r"(\D*?)(-?)((?<!\d\.)\d+\.\d+(?!\.?\d)|\d+)")
+_NUMBER = re.compile(r"(\D*?)([-+]?)((?<!\d\.)\d+\.\d+(?!\.?\d)|\d+)")
 # Labels of a number that counts something other than sections.
 _OTHER_AXIS = re.compile(r"(?<![a-z])(c|ch|chan|channel|w|t|time|x|y|tile)[ _-]?$", re.IGNORECASE)
-_FIX = "rename the files, or list them in order"
+_FIX = "rename the files, or pass a list in Python"
 
 Token = tuple[str, str, str]
 
@@ -30,25 +32,34 @@ def order_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return sorted(images, key=keys.__getitem__) + [path for path in files if path not in keys]
 
 
-def find_gaps(paths: Sequence[Path]) -> tuple[list[int], list[int]]:
-    """Each file's plane, and the absent section numbers, for files in the order given."""
-    consecutive = list(range(len(paths)))
+def section_numbers(paths: Sequence[Path]) -> list[Fraction]:
+    """The number of each file, or none if no one number counts the sections."""
     try:
         keys = _keys(paths)
     except InputError:
+        return []
+    return [key[0] for key in keys] if all(len(key) == 1 for key in keys) else []
+
+
+def find_gaps(paths: Sequence[Path]) -> tuple[list[int], list[float]]:
+    """Each file's plane, and the absent section numbers, for files in the order given."""
+    consecutive, numbers = list(range(len(paths))), section_numbers(paths)
+    if not numbers or numbers not in (sorted(numbers), sorted(numbers, reverse=True)):
         return consecutive, []
-    if any(len(key) != 1 or key[0].denominator != 1 for key in keys):
+    steps = _steps(numbers)
+    step = _step(numbers) or median_low(steps)
+    absent = [max(round(each / step) - 1, 0) for each in steps]
+    regular = sum(abs(each - step) <= step / 5 for each in steps) >= len(steps) / 2
+    if not regular or sum(absent) > 10 * len(paths):
         return consecutive, []
-    numbers = [int(key[0]) for key in keys]
-    if numbers not in (sorted(numbers), sorted(numbers, reverse=True)):
-        return consecutive, []
-    step = int(_step(numbers))
-    absent = (max(numbers) - min(numbers)) // step + 1 - len(paths) if step else 0
-    if not 0 < absent <= 10 * len(paths):
-        return consecutive, []
-    missing = sorted(set(range(min(numbers), max(numbers), step)) - set(numbers))
-    planes = [abs(number - numbers[0]) // step for number in numbers]
-    return planes if absent <= len(paths) else consecutive, missing
+    missing = [
+        number + step * k
+        for number, count in zip(sorted(numbers), absent, strict=False)
+        for k in range(1, count + 1)
+    ]
+    kept = _step(numbers) and len(missing) <= len(paths)
+    planes = [int(abs(number - numbers[0]) / step) for number in numbers] if kept else consecutive
+    return planes, [int(n) if n.denominator == 1 else float(n) for n in missing]
 
 
 def _is_section(path: Path) -> bool:
@@ -69,7 +80,7 @@ def _keys(paths: Sequence[Path]) -> list[tuple[Fraction, ...]]:
     if not fewest:
         raise InputError(
             f"{paths[tokens.index([])]}: has no section number, unlike the other images; "
-            "move it away, or list the files in order"
+            f"move it away, {_FIX}"
         )
     # Where names hold unequal counts of numbers, count from either end.
     places = range(fewest) if fewest == most else range(-fewest, fewest)
@@ -84,6 +95,7 @@ def _keys(paths: Sequence[Path]) -> list[tuple[Fraction, ...]]:
                     f"{root}: the order is ambiguous, as the numbers in names such as "
                     f"{names[0]} give different orders; {_FIX}"
                 )
+        _check_ends(paths, next(column for column, values in varying if values is first), first)
         return [(value,) for value in first]
 
     keys = [tuple(values[i] for _, values in varying) for i in range(len(paths))]
@@ -104,6 +116,19 @@ def _keys(paths: Sequence[Path]) -> list[tuple[Fraction, ...]]:
     return keys
 
 
+def _check_ends(paths: Sequence[Path], column: list[Token], values: list[Fraction]) -> None:
+    """Refuse a first or last file that is set apart from the rest by its words and its number."""
+    labels = ["".join(filter(str.isalpha, label)).casefold() for label, _, _ in column]
+    ((usual, count),) = Counter(labels).most_common(1)
+    order, steps = _ranking(values), _steps(values)
+    for end in (0, -1):
+        if count >= 0.75 * len(paths) and labels[order[end]] != usual and steps[end] > min(steps):
+            raise InputError(
+                f"{paths[order[end]]}: is named unlike {paths[labels.index(usual)].name} and the "
+                f"other images, so its place is ambiguous; move it away, {_FIX}"
+            )
+
+
 def _values(column: list[Token], root: Path) -> list[Fraction]:
     labels, signs, digits = zip(*column, strict=True)
     values = [Fraction(number) for number in digits]
@@ -114,8 +139,8 @@ def _values(column: list[Token], root: Path) -> list[Fraction]:
             f"a decimal or two counts; {_FIX}"
         )
     # A dash in every name is a separator.
-    if len(set(labels)) == 1 and not all(signs):
-        return [-value if sign else value for value, sign in zip(values, signs, strict=True)]
+    if len(set(labels)) == 1 and set(signs) != {"-"}:
+        return [-v if sign == "-" else v for v, sign in zip(values, signs, strict=True)]
     return values
 
 

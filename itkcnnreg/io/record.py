@@ -10,9 +10,9 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import Grid, to_3d
 from .series import Source
+from .staging import REPORT
 
 FORMAT = 1
-REPORT = "report.json"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Record:
     focus: tuple[float, float, float]  # the tissue's centre on the canvas, and its reach
     calibrated: bool
     thickness_known: bool
-    missing: list[int]
+    missing: list[float]
     skipped: list[str]
 
     def z(self, section: Section) -> float:
@@ -96,7 +96,8 @@ def read_record(folder: Path) -> Record:
 
 def read_transform(path: Path) -> sitk.Transform:
     if not path.is_file():
-        raise InputError(f"{path}: no such file")
+        cause = "is a folder, not a transform file" if path.is_dir() else "no such file"
+        raise InputError(f"{path}: {cause}")
     try:
         transform = sitk.ReadTransform(path)
     except RuntimeError as error:

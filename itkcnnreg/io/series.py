@@ -41,7 +41,7 @@ class Series(Sequence[sitk.Image]):
     sources: list[Source]
     grids: list[Grid]
     planes: list[int]  # each section's z index in the volume
-    missing: list[int]  # section numbers that no file has
+    missing: list[float]  # section numbers that no file has
     skipped: list[str]  # names of stray files that are not images
     thickness: float  # the x spacing, when not known
     thickness_known: bool
@@ -72,6 +72,18 @@ class Series(Sequence[sitk.Image]):
             pixels = pixels.repeat(self.components, axis=-1)
         return to_image(pixels.astype(self.dtype, copy=False), self.grids[index])
 
+    def take(self, indices: Sequence[int]) -> "Series":
+        """These sections in this order, with nothing said of the gaps between them."""
+        return replace(
+            self,
+            sources=[self.sources[k] for k in indices],
+            grids=[self.grids[k] for k in indices],
+            planes=list(range(len(indices))),
+            missing=[],
+            frame=None,
+            _readers=[self._readers[k] for k in indices],
+        )
+
 
 SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
 
@@ -83,7 +95,9 @@ def open_series(
 
     `spacing` is (x, y, z) in mm and overrides the files'; z, or both x and y, may be None.
     """
-    x, y, z = spacing or (None, None, None)
+    if spacing is not None and np.shape(np.array(spacing, object)) != (3,):
+        raise InputError(f"spacing {spacing!r}: give three lengths in mm, as (x, y, z)")
+    x, y, z = (None, None, None) if spacing is None else spacing
     if (x is None) != (y is None) or not all(s is None or 0 < s < np.inf for s in (x, y, z)):
         raise InputError(f"spacing {spacing}: sizes must be positive, with x and y given together")
     series = source if isinstance(source, Series) else _open(source, labels, x is not None)
@@ -125,7 +139,7 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
             f"{bare[0].path}: has no pixel size, but {calibrated[0].name} has one; "
             "give --spacing for all sections"
         )
-    planes, missing = list(range(len(sections))), list[int]()
+    planes, missing = list(range(len(sections))), list[float]()
     if len(items) > 1 and all(isinstance(item, Path) for item in items):
         planes, missing = find_gaps(items)
     dtype, components = _common_pixel(images, labels)

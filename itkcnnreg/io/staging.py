@@ -14,8 +14,9 @@ from ..errors import InputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_REPORT = "report.json"  # Its presence marks a finished result.
+REPORT = "report.json"  # Its presence marks a finished result.
 _MANIFEST = ".written.json"  # tells a result's own files from those that the user adds
+_VOLUMES = (".nii", ".nii.gz", ".mha", ".nrrd", ".tif", ".tiff")
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 
 
@@ -32,6 +33,10 @@ def check_target(
         if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
             raise InputError(f"{target}: cannot be written, as {home} is not a writable folder")
         if not place.exists():
+            if folder and place.name.lower().endswith(_VOLUMES):
+                raise InputError(
+                    f"{target}: the output is a folder; --format sets the image's type"
+                )
             return
         if any(_holds(place, Path(source)) for source in inputs):
             raise InputError(f"{target}: is an input or holds one; choose another output")
@@ -117,7 +122,7 @@ def _holds(place: Path, source: Path) -> bool:
 
 def _is_result(folder: Path) -> bool:
     try:
-        report = json.loads((folder / _REPORT).read_bytes())
+        report = json.loads((folder / REPORT).read_bytes())
     except (OSError, ValueError):
         return False
     return isinstance(report, dict) and "format" in report
@@ -150,8 +155,8 @@ def _keep_additions(staged: Path, place: Path) -> list[str]:
 def _swap(staged: Path, place: Path, leaving: list[str]) -> None:
     """Exchange entries by renaming. The report leaves first and arrives last."""
     earlier = _hidden(place, "earlier", place.name)
-    arriving = sorted((entry.name for entry in staged.iterdir()), key=_REPORT.__eq__)
-    moves = [(place / name, earlier / name) for name in sorted(leaving, key=_REPORT.__ne__)]
+    arriving = sorted((entry.name for entry in staged.iterdir()), key=REPORT.__eq__)
+    moves = [(place / name, earlier / name) for name in sorted(leaving, key=REPORT.__ne__)]
     moves += [(staged / name, place / name) for name in arriving]
     earlier.mkdir()
     try:

@@ -60,6 +60,13 @@ class Table:
                 row[index : index + 1] = [_format(value, mark)]
         return replace(self, columns=names, rows=rows)
 
+    def without(self, prefix: str) -> Self:
+        """A copy without the columns that are named this prefix and x, y or z."""
+        dropped = {prefix + axis for axis in "xyz"}
+        kept = [index for index, name in enumerate(self.columns) if _key(name) not in dropped]
+        columns, *rows = ([row[index] for index in kept] for row in [self.columns, *self.rows])
+        return replace(self, columns=columns, rows=rows)
+
     def _index(self, name: str) -> int:
         keys = [_key(column) for column in self.columns]
         if (count := keys.count(_key(name))) != 1:

@@ -7,12 +7,12 @@ import SimpleITK as sitk
 
 
 def holds_labels(images: Iterable[sitk.Image]) -> bool:
-    """Whether the images are flat regions of whole numbers, which must not be blended.
+    """Whether the images are regions of whole numbers, which must not be blended.
 
-    Outside the most common value, nearly every pixel of a label image equals one beside it and one
-    above or below it. Few pixels of a picture do, and its edges are ramps and not steps.
+    The edges of labels are steps, and those of a picture are ramps. Where a few labels lie in thin
+    layers that look like ramps, most pixels still equal one beside and one above or below them.
     """
-    flat = others = edges = ramps = 0
+    flat = others = edges = ramps = values = 0
     for image in images:
         pixels = sitk.GetArrayViewFromImage(image).reshape(*image.GetSize()[::-1], -1)
         if pixels.dtype.kind == "f" and (pixels != np.rint(pixels)).any():
@@ -25,4 +25,5 @@ def holds_labels(images: Iterable[sitk.Image]) -> bool:
         left, middle, right = pixels[:, :-2], pixels[:, 1:-1], pixels[:, 2:]
         ramp = ((left < middle) & (middle < right)) | ((left > middle) & (middle > right))
         edges, ramps = edges + int((~across).sum()), ramps + int(ramp.any(2).sum())
-    return flat >= 0.8 * others and ramps <= 0.1 * edges
+        values = max(values, len(np.unique(pixels[::2, ::2, 0])))
+    return ramps <= (0.4 if flat >= 0.5 * others and values <= 24 else 0.12) * edges

@@ -3,7 +3,7 @@
 from ..io.record import Record
 
 _ADVICE = {
-    "blank": "holds no tissue, so it was left as it lay",
+    "blank": "holds little or no tissue, so it was left as it lay",
     "unmatched": "matches no neighbour, so it was left as it lay",
     "doubtful": "another placement fits nearly as well; check it against the section before",
 }
@@ -48,6 +48,6 @@ def notes(record: Record) -> list[str]:
     return lines
 
 
-def _some(items: list[int] | list[str]) -> str:
+def _some(items: list[float] | list[str]) -> str:
     rest = f" and {len(items) - 8} more" if len(items) > 8 else ""
     return ", ".join(map(str, items[:8])) + rest

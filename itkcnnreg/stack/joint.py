@@ -15,7 +15,6 @@ from .solve import solve
 _NEAR, _FAR = 3, 7  # how far apart sections are matched: always, and across doubtful ones
 _SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
 _LEAST_SCORE, _LEAST_SHARE = 0.15, 0.4  # of a match, and of the score that is usual around it
-_FAINT_SHARE = 0.8  # the same for a section that may be only dirt, since a speck fits anywhere
 
 
 class Chain(NamedTuple):
@@ -44,8 +43,7 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     similarity = np.zeros(count)
     np.maximum.at(similarity, pairs.ravel(), scores.repeat(2))
     usual = ndi.median_filter(similarity, 9, mode="mirror")
-    share = np.where(sections.faint, _FAINT_SHARE, _LEAST_SHARE)
-    placed = similarity > np.maximum(_LEAST_SCORE, share * usual)
+    placed = similarity > np.maximum(_LEAST_SCORE, _LEAST_SHARE * usual)
     kept = placed[pairs].all(1) & (scores > _LEAST_SCORE)
     pairs, starts, scores = pairs[kept], starts[kept], scores[kept]
     placed = np.isin(np.arange(count), pairs)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage as ndi
 
 from ..geometry import gap, move_back, rigid
 from ..io.series import Series
@@ -11,12 +10,11 @@ from ..options import Strategy
 from ..pairwise.method import Method
 from ..preprocess.survey import Survey
 from ..progress import Progress
+from .blanks import find_faint, holds_tissue
 from .joint import align_jointly
 from .middle_out import align_middle_out
 from .sections import Sections, frames_of, prepare
 from .shape import restore_shape, settle
-
-_BLANK_SHARE = 0.25  # of the neighbours' tissue: less than this, unmatched, is only dirt
 
 
 class Placement(NamedTuple):
@@ -41,8 +39,7 @@ def place_sections(
 ) -> Placement:
     count, frames = len(series), frames_of(series.grids)
     filled = np.flatnonzero([found.area for found in surveys])
-    masses = np.array([found.mass for found in surveys])
-    faint = masses <= _BLANK_SHARE * ndi.median_filter(masses, 7, mode="mirror")
+    faint = find_faint(np.array([found.mass for found in surveys]))
     poses = settle(frames, frames)  # as they were laid, centre on centre
     confidence, similarity, kept_motion = np.zeros((3, count))
     placed = np.zeros(count, bool)
@@ -50,9 +47,10 @@ def place_sections(
         chosen = {int(index): surveys[index] for index in filled}
         prepared = prepare(series, chosen, method, progress)
         planes = np.array(series.planes)[filled]
-        sections = Sections(
-            method, search, frames[filled], prepared, planes, faint[filled], progress
-        )
+        sections = Sections(method, search, frames[filled], prepared, planes, progress)
+        kept = holds_tissue(sections, faint[filled])
+        sections, filled = sections.only(kept), filled[kept]
+    if len(filled) > 1:
         chain = (align_jointly if strategy == "joint" else align_middle_out)(sections, refine)
         placed[filled], confidence[filled] = chain.placed, chain.confidence
         similarity[filled] = chain.similarity

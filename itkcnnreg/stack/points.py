@@ -16,8 +16,10 @@ _SOURCE_COLUMNS = ("source", "file", "filename", "image")
 
 def to_aligned(record: Record, sections: ArrayLike, pixels: ArrayLike) -> np.ndarray:
     """Physical points of the output from (x, y) `pixels` (n, 2) of the given sections."""
-    pixels = np.asarray(pixels, float).reshape(-1, 2)
-    sections = np.broadcast_to(sections, len(pixels))
+    pixels, count = _rows(pixels, 2), len(record.sections)
+    if np.size(sections) not in (1, len(pixels)) or not np.isin(sections, range(count)).all():
+        raise InputError(f"sections: give one from 0 to {count - 1}, or one for each point")
+    sections = np.broadcast_to(sections, len(pixels)).astype(int)
     voxels = np.empty((len(pixels), 3))
     for index in np.unique(sections):
         section, chosen = record.sections[index], sections == index
@@ -32,7 +34,7 @@ def to_aligned(record: Record, sections: ArrayLike, pixels: ArrayLike) -> np.nda
 
 def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The section of each physical point and its pixel there; -1 and NaN where no section lies."""
-    voxels = record.output.to_index(np.reshape(points, (-1, len(record.output.size))))
+    voxels = record.output.to_index(_rows(points, len(record.output.size)))
     planes = np.rint(voxels[:, 2]) if record.kind == "stack" else np.zeros(len(voxels))
     sections, pixels = np.full(len(voxels), -1), np.full((len(voxels), 2), np.nan)
     for index, section in enumerate(record.sections):
@@ -44,27 +46,44 @@ def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray
 
 def table_to_aligned(record: Record, table: Table) -> Table:
     """x, y and z become the output's coordinates; the pixels move to source_x and source_y."""
-    if table.has("z") and not any(map(table.has, (*_SOURCE_COLUMNS, "section"))):
+    placed = any(map(table.has, (*_SOURCE_COLUMNS, "section")))
+    if table.has("voxel_x") or (table.has("z") and not placed):
+        why = "voxel_x" if placed else "z but no source or section column"
+        raise InputError(f"{table.path}: has {why}; pass --inverse if its points are in the volume")
+    pixels, sections = np.c_[table.numbers("x"), table.numbers("y")], _sections_of(record, table)
+    sizes = np.array([section.grid.size for section in record.sections])[sections]
+    for row in np.flatnonzero((np.abs(pixels / sizes - 0.5) > 0.6).any(1)):
         raise InputError(
-            f"{table.path}: has z but no source or section column; "
-            "pass --inverse if its points are in the volume"
+            f"{table.path}, line {table.lines[row]}: lies outside its section; give x and y in "
+            f"pixels of the image that was aligned ({sizes[row, 0]}×{sizes[row, 1]})"
         )
-    pixels = np.c_[table.numbers("x"), table.numbers("y")]
-    points = to_aligned(record, _sections_of(record, table), pixels)
+    points = to_aligned(record, sections, pixels)
+    if table.has("z") and record.kind == "stack":
+        table = table.with_columns({"source_z": table.text("z")})
     voxels = record.output.to_index(points)
     columns = _named("", points) | _named("voxel_", voxels.round(6)) | _named("source_", pixels)
-    return table.with_columns(columns)
+    return table.without("volume_").with_columns(columns)
 
 
 def table_to_source(record: Record, table: Table) -> Table:
     """x and y become pixels of the sections; the given point moves to volume_x and so on."""
+    if table.has("volume_x"):
+        raise InputError(f"{table.path}: has volume_x, so x and y are pixels; leave out --inverse")
     points = np.transpose([table.numbers(axis) for axis in "xyz"[: len(record.output.size)]])
     sections, pixels = to_source(record, points)
     found = {
         "source": [record.sections[k].source.name if k >= 0 else None for k in sections],
         "section": [k if k >= 0 else None for k in sections],
     }
-    return table.with_columns(found | _named("", pixels.round(6)) | _named("volume_", points))
+    return table.without("voxel_").with_columns(
+        found | _named("", pixels.round(6)) | _named("volume_", points)
+    )
+
+
+def _rows(points: ArrayLike, axes: int) -> np.ndarray:
+    if np.size(points) and np.shape(points)[-1:] != (axes,):
+        raise InputError(f"points of shape {np.shape(points)}: each needs {axes} coordinates")
+    return np.asarray(points, float).reshape(-1, axes)
 
 
 def _named(prefix: str, points: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,19 +1,19 @@
 """Resampling images through a result: its own, another channel, another resolution or labels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import SimpleITK as sitk
 
-from ..errors import InputError
 from ..geometry import Grid
-from ..io.record import Record
+from ..io.record import Record, Section
 from ..io.series import Series, SeriesLike, open_series
 from ..preprocess.labels import holds_labels
 from ..preprocess.survey import survey
 from ..resample import resample
+from .counterparts import check_geometry, fineness, in_order_of
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,35 @@ class Replay:
     factors: np.ndarray  # how many times finer they are, in x and y
 
     @classmethod
-    def of_own(cls, record: Record, series: Series) -> Self:
-        return cls(record, series, labels=False, own=True, factors=_factors(record, series))
+    def of_own(cls, record: Record, series: Series, labels: bool = False) -> Self:
+        return cls(record, series, labels, own=True, factors=fineness(record, series))
 
     @classmethod
     def of_other(cls, record: Record, source: SeriesLike, labels: bool | None) -> Self:
         """Images that show the same fields of view, edge to edge, as those registered."""
-        series = open_series(source, labels=bool(labels))
-        factors = _factors(record, series)
+        series = in_order_of(record, open_series(source, labels=bool(labels)))
+        factors = fineness(record, series)
+        check_geometry(record, series)
         if labels is None:
             labels = holds_labels(series[k] for k in _spread(len(series)))
-            series = open_series(source, labels=True) if labels else series
+            series = in_order_of(record, open_series(source, labels=True)) if labels else series
         return cls(record, series, labels, False, factors)
 
     @property
+    def calibrated(self) -> bool:
+        return self.record.calibrated or self.series.calibrated
+
+    @property
     def output(self) -> Grid:
-        return self.record.output.finer([*self.factors, 1][: len(self.record.output.size)])
+        """The result's space; in millimetres if only these images know their pixel size."""
+        record, series = self.record, self.series
+        grid = record.output.finer([*self.factors, 1][: len(record.output.size)])
+        if record.calibrated or not series.calibrated:
+            return grid
+        thickness = grid.spacing[2:] if record.thickness_known else (series.thickness,)
+        spacing = (*series.grids[0].spacing, *thickness)[: len(grid.size)]
+        origin = np.multiply(grid.origin, spacing) / grid.spacing
+        return replace(grid, spacing=spacing, origin=tuple(origin.tolist()))
 
     def images(self) -> Iterator[sitk.Image]:
         """Each section, where the registered one lay."""
@@ -54,7 +67,7 @@ class Replay:
             self.record.sections, self.record.transforms, images or self.images(), strict=True
         )
         for section, transform, image in rows:
-            background = section.background if self.own else self._background(image)
+            background = self._background(section, image)
             moved = resample(image, canvas, transform, background=background, labels=self.labels)
             pixels = sitk.GetArrayFromImage(moved)
             for _ in range(written, section.plane):
@@ -73,44 +86,12 @@ class Replay:
             sitk.GetImageFromArray(pixels if count > 1 else pixels[..., 0], count > 1)
         )
 
-    def _background(self, image: sitk.Image) -> tuple[float, ...]:
+    def _background(self, section: Section, image: sitk.Image) -> tuple[float, ...]:
         if self.labels and self.series.components == 1:
             return (0,)
-        return survey(image).background
+        return section.background if self.own else survey(image).background
 
 
 def _spread(count: int) -> list[int]:
     """Indices of up to 24 sections, evenly spread."""
     return np.unique(np.linspace(0, count - 1, 24).round().astype(int)).tolist()
-
-
-def _factors(record: Record, series: Series) -> np.ndarray:
-    sections, first = record.sections, series.sources[0]
-    if len(series) != len(sections):
-        raise InputError(
-            f"{first.path or 'the input'}: is part of {len(series)} section(s), "
-            f"but the result has {len(sections)}"
-        )
-    planes = [section.plane for section in sections]
-    if series.missing and record.missing and series.planes != planes:
-        raise InputError(
-            f"{first.path}: its series lacks sections {series.missing}, "
-            f"but the aligned one lacked {record.missing}"
-        )
-    sizes, known = (
-        np.array([g.size for g in gs]) for gs in (series.grids, [s.grid for s in sections])
-    )
-    factors = np.median(sizes / known, 0)
-    # A reduced copy's size is rounded, so allow a pixel and a half of the coarser image.
-    scale = sizes.sum() / known.sum() if (sizes != known).any() else 1
-    wrong = (np.abs(sizes - scale * known) > 1.5 * max(scale, 1)).any(1)
-    if np.allclose(factors, 1) and (sizes != known).any():
-        wrong = (sizes != known).any(1)
-    if wrong.any():
-        index = int(wrong.argmax())
-        source, (width, height) = series.sources[index], sizes[index]
-        raise InputError(
-            f"{source.path or source.name}: is {width}×{height}, so it does not show the same "
-            f"field as {sections[index].source.name} ({known[index, 0]}×{known[index, 1]})"
-        )
-    return factors

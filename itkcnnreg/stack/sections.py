@@ -1,8 +1,9 @@
 """Reading a series once to find its tissue, and once more to prepare it for matching."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from scipy import ndimage as ndi
@@ -26,12 +27,15 @@ class Sections:
     frames: np.ndarray
     prepared: list[Viewed]
     planes: np.ndarray
-    faint: np.ndarray  # whether each holds far less than its neighbours
     progress: Progress
 
     @cached_property
     def views(self) -> list[View]:
         return [item.view for item in self.prepared]
+
+    def only(self, kept: np.ndarray) -> "Sections":
+        prepared = list(compress(self.prepared, kept))
+        return replace(self, frames=self.frames[kept], prepared=prepared, planes=self.planes[kept])
 
     def propose(self, pairs: np.ndarray, starts: np.ndarray | None = None) -> Proposals:
         if starts is None and not self.search:

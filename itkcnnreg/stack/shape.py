@@ -103,10 +103,11 @@ def _bend(steps: _Steps) -> np.ndarray:
     rough = _anatomy(steps, _ALONG)
     believed = rough[steps.looseness < _FREE]
     axes = np.linalg.eigh(believed.T @ believed).eigenvectors.T
-    return sum(
-        _anatomy(steps._replace(values=steps.values @ axis[:, None]), usual) * axis
+    parts = [
+        _anatomy(steps._replace(values=steps.values @ axis[:, None]), usual)
         for axis, usual in zip(axes, (_ACROSS, _ALONG), strict=True)
-    )
+    ]
+    return np.hstack(parts) @ axes
 
 
 def _anatomy(steps: _Steps, usual: float) -> np.ndarray:

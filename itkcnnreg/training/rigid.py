@@ -84,6 +84,8 @@ def train_rigid(
             raise InputError(f"{name} must be above zero")
     if min(window, l1, l2, blur or 0, top_hat or 0, max_angle or 0, seed) < 0:
         raise InputError("window, l1, l2, blur, top-hat, max-angle and seed cannot be negative")
+    if top_hat in (1, 2):
+        raise InputError("top-hat must be at least 3 pixels wide, or nothing is left")
     if not 0 <= generated <= 1 or (batch is not None and batch < 2):
         raise InputError("generated must lie between 0 and 1, and batch be at least 2")
     output = Path(output)

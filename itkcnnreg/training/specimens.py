@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..geometry import View
 from ..io.images import is_image_file
+from ..io.ordering import order_files
 from ..io.series import Series, SeriesLike, open_series
 from ..networks.inputs import gaussian
 from ..preprocess.survey import Survey, survey
@@ -67,7 +69,9 @@ def _stacks_in(item: SeriesLike) -> Iterator[Series]:
     yield from (stack for stack in files.values() if len(stack) > 1)
     loose = [path for path, stack in files.items() if len(stack) == 1]
     if loose:
-        yield open_series(sorted(loose, key=lambda path: (len(path.name), path.name)))
+        with suppress(InputError):  # pictures in no order still pair with themselves
+            loose = order_files(loose)
+        yield open_series(loose)
     for folder in filter(Path.is_dir, entries):
         yield from _stacks_in(folder)
 

@@ -83,6 +83,28 @@ def test_a_run_of_bad_sections_is_bridged(specimen):
     assert slides.errors(stack.transforms).joints.max() < 2.5
 
 
+@pytest.mark.parametrize("damaged", [False, True], ids=["noise", "dust"])
+@pytest.mark.parametrize("run", [range(3), range(9, 15), range(19, 24)], ids=str)
+def test_a_run_of_blank_slides_moves_nothing(specimen, run, damaged):
+    volume = specimen.copy()
+    volume[run] = 0
+    slides = mount(volume, angle=30, shift=6, damaged=damaged, seed=1)
+    stack = align_stack(slides.images)
+    blank = [index for index, section in enumerate(stack.sections) if section.status == "blank"]
+    assert blank == [index for index, points in enumerate(slides.tissue) if not len(points)]
+    assert slides.errors(stack.transforms).joints.max() < 3
+
+
+def test_sections_that_are_only_dim_are_aligned(specimen):
+    slides = mount(specimen, angle=90, shift=6)
+    images = slides.images.astype(np.float32)
+    images[5] *= 0.1
+    images[12:] *= 0.1
+    stack = align_stack(images)
+    assert stack.flagged == []
+    assert slides.errors(stack.transforms).joints.max() < 1.2
+
+
 def test_a_torn_section_harms_no_other(specimen):
     slides = mount(specimen, angle=180, shift=5)
     slides.images[7, :, :70] = 0
@@ -180,5 +202,11 @@ def test_bad_arguments_are_named(specimen):
         align_stack([specimen[0]])
     with refused("reference 24: sections count from 0 to 23"):
         align_stack(specimen, reference=24)
+    with refused("give three lengths in mm"):
+        align_stack(specimen, spacing=0.005)
+    with refused("method is None"):
+        align_stack(specimen, method=None)
+    with refused("section 0: has spacing 1 and section 1 has 0.0005"):
+        align_stack([specimen[0], image_on(Grid.plain((128, 128), (5e-4, 5e-4)), specimen[1])])
     with refused("has no channel 1"):
         align_stack(specimen, channel=1)

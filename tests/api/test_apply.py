@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -6,9 +7,10 @@ import SimpleITK as sitk
 import tifffile
 from PIL import Image
 from scipy import ndimage as ndi
-from support import pixels, refused
+from support import image_on, pixels, refused
 
 import itkcnnreg
+from itkcnnreg.geometry import Grid
 
 DOT = np.array([83.3, 41.7])
 
@@ -89,3 +91,51 @@ def test_input_that_does_not_belong_is_refused(result, scans, tmp_path):
     with refused("line 2: 's100.png' was not aligned"):
         itkcnnreg.apply(result, tmp_path / "in.csv", tmp_path / "out.csv")
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+
+
+def test_files_pair_up_by_name_or_number(scans, tmp_path):
+    files = [scans / f"s{number}.png" for number in (40, 30, 20, 10)]
+    stack = itkcnnreg.align_stack(files)
+    for file in files:
+        shutil.copy(file, tmp_path / f"gfp_{file.name}")
+    for same in (files[::-1], tmp_path):
+        np.testing.assert_array_equal(pixels(stack.resample(same)), pixels(stack.resample()))
+    (tmp_path / "gfp_s10.png").rename(tmp_path / "gfp_s50.png")
+    with refused("gfp_s50.png: no section with its number was aligned, and s10.png has no"):
+        stack.resample(tmp_path)
+
+
+def test_the_full_scans_calibration_is_kept(specimen):
+    full = image_on(Grid.plain((128, 128, 4), (0.0005, 0.0005, 0.01)), specimen[:4])
+    volume = itkcnnreg.align_stack(specimen[:4, ::2, ::2]).resample(full)
+    assert volume.GetSpacing() == (0.0005, 0.0005, 0.01)
+
+
+def test_headers_that_contradict_the_result_are_refused(specimen):
+    volume = image_on(Grid.plain((128, 128, 4), (0.002, 0.002, 0.01)), specimen[:4])
+    stack = itkcnnreg.align_stack(volume)
+    for flipped in (volume[::-1], volume[:, :, ::-1]):
+        with refused("stored in another orientation"):
+            stack.resample(flipped)
+    with refused("is 0.128 mm wide"):
+        stack.resample(volume[32:96, 32:96])
+
+
+def test_the_aligned_images_can_be_labels(specimen):
+    stack = itkcnnreg.align_stack(np.digitize(specimen[:4], [0.1, 0.5]).astype(np.uint8) * 100)
+    assert np.unique(pixels(stack.resample(labels=True))).tolist() == [0, 100, 200]
+
+
+def test_points_in_the_wrong_space_are_refused(result, tmp_path):
+    (tmp_path / "in.csv").write_text("section,x,y,z\n3,10,20,own\n")
+    itkcnnreg.apply(result, tmp_path / "in.csv", tmp_path / "volume.csv")
+    assert rows_of(tmp_path / "volume.csv")[0]["source_z"] == "own"
+    with refused("pass --inverse"):
+        itkcnnreg.apply(result, tmp_path / "volume.csv", tmp_path / "out.csv")
+    (tmp_path / "in.csv").write_text("section,x,y\n3,10,20\n3,400,500\n")
+    with refused("line 3: lies outside its section"):
+        itkcnnreg.apply(result, tmp_path / "in.csv", tmp_path / "out.csv")
+    with refused("each needs 2 coordinates"):
+        itkcnnreg.load(result).to_volume(0, np.zeros((2, 3)))
+    with refused("from 0 to 23"):
+        itkcnnreg.load(result).to_volume(-1, DOT)

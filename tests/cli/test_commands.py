@@ -80,7 +80,7 @@ def test_register_then_refine_then_apply(run, section, tmp_path, monkeypatch):
 def test_score_reads_a_result_folder(run, result):
     figures = json.loads(run("score", result, "--json"))
     assert figures["error"] < 0.3
-    assert (figures["jumps"], figures["unplaced"]) == ([], [9, 17])
+    assert (figures["jumps"], figures["unplaced"]) == ([], [16])
     assert "with 0 jump(s)" in run("score", result)
 
 

@@ -9,7 +9,8 @@ from PIL import Image, ImageOps
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
 from itkcnnreg.geometry import Grid
-from itkcnnreg.io.images import as_image, read_image
+from itkcnnreg.io.images import read_image
+from itkcnnreg.io.series import open_series
 
 GREY = {"photometric": "minisblack"}
 
@@ -80,6 +81,10 @@ def test_tiff_layouts(tmp_path, options):
     array = noise((5, 20, 35), "u2")
     tifffile.imwrite(tmp_path / "a.tif", array, **GREY, **options)
     assert_pixels(read_image(tmp_path / "a.tif"), array)
+
+
+def first_section(source):
+    return open_series(source)[0]
 
 
 def test_a_fourth_plane_is_not_taken_for_alpha(tmp_path):
@@ -180,16 +185,16 @@ def test_paths_that_are_not_images(tmp_path):
 
 def test_arrays():
     grey = noise((5, 7), "u2")
-    assert_pixels(as_image(grey.astype(">u2")[::-1]), grey[::-1])
-    assert_pixels(as_image(grey > 9000), (grey > 9000).astype("u1"))
-    assert_pixels(as_image(np.full((5, 7), 0.5, "f2")), np.full((5, 7), 0.5, "f4"))
-    assert as_image(noise((5, 7, 3))).GetSize() == (7, 5)
-    assert as_image(noise((3, 7, 5))).GetSize() == (5, 7, 3)
-    assert as_image(noise((5, 7, 4))).GetNumberOfComponentsPerPixel() == 4
-    assert as_image(np.full((5, 7, 4), 255, "u1")).GetNumberOfComponentsPerPixel() == 3
+    assert_pixels(first_section(grey.astype(">u2")[::-1]), grey[::-1])
+    assert_pixels(first_section(grey > 9000), (grey > 9000).astype("u1"))
+    assert_pixels(first_section(np.full((5, 7), 0.5, "f2")), np.full((5, 7), 0.5, "f4"))
+    assert first_section(noise((5, 7, 3))).GetSize() == (7, 5)
+    assert len(open_series(noise((3, 7, 5)))) == 3
+    assert first_section(noise((5, 7, 4))).GetNumberOfComponentsPerPixel() == 4
+    assert first_section(np.full((5, 7, 4), 255, "u1")).GetNumberOfComponentsPerPixel() == 3
     for bad in (np.zeros(5), np.zeros((0, 5)), np.zeros((2, 2), complex), np.zeros((2,) * 4), None):
         with refused("image"):
-            as_image(bad)
+            first_section(bad)
 
 
 @pytest.mark.filterwarnings("ignore:builtin type")
@@ -201,8 +206,8 @@ def test_itk_image():
     image.SetSpacing(grid.spacing)
     image.SetOrigin(grid.origin)
     image.SetDirection(itk.matrix_from_array(np.reshape(grid.direction, (2, 2))))
-    assert_pixels(as_image(image), array)
-    assert_grid(Grid.of(as_image(image)), grid)
+    assert_pixels(first_section(image), array)
+    assert_grid(Grid.of(first_section(image)), grid)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,9 @@ def paths(names):
         "slide1_s1 slide1_s2 slide2_s1 slide10_s1",
         "z-2 z-1 z0 z1",
         "s-1 s-2 s-10",
+        "he_1 he_2 he_3 he_4 cd31_5",
+        "bregma_-2.0 bregma_-1.2 bregma_-0.4 bregma_+0.6 bregma_+1.4",
+        "AP-300 AP-100 AP+0 AP+200",
         "z0.25 z0.50 z1.00",
         "s2/image s10/image",
     ],
@@ -43,6 +46,7 @@ def test_order(names):
         "s1 s2 s2(1) s3",
         "s1.1 s1.2 s1.10",
         "s1 s2 overview",
+        "s1 s2 s3 s4 overview_10x",
     ],
 )
 def test_ambiguous_names(names):
@@ -61,6 +65,8 @@ def test_ambiguous_names(names):
         ("s2 s1 s3 s5", [0, 1, 2, 3], []),
         ("s1 s1 s3", [0, 1, 2], []),
         ("s1 s9", [0, 1], []),
+        ("s10 s20 s30 s41 s50 s70 s80", list(range(7)), [60]),
+        ("z0.5 z1.0 z2.0 z2.5", [0, 1, 3, 4], [1.5]),
     ],
 )
 def test_gaps(names, planes, missing):

@@ -54,6 +54,9 @@ def test_a_view_is_square_in_physical_space():
 def test_labels_are_told_from_pictures(section):
     regions = disc(50, 60, 20) * 7 + disc(90, 140, 4) * 16777217
     assert holds_labels([sitk.GetImageFromArray(regions.astype(np.uint32))])
+    markers = np.where(noise((190, 150)) < 2, noise((190, 150), seed=1), 0)
+    layers = np.digitize(section, [0.1, 0.3, 0.5, 0.7]) * 10
+    assert all(holds_labels([sitk.GetImageFromArray(each)]) for each in (markers, layers))
     for picture in (section, section * 255, ndi.gaussian_filter(disc(50, 60, 20) * 255.0, 1)):
         picture = picture.astype(np.uint8) if picture.max() > 1 else picture
         assert not holds_labels([sitk.GetImageFromArray(picture)])

@@ -1,0 +1,97 @@
+"""Checking that other images show the sections of a result, and pairing them up."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from ..geometry import Grid
+from ..io.ordering import section_numbers
+from ..io.record import Record
+from ..io.series import Series, Source
+
+
+def in_order_of(record: Record, series: Series) -> Series:
+    """Files pair up by name, else by number where both series use the same, else by position."""
+    count, name = len(record.sections), series.sources[0].path or "the input"
+    if len(series) != count:
+        raise InputError(f"{name}: is part of {len(series)} section(s), but the result has {count}")
+    theirs, ours = _files(series.sources), _files([s.source for s in record.sections])
+    if not (theirs and ours):
+        return series
+    stems = [[path.stem for path in paths] for paths in (theirs, ours)]
+    numbers = [section_numbers(paths) for paths in (theirs, ours)]
+    for given, wanted in (stems, numbers):
+        if len(places := {key: k for k, key in enumerate(given)}) == count and (
+            places.keys() == set(wanted)
+        ):
+            return series.take([places[key] for key in wanted])
+
+    given_set, wanted_set = map(set, numbers)
+    renumbered = {frozenset(given_set), frozenset(wanted_set)} == {
+        frozenset(range(start, start + count)) for start in (0, 1)
+    }
+    if len(given_set & wanted_set) > count / 2 and not renumbered:
+        extra = next(p for p, n in zip(theirs, numbers[0], strict=True) if n not in wanted_set)
+        absent = next(p for p, n in zip(ours, numbers[1], strict=True) if n not in given_set)
+        raise InputError(
+            f"{extra}: no section with its number was aligned, and {absent.name} has no counterpart"
+        )
+    if series.missing and record.missing and series.planes != [s.plane for s in record.sections]:
+        raise InputError(
+            f"{name}: its series lacks sections {series.missing}, "
+            f"but the aligned one lacked {record.missing}"
+        )
+    return series
+
+
+def fineness(record: Record, series: Series) -> np.ndarray:
+    """How many times finer the images are, in x and y. Each must show its section's whole field."""
+    sections = record.sections
+    sizes, known = (
+        np.array([g.size for g in gs]) for gs in (series.grids, [s.grid for s in sections])
+    )
+    factors = np.median(sizes / known, 0)
+    # A reduced copy's size is rounded, so allow a pixel and a half of the coarser image.
+    scale = sizes.sum() / known.sum() if (sizes != known).any() else 1
+    wrong = (np.abs(sizes - scale * known) > 1.5 * max(scale, 1)).any(1)
+    if np.allclose(factors, 1) and (sizes != known).any():
+        wrong = (sizes != known).any(1)
+    if wrong.any():
+        index = int(wrong.argmax())
+        source, (width, height) = series.sources[index], sizes[index]
+        raise InputError(
+            f"{source.path or source.name}: is {width}×{height}, so it does not show the same "
+            f"field as {sections[index].source.name} ({known[index, 0]}×{known[index, 1]})"
+        )
+    return factors
+
+
+def check_geometry(record: Record, series: Series) -> None:
+    """Refuse images whose own headers say that their pixels are not those that were registered."""
+    name, given, known = series.sources[0].path or "the input", series.grids[0], record.sections[0]
+    widths = [grid.size[0] * grid.spacing[0] for grid in (given, known.grid)]
+    pixel = max(given.spacing[0], known.grid.spacing[0])
+    overridden = (record.settings["spacing"] or [None])[0]
+    comparable = series.calibrated and record.calibrated and not overridden
+    if comparable and abs(widths[0] - widths[1]) > max(2 * pixel, 0.02 * widths[1]):
+        raise InputError(
+            f"{name}: is {widths[0]:.4g} mm wide, so it does not show the same field as "
+            f"{known.source.name} ({widths[1]:.4g} mm)"
+        )
+    laid: Grid = known.grid
+    if series.frame and record.kind == "stack":
+        corner = [*record.canvas.to_index(laid.origin), 0]
+        given, laid = series.frame, record.output.window(corner, (*laid.size, len(series)))
+    turned = not np.allclose(given.direction, laid.direction, atol=1e-3)
+    if turned and np.linalg.norm(given.centre - laid.centre) < pixel:
+        raise InputError(
+            f"{name}: is stored in another orientation than {known.source.name}; "
+            "save both with the same axes"
+        )
+
+
+def _files(sources: list[Source]) -> list[Path]:
+    """The file of each section, if each has one of its own."""
+    paths = [Path(source.path) for source in sources if source.path and source.page is None]
+    return paths if len(paths) == len(sources) > 1 else []

@@ -12,13 +12,14 @@ from ..geometry import View
 from ..networks.correlation import CorrelationNetwork
 from ..networks.encoder import Features
 from ..networks.inputs import Inputs
-from ..networks.poses import warp
+from ..networks.poses import distance, warp
 from ..networks.refinement import refine
 from ..preprocess.window import Window
 from .method import Matches, Proposals
 from .tensors import cut, to_matrices, to_poses, zooms
 
 _CANDIDATES = 5
+_TIE, _MOST_RIVALS = 0.1, 3  # how close a score is a rival, and how many are compared
 _FINE_STEPS, _COARSE_STEPS = 5, 12
 
 
@@ -63,7 +64,24 @@ class Correlation:
             correlations.append(self.network.correlate(fixed, spectra, zoom[members]))
         poses, scores = self.network.peaks(torch.cat(correlations), _CANDIDATES)
         order = np.argsort([k for members in groups.values() for k in members])
-        return poses[order], scores[order]
+        return poses[order], _settle_ties(pairs, poses[order], scores[order])
+
+
+def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:
+    """Rank close rivals by the fine maps too, which tell the ends of a symmetric section apart."""
+    close = (scores > scores[:, :1] - _TIE) & (distance(poses, poses[:, :1]) > 0.15)
+    close[:, 0] = close.any(1)
+    close[:, _MOST_RIVALS:] = False
+    if not close.any():
+        return scores
+    tried = [pairs[row] for row in close.nonzero()[:, 0]]
+    (fixed, moving), zoom = _batches(tried), zooms(tried)
+    found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses[close], zoom, 4)
+    merits = torch.full_like(scores, -torch.inf)
+    merits[close] = 0.6 * scores[close] + 1.2 * found.similarity
+    # The winner takes the best score, so that pairs stay comparable. The rest fall behind the first.
+    losses = merits.amax(1, keepdim=True) - merits
+    return torch.where(close, scores[:, :1] - losses, scores - losses[:, :1].nan_to_num())
 
 
 def _descend(pairs: Pairs, starts: np.ndarray) -> tuple[Tensor, Tensor]:

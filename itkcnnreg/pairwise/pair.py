@@ -91,7 +91,7 @@ def _best_match(
                 tried.append(int(index))
         tried = tried[:_TRIED]
         matches = method.refine(pair * len(tried), matrices[tried])
-        winner = int((matches.scores + (ranks - scores)[tried]).argmax())
+        winner = int((matches.scores + ranks[tried]).argmax())
         best, matrix = tried[winner], matches.matrices[winner]
     lead = scores[best] - scores[far(matrices[best])].max(initial=0)
     return matrix, float(scores[best]), _confidence(scores[best], lead)

@@ -42,7 +42,7 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     pairs, starts, scores = weighed.agreeing(poses)
     similarity = np.zeros(count)
     np.maximum.at(similarity, pairs.ravel(), scores.repeat(2))
-    usual = ndi.median_filter(similarity, 9, mode="mirror")
+    usual = ndi.median_filter(similarity, 15, mode="mirror")
     placed = similarity > np.maximum(_LEAST_SCORE, _LEAST_SHARE * usual)
     kept = placed[pairs].all(1) & (scores > _LEAST_SCORE)
     pairs, starts, scores = pairs[kept], starts[kept], scores[kept]
@@ -59,7 +59,9 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     across = np.minimum.reduceat(cuts[: order[-1]], order[:-1]) * linked
     margin = np.where(placed, own, 0)
     margin[order[1:]] = np.minimum(margin[order[1:]], across)
-    confidence = 1 - 0.5 ** (margin.clip(0) / _SURE)
+    # The best place for a damaged section can lead clearly and still be wrong.
+    likeness = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
+    confidence = 1 - 0.5 ** (margin.clip(0) * likeness**4 / _SURE)
     variances = _variances(pairs, matches, order)
     variances *= np.diff(sections.planes[order])[:, None]
     variances[~linked] = np.inf

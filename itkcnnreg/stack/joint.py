@@ -61,7 +61,7 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     margin[order[1:]] = np.minimum(margin[order[1:]], across)
     # The best place for a damaged section can lead clearly and still be wrong.
     likeness = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
-    confidence = 1 - 0.5 ** (margin.clip(0) * likeness**4 / _SURE)
+    confidence = 1 - 0.5 ** (margin.clip(0) * likeness**6 / _SURE)
     variances = _variances(pairs, matches, order)
     variances *= np.diff(sections.planes[order])[:, None]
     variances[~linked] = np.inf

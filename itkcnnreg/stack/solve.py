@@ -19,6 +19,8 @@ def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[Vi
     measured = np.linalg.inv(frames[second]) @ matches.matrices @ frames[first]
     units = np.c_[np.ones(len(pairs)), widths[first], widths[first]]
     information = matches.information / np.median(matches.information[:, [1, 2], [1, 2]])
+    # Anatomy pulls a match further off the further apart its sections are, unseen in its misfit.
+    information = information / (second - first)[:, None, None] ** 2.5
     columns = (3 * pairs[:, :, None] + np.arange(3)).reshape(-1, 6)
     places = np.repeat(columns, 6, 1).ravel(), np.tile(columns, 6).ravel()
     size = 3 * len(poses)

@@ -64,7 +64,7 @@ def align_stack(
         raise InputError("the middle-out strategy always removes drift")
     _check_sections(series, channel)
     _check_scales([source.path or source.name for source in series.sources], series.grids)
-    matcher, model_name = make_method(method, model)
+    matcher, model_name = make_method(method, model, lone_pair=False)
     keep_shape = strategy == "joint" and (
         drift == "keep" or (drift == "auto" and not series.is_time)
     )
@@ -165,7 +165,7 @@ def register(
     channels = [None if coloured and series.components == 1 else channel for series in pair]
     for series, chosen in zip(pair, channels, strict=True):
         _check_sections(series, chosen)
-    matcher, model_name = make_method(method, model)
+    matcher, model_name = make_method(method, model, lone_pair=True)
     search = method == "learned" or initial is None if search is None else search
 
     images = pair[0][0], pair[1][0]

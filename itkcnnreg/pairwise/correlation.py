@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..geometry import View
+from ..networks.balance import balance
 from ..networks.correlation import CorrelationNetwork
 from ..networks.encoder import Features
 from ..networks.inputs import Inputs
@@ -32,8 +33,9 @@ Pairs = Sequence[tuple[Encoded, Encoded]]
 
 
 class Correlation:
-    def __init__(self, network: CorrelationNetwork, inputs: Inputs) -> None:
-        self.network, self.inputs = network.eval(), inputs
+    def __init__(self, network: CorrelationNetwork, inputs: Inputs, *, lone_pair: bool) -> None:
+        """A lone pair is balanced over its regions. In a stack the other matches do that job."""
+        self.network, self.inputs, self.lone_pair = network.eval(), inputs, lone_pair
 
     @torch.inference_mode()
     def prepare(self, windows: Sequence[Window]) -> list[Encoded]:
@@ -50,7 +52,10 @@ class Correlation:
         (fixed, moving), zoom, poses = _batches(pairs), zooms(pairs), to_poses(starts, pairs)
         found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses, zoom, _FINE_STEPS)
         scores = _score(fixed, moving, found.poses, zoom).double().numpy()
-        return Matches(to_matrices(found.poses, pairs), scores, found.information.double().numpy())
+        poses = found.poses
+        if self.lone_pair:
+            poses = balance(fixed.fine, moving.fine, poses, zoom)
+        return Matches(to_matrices(poses, pairs), scores, found.information.double().numpy())
 
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         # The moving image's spectra are the costly part, so pairs that share one go together.

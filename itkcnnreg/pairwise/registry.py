@@ -11,7 +11,9 @@ from .method import Method
 from .regression import Regression
 
 
-def make_method(name: MethodName, model: ModelLike) -> tuple[Method, str | None]:
+def make_method(
+    name: MethodName, model: ModelLike, *, lone_pair: bool
+) -> tuple[Method, str | None]:
     """The method, and the name of its model if it has one."""
     if name != "learned":
         if model is not None:
@@ -20,4 +22,4 @@ def make_method(name: MethodName, model: ModelLike) -> tuple[Method, str | None]
     loaded = load_model(model)
     if isinstance(loaded.network, Regressor):
         return Regression(loaded.network, loaded.inputs), loaded.name
-    return Correlation(loaded.network, loaded.inputs), loaded.name
+    return Correlation(loaded.network, loaded.inputs, lone_pair=lone_pair), loaded.name

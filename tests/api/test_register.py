@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from scipy import ndimage as ndi
+from skimage.transform import EuclideanTransform
 from support import image_on, known_pair, noise, pixel_error, pixels, refused, tilted_grid
 
 import itkcnnreg
 from itkcnnreg import register
-from itkcnnreg.geometry import Grid
+from itkcnnreg.geometry import Grid, move, to_matrix
 
 REGRESSORS = ["vgg16", "vgg19", "resnet50", "fcn"]
 
@@ -68,6 +69,17 @@ def test_texture_that_fills_the_frame():
     fixed, moving, truth = known_pair(texture, 100, grid=Grid.plain((300, 300)))
     fixed, moving = fixed[70:230, 80:220], moving[70:230, 80:220]
     assert pixel_error(register(fixed, moving).transform, truth, fixed) < 0.1
+
+
+def test_a_stretched_pair_gets_the_pose_that_suits_all_of_it(section):
+    y, x = np.indices(section.shape, float)
+    pulled = y + 4 * np.tanh((y - 90) / 6)  # the two ends lie 8 px further apart
+    fixed = ndi.map_coordinates(section, [pulled, x])
+    here, there = (np.stack([x, rows], -1)[fixed > 0.1] for rows in (y, pulled))
+    best = EuclideanTransform.from_estimate(here, there).params
+    found = to_matrix(register(fixed, section).transform)
+    least, misfit = (np.linalg.norm(move(matrix, here) - there) for matrix in (best, found))
+    assert misfit < 1.1 * least
 
 
 @pytest.mark.parametrize("model", REGRESSORS)

@@ -1,0 +1,35 @@
+"""The rigid pose that suits a distorted pair as a whole.
+
+Where no rigid pose fits everywhere, refinement locks on to one region and leaves the rest far off.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .inputs import gaussian
+from .poses import compose, distance, pixel_centres, warp
+
+_REACH, _BLOCK, _SPREAD = 4, 4, 2.0  # the search and a block in map pixels; the pooling in blocks
+_LEAST_GAIN = 0.8  # map pixels: local matches are too rough to justify a smaller change
+
+
+def balance(fixed: Tensor, moving: Tensor, poses: Tensor, zoom: Tensor) -> Tensor:
+    """Match each region of maps (n, channels, side, side) alone, and fit a pose to all of them."""
+    n, channels, side, _ = fixed.shape
+    width, blocks, found = 2 * _REACH + 1, side // _BLOCK, poses
+    here = torch.view_as_complex(pixel_centres(blocks, poses).contiguous())
+    for _ in range(2):
+        seen = warp(moving, found, zoom)
+        shifted = F.unfold(seen, width, padding=_REACH).view(n, channels, -1, side, side)
+        products = F.avg_pool2d((fixed[:, :, None] * shifted).sum(1), _BLOCK)
+        local = gaussian(products.view(-1, 1, blocks, blocks), _SPREAD).view(n, width**2, -1)
+        fits, best = local.max(1)
+        there = here + (best % width - _REACH + 1j * (best // width - _REACH)) * (2 / side)
+        overlap = F.avg_pool2d((fixed * seen).ne(0).any(1).float(), _BLOCK).flatten(1)
+        weights = F.normalize(fits.relu() * overlap, p=1)
+        start, end = ((weights * points).sum(1, keepdim=True) for points in (here, there))
+        angle = (weights * (there - end) * (here - start).conj()).sum(1, keepdim=True).angle()
+        shift = end - start * torch.exp(1j * angle)
+        found = compose(found, torch.cat([angle, shift.real, shift.imag], 1), zoom)
+    return torch.where((distance(found, poses) * side / 2 > _LEAST_GAIN)[:, None], found, poses)

@@ -84,7 +84,7 @@ def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:
     found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses[close], zoom, 4)
     merits = torch.full_like(scores, -torch.inf)
     merits[close] = 0.6 * scores[close] + 1.2 * found.similarity
-    # The winner takes the best score, so that pairs stay comparable. The rest fall behind the first.
+    # The winner takes the best score, so that pairs stay comparable. The rest fall behind.
     losses = merits.amax(1, keepdim=True) - merits
     return torch.where(close, scores[:, :1] - losses, scores - losses[:, :1].nan_to_num())
 

@@ -68,7 +68,9 @@ def sift(threads: int) -> Pairwise:
 
     cv2.setNumThreads(threads)
     cv2.setRNGSeed(0)
-    detector, matcher = cv2.SIFT_create(contrastThreshold=0.01), cv2.BFMatcher()
+    # Without precise upscaling every keypoint is a quarter of a pixel off, which shows in a turn.
+    detector = cv2.SIFT_create(contrastThreshold=0.01, enable_precise_upscale=True)
+    matcher = cv2.BFMatcher()
     latest: dict[bytes, tuple] = {}
 
     def features(image: np.ndarray) -> tuple:

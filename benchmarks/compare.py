@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import matplotlib.pyplot as plt
 from cases import CASES, load_volume
@@ -20,24 +21,25 @@ from itkcnnreg.synthetic.sectioning import Slides, mount
 _THREAD_SETTINGS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"
 
 
-def measure(name: str, cases: dict[str, Slides], threads: int) -> list[dict]:
+def measure(name: str, cases: dict[str, list[Slides]], threads: int) -> list[dict]:
     """Runs in a process of its own, so that the peak memory is this method's."""
     align, rows = CONTENDERS[name](threads), []
-    first = next(iter(cases.values()))
+    first = next(iter(cases.values()))[0]
     align(replace(first, images=first.images[:3]), False)  # loading is not timed
-    for case, slides in cases.items():
+    for case, stacks in cases.items():
         start = time.perf_counter()
-        transforms = align(slides, CASES[case]["angle"] > 45)
-        seconds, errors = time.perf_counter() - start, slides.errors(transforms)
+        found = [align(slides, CASES[case]["angle"] > 45) for slides in stacks]
+        seconds = time.perf_counter() - start
+        errors = [slides.errors(each) for slides, each in zip(stacks, found, strict=True)]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         rows.append(
             {
                 "case": case,
                 "method": name,
-                "joint px": round(errors.joint, 2),
-                "shape px": round(errors.shape, 2),
-                "lost joints": errors.lost,
-                "ms a section": 1000 * seconds / len(transforms),
+                "joint px": round(fmean(each.joint for each in errors), 2),
+                "shape px": round(fmean(each.shape for each in errors), 2),
+                "lost joints": sum(each.lost for each in errors),
+                "ms a section": 1000 * seconds / sum(map(len, found)),
                 "peak MB": peak // (2**20 if sys.platform == "darwin" else 2**10),
             }
         )
@@ -69,12 +71,15 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--sections", type=int, default=64, help="at most this many")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="a stack for each")
     options = parser.parse_args()
 
     os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(options.threads)))
     volume = load_volume(options.volume, options.sections)
-    cases = {case: mount(volume, **CASES[case], seed=options.seed) for case in options.cases}
+    cases = {
+        case: [mount(volume, **CASES[case], seed=seed) for seed in options.seeds]
+        for case in options.cases
+    }
     # A fork server is small, whereas a child of this process would inherit its peak memory.
     context, rows = multiprocessing.get_context("forkserver"), []
     context.set_forkserver_preload([])

@@ -20,7 +20,7 @@ def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[Vi
     units = np.c_[np.ones(len(pairs)), widths[first], widths[first]]
     information = matches.information / np.median(matches.information[:, [1, 2], [1, 2]])
     # Anatomy pulls a match further off the further apart its sections are, unseen in its misfit.
-    information = information / (second - first)[:, None, None] ** 2.5
+    trust = (second - first) ** -2.5
     columns = (3 * pairs[:, :, None] + np.arange(3)).reshape(-1, 6)
     places = np.repeat(columns, 6, 1).ravel(), np.tile(columns, 6).ravel()
     size = 3 * len(poses)
@@ -30,8 +30,9 @@ def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[Vi
         error = np.linalg.inv(implied) @ measured
         residuals = np.c_[angle_of(error), error[:, :2, 2]] / units
         squares = np.einsum("ni,nij,nj->n", residuals, information, residuals)
-        scale = max(4 * np.median(squares), (0.03 / 2**round_) ** 2)
-        weighted = information / (1 + squares / scale)[:, None, None]
+        # Start lenient, or distant matches that share a bias would outvote a true near one.
+        scale = max(4 * np.median(squares), (0.5 / 3**round_) ** 2)
+        weighted = information * (trust / (1 + squares / scale))[:, None, None]
 
         # Unknowns are a turn and a shift of each section, in half-widths of its own view.
         turned_back = implied[:, :2, :2].swapaxes(1, 2)

@@ -33,6 +33,15 @@ def test_the_solve_ignores_wrong_matches(seed):
     assert errors(found, poses).max() < 0.05
 
 
+def test_distant_matches_that_share_a_bias_do_not_outvote_a_near_one():
+    _, poses, views, matrices = scene(0)
+    slipped = poses @ rigid(0, np.outer(np.arange(COUNT) >= 2, (12, 0)))
+    far = np.diff(PAIRS)[:, 0] > 1
+    matrices[far] = slipped[PAIRS[far, 1]] @ np.linalg.inv(slipped[PAIRS[far, 0]])
+    found = solve(slipped, PAIRS, Matches.by_score(matrices, np.full(len(PAIRS), 0.7)), views)
+    assert errors(found, poses).max() < 0.5
+
+
 def with_half_turns(seed, rivals):
     """Each pair's true match scores 0.7, and the same turned by half a circle scores `rivals`."""
     _, poses, views, matrices = scene(seed)

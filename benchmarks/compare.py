@@ -14,6 +14,7 @@ from statistics import fmean
 import matplotlib.pyplot as plt
 from cases import CASES, load_volume
 from contenders import CONTENDERS
+from matplotlib import ticker
 from tables import write_results
 
 from itkcnnreg.synthetic.sectioning import Slides, mount
@@ -58,6 +59,10 @@ def plot(rows: list[dict], path: Path) -> None:
             error = max(row["shape px"], 0.01)
             panel.scatter(row["ms a section"], error, label=row["method"], **style)
         panel.set(title=case, xscale="log", yscale="log", xlabel="ms a section")
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(ticker.NullFormatter())
     panels[0, 0].set_ylabel("distance from the true shape (px)")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right")
     figure.savefig(path, dpi=100)

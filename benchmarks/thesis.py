@@ -108,12 +108,17 @@ def main() -> None:
     options = parser.parse_args()
 
     volume = load_volume(options.test, options.sections)
-    untrained = itkcnnreg.Model.untrained("fcn", Inputs())  # predicts no motion
-    rows = [
-        {"network": "none", "variant": "centring only"}
-        | recover(volume, untrained)
-        | realign(volume, untrained)
-    ]
+    rows = []
+
+    def test(network: str, variant: str, model: itkcnnreg.Model) -> None:
+        row = {"network": network, "variant": variant}
+        rows.append(row | recover(volume, model) | realign(volume, model))
+        print(json.dumps(rows[-1]), flush=True)
+        write_results(options.output, vars(options) | {"sections": len(volume)}, rows)
+
+    test("none", "centring only", itkcnnreg.Model.untrained("fcn", Inputs()))  # predicts no motion
+    for network in options.networks:
+        test(network, "shipped", itkcnnreg.load_model(network))
     for network, variant, settings in variants(options.networks, options.varied):
         name = "-".join([network, *variant.replace(",", "").split(), str(options.steps)])
         path = options.output / "models" / f"{name}.safetensors"
@@ -128,11 +133,7 @@ def main() -> None:
                 overwrite=True,
                 **settings,
             )
-        model = itkcnnreg.load_model(path)
-        row = {"network": network, "variant": variant}
-        rows.append(row | recover(volume, model) | realign(volume, model))
-        print(json.dumps(rows[-1]), flush=True)
-        write_results(options.output, vars(options) | {"sections": len(volume)}, rows)
+        test(network, variant, itkcnnreg.load_model(path))
 
 
 if __name__ == "__main__":

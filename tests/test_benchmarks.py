@@ -35,7 +35,8 @@ def test_the_comparison_writes_a_table_json_and_a_plot(volume, tmp_path):
 def test_the_thesis_experiments_cover_each_input(volume, tmp_path):
     options = "--networks", "fcn", "--varied", "--steps", 2, "--sections", 5
     rows = rows_from("thesis.py", tmp_path / "out", volume, "--test", volume, *options)
-    assert [row["variant"] for row in rows] == ["centring only", "image", "edges", "edges-otsu"]
+    variants = [row["variant"] for row in rows]
+    assert variants == ["centring only", "shipped", "image", "edges", "edges-otsu"]
     assert all(0.5 < row["recover NCC"] <= row["recover NCC, no outliers"] < 1 for row in rows)
 
 

@@ -34,7 +34,7 @@ Pairs = Sequence[tuple[Encoded, Encoded]]
 
 class Correlation:
     def __init__(self, network: CorrelationNetwork, inputs: Inputs, *, lone_pair: bool) -> None:
-        """A lone pair is balanced over its regions. In a stack the other matches do that job."""
+        """Only a lone pair is balanced over its regions: stacks gain nothing steady from it."""
         self.network, self.inputs, self.lone_pair = network.eval(), inputs, lone_pair
 
     @torch.inference_mode()

@@ -1,6 +1,6 @@
 from .api.aligning import align_stack as align_stack
-from .api.aligning import register as register
 from .api.applying import apply as apply
+from .api.registering import register as register
 from .api.results import AlignedStack as AlignedStack
 from .api.results import Registration as Registration
 from .api.results import load as load
@@ -12,4 +12,5 @@ from .io.interop import to_itk as to_itk
 from .io.volume import write_image as write_image
 from .networks.model import Model as Model
 from .networks.model import load_model as load_model
+from .training.deformable import train_deformable as train_deformable
 from .training.rigid import train_rigid as train_rigid

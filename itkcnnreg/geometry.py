@@ -4,6 +4,7 @@ Sizes, indices and points are x first, as in ITK; only array shapes are y first.
 homogeneous and act on column vectors.
 """
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -35,15 +36,31 @@ class Grid:
     @property
     def matrix(self) -> np.ndarray:
         """From index to physical point."""
-        n = len(self.size)
-        matrix = np.eye(n + 1)
-        matrix[:n, :n] = np.reshape(self.direction, (n, n)) * self.spacing
-        matrix[:n, n] = self.origin
-        return matrix
+        return affine(self.axes * self.spacing, self.origin)
 
     @property
     def centre(self) -> np.ndarray:
         return self.to_physical((np.array(self.size) - 1) / 2)
+
+    @property
+    def extent(self) -> np.ndarray:
+        """The length of each side, edge to edge."""
+        return np.multiply(self.size, self.spacing)
+
+    @property
+    def axes(self) -> np.ndarray:
+        """The direction as a matrix, whose columns are the grid's axes."""
+        return np.reshape(self.direction, (len(self.size), -1))
+
+    @property
+    def frame(self) -> np.ndarray:
+        """From the networks' coordinates, -1 to 1 between the edges, to physical points."""
+        return affine(self.axes * self.extent / 2, self.centre)
+
+    @property
+    def corners(self) -> np.ndarray:
+        signs = list(itertools.product((-1, 1), repeat=len(self.size)))
+        return move(self.frame, signs)
 
     @property
     def mirrored(self) -> bool:
@@ -62,6 +79,15 @@ class Grid:
         return replace(
             self, size=size, spacing=tuple(spacing.tolist()), origin=tuple(origin.tolist())
         )
+
+    def with_pixel(self, pixel: ArrayLike) -> Self:
+        """The same field of view in pixels of about this size."""
+        return self.resized(tuple(np.rint(self.extent / pixel).clip(1).astype(int).tolist()))
+
+    def padded(self, margin: ArrayLike) -> Self:
+        """With this many more pixels at both ends of each axis."""
+        margins = np.broadcast_to(margin, len(self.size))
+        return self.window(-margins, tuple((self.size + 2 * margins).tolist()))
 
     def finer(self, factors: ArrayLike) -> Self:
         """Pixels smaller by exactly `factors`, from the same corner, covering at least as much."""
@@ -121,6 +147,12 @@ def gap(first: np.ndarray, second: np.ndarray, centre: np.ndarray, reach: ArrayL
     return np.sqrt((middle**2).sum(-1) + (difference[..., 0] ** 2).sum(-1) * np.square(reach))
 
 
+def affine(linear: np.ndarray, shift: ArrayLike) -> np.ndarray:
+    matrix = np.eye(len(linear) + 1)
+    matrix[:-1, :-1], matrix[:-1, -1] = linear, shift
+    return matrix
+
+
 def move(matrix: np.ndarray, points: ArrayLike) -> np.ndarray:
     """Apply a matrix to points of shape (..., dimension)."""
     return np.asarray(points, float) @ matrix[:-1, :-1].T + matrix[:-1, -1]
@@ -150,11 +182,17 @@ def wrap(angle: ArrayLike) -> np.ndarray:
     return (np.asarray(angle) + np.pi) % (2 * np.pi) - np.pi
 
 
-def to_euler(matrix: np.ndarray, centre: ArrayLike) -> sitk.Euler2DTransform:
-    """A rigid matrix as an ITK transform that turns about `centre`."""
+def to_euler(matrix: np.ndarray, centre: ArrayLike) -> sitk.Transform:
+    """A rigid matrix as an `Euler2DTransform` or `Euler3DTransform` that turns about `centre`."""
     centre = np.asarray(centre, float)
-    shift = move(matrix, centre) - centre
-    return sitk.Euler2DTransform(centre.tolist(), float(angle_of(matrix)), shift.tolist())
+    shift = (move(matrix, centre) - centre).tolist()
+    if len(centre) == 2:
+        return sitk.Euler2DTransform(centre.tolist(), float(angle_of(matrix)), shift)
+    # Files hold directions in single precision, and ITK refuses a matrix that is not quite a turn.
+    left, _, right = np.linalg.svd(matrix[:3, :3])
+    euler = sitk.Euler3DTransform(centre.tolist(), 0.0, 0.0, 0.0, shift)
+    euler.SetMatrix((left @ right).ravel().tolist())
+    return euler
 
 
 def to_matrix(transform: sitk.Transform) -> np.ndarray:
@@ -177,14 +215,23 @@ def is_rigid(transform: sitk.Transform) -> bool:
     return bool(orthogonal and np.linalg.det(linear) > 0)
 
 
-def to_3d(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Euler3DTransform:
-    """A rigid transform of `plane` as one of the `volume` whose planes have that grid."""
-    within = np.linalg.inv(plane.matrix) @ to_matrix(transform) @ plane.matrix
+def lift(plane: Grid, volume: Grid) -> np.ndarray:
+    """(4, 3): from physical points of `plane` to those of the first plane of `volume`."""
+    return volume.matrix[:, [0, 1, 3]] @ np.linalg.inv(plane.matrix)
+
+
+def to_3d(matrix: np.ndarray, plane: Grid, volume: Grid) -> np.ndarray:
+    """A matrix of `plane` as one of the `volume` whose planes have that grid."""
     lifted = np.eye(4)
-    lifted[np.ix_([0, 1, 3], [0, 1, 3])] = within
-    matrix = volume.matrix @ lifted @ np.linalg.inv(volume.matrix)
-    left, _, right = np.linalg.svd(matrix[:3, :3])  # files hold directions in single precision
-    euler = sitk.Euler3DTransform(volume.centre.tolist())
-    euler.SetMatrix((left @ right).ravel().tolist())
-    euler.SetTranslation((move(matrix, volume.centre) - volume.centre).tolist())
-    return euler
+    lifted[np.ix_([0, 1, 3], [0, 1, 3])] = np.linalg.inv(plane.matrix) @ matrix @ plane.matrix
+    return volume.matrix @ lifted @ np.linalg.inv(volume.matrix)
+
+
+def to_vectors(field: np.ndarray, grid: Grid) -> np.ndarray:
+    """Physical vectors (*shape, dimension) from a field (dimension, *shape) in `grid`'s pixels."""
+    return np.moveaxis(field, 0, -1) @ grid.matrix[:-1, :-1].T
+
+
+def to_pixels(vectors: np.ndarray, grid: Grid) -> np.ndarray:
+    """The reverse of `to_vectors`."""
+    return np.moveaxis(vectors @ np.linalg.inv(grid.matrix[:-1, :-1]).T, -1, 0)

@@ -12,7 +12,7 @@ from ..io.table import read_table, write_table
 from ..io.volume import check_writable, write_image, write_volume
 from ..progress import Progress, counted, silent
 from ..stack.points import table_to_aligned, table_to_source
-from ..stack.replay import Replay
+from ..stack.replay import Replay, ReplayBack
 
 _TABLES = (".csv", ".tsv", ".txt")
 
@@ -29,7 +29,7 @@ def apply(
 ) -> Literal["points", "labels", "intensities"]:
     """Carry images or a table of points through a result folder, and say which they were.
 
-    Images are written a section at a time. `inverse` takes points from the volume to the sections.
+    Images are written a section at a time. `inverse` goes from the aligned space to the inputs.
     """
     record, output = read_record(Path(result)), Path(output)
     protected = {
@@ -44,16 +44,14 @@ def apply(
             write_table(staged, table)
         return "points"
 
-    if inverse:
-        raise InputError("--inverse is for tables of points, not for images")
     if output.suffix.lower() in _TABLES:
         raise InputError(f"{output}: a table can only be made from a .csv, .tsv or .txt of points")
-    check_writable(output, png=record.kind == "pair")
-    replay = Replay.of_other(record, source, labels)
+    check_writable(output, png=len(record.output.size) == 2)
+    replay = (ReplayBack if inverse else Replay).of_other(record, source, labels)
     series = replay.series
     protected |= {Path(each.path) for each in series.sources if each.path}
     with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
-        if record.kind == "pair":
+        if len(record.output.size) == 2:
             write_image(staged, replay.image())
         else:
             planes = replay.planes(counted(replay.images(), "Writing", len(series), progress))

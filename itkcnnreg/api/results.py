@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
+from ..displacement import displacements, in_volume, last_field, parts_of
 from ..errors import InputError
-from ..geometry import to_3d
-from ..io.record import Record, Section, read_record, write_record
+from ..io.record import Record, Section, numbered, read_record, write_record
 from ..io.series import Series, SeriesLike, open_series
 from ..io.staging import staged_folder
-from ..io.volume import FORMATS, write_volume
+from ..io.volume import FORMATS, write_image, write_volume
 from ..options import Format, check_choices
 from ..progress import Progress, counted, silent
 from ..report.page import write_page
 from ..report.previews import Previews
 from ..stack.points import to_aligned, to_source
-from ..stack.replay import Replay
+from ..stack.replay import Replay, ReplayBack
 
 
 class Result:
@@ -31,16 +32,23 @@ class Result:
         self.record, self._series, self._fixed = record, series, fixed
 
     def resample(
-        self, images: SeriesLike | None = None, *, labels: bool | None = None
+        self, images: SeriesLike | None = None, *, labels: bool | None = None, inverse: bool = False
     ) -> sitk.Image:
         """The aligned image, from the registered images or from others that show the same fields.
 
         Those may have another pixel type and another resolution. Labels keep their exact values;
-        they are recognised unless `labels` says otherwise.
+        they are recognised unless `labels` says otherwise. `inverse` takes an image of the aligned
+        space back onto the inputs' pixels.
         """
-        if images is None:
-            return Replay.of_own(self.record, self._own(), bool(labels)).image()
-        return Replay.of_other(self.record, images, labels).image()
+        if images is not None:
+            return (ReplayBack if inverse else Replay).of_other(self.record, images, labels).image()
+        if inverse:
+            raise InputError("inverse needs an image of the aligned space")
+        return Replay.of_own(self.record, self._own(), bool(labels)).image()
+
+    def displacement(self, index: int = 0) -> sitk.Image:
+        """A section's whole transform as a vector image on the aligned grid, in physical units."""
+        return displacements(self.record.transforms[index], self.record.canvas)
 
     @check_choices
     def save(
@@ -48,13 +56,17 @@ class Result:
         folder: str | os.PathLike[str],
         *,
         format: Format = "nii.gz",
+        fields: bool = False,
         overwrite: bool = False,
         progress: Progress = silent,
     ) -> None:
-        """Write the aligned image, the transforms and the report, whole or not at all."""
+        """Write the aligned image, the transforms and the report, whole or not at all.
+
+        `fields` adds each transform as a vector image.
+        """
         record, replay = self.record, Replay.of_own(self.record, self._own())
         fixed_path = record.settings.get("fixed")
-        fixed = self._fixed or (open_series(fixed_path) if fixed_path else None)
+        fixed = self._fixed or (self._reopened([fixed_path]) if fixed_path else None)
         inputs = {section.source.path for section in record.sections} | {fixed_path}
         with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
             previews = Previews(record, replay.series, fixed)
@@ -69,6 +81,10 @@ class Result:
             )
             write_page(staged / "report.html", record, previews)
             write_record(staged, record)
+            for index in range(len(record.sections) * fields):
+                path = staged / "fields" / f"{numbered(record, index)}{FORMATS[format]}"
+                path.parent.mkdir(exist_ok=True)
+                write_image(path, sitk.Cast(self.displacement(index), sitk.sitkVectorFloat32))
 
     def _own(self) -> Series:
         if self._series is None:
@@ -77,13 +93,14 @@ class Result:
                 raise InputError(
                     "this result was made from images in memory; pass them to resample"
                 )
-            files = [Path(path) for path in paths if path]
-            if moved := next((file for file in files if not file.exists()), None):
-                raise InputError(
-                    f"{moved}: is no longer there; pass the images to resample or apply"
-                )
-            self._series = open_series(files, spacing=self.record.settings["spacing"])
+            self._series = self._reopened([path for path in paths if path])
         return self._series
+
+    def _reopened(self, paths: list[str]) -> Series:
+        if moved := next((path for path in paths if not Path(path).exists()), None):
+            raise InputError(f"{moved}: is no longer there; pass the images to resample or apply")
+        series = open_series(paths, spacing=self.record.settings["spacing"])
+        return series.as_volume() if self.record.dimension == 3 else series
 
 
 class AlignedStack(Result):
@@ -92,10 +109,15 @@ class AlignedStack(Result):
         """One for each section, in order."""
         return self.record.transforms
 
+    @cached_property
+    def inverses(self) -> list[sitk.Transform]:
+        """From each section to the aligned space."""
+        return [self.record.inverse(index) for index in range(len(self.sections))]
+
     @property
-    def transforms_3d(self) -> list[sitk.Euler3DTransform]:
-        """The same in the volume's space, for tools that take only 3D transforms."""
-        return [to_3d(each, self.record.canvas, self.record.output) for each in self.transforms]
+    def transforms_3d(self) -> list[sitk.Transform]:
+        """The transforms in the volume's space, for tools that take only 3D ones."""
+        return [in_volume(each, self.record.canvas, self.record.output) for each in self.transforms]
 
     @property
     def sections(self) -> list[Section]:
@@ -125,6 +147,21 @@ class Registration(Result):
     def transform(self) -> sitk.Transform:
         """From physical points of the fixed image to those of the moving image."""
         return self.record.transforms[0]
+
+    @cached_property
+    def inverse(self) -> sitk.Transform:
+        """From the moving image to the fixed one."""
+        return self.record.inverse(0)
+
+    @property
+    def rigid(self) -> sitk.Transform:
+        """The turn and shift that were found."""
+        return parts_of(self.transform)[-2 if self.record.deformable else -1]
+
+    @property
+    def field(self) -> sitk.DisplacementFieldTransform | None:
+        """The deformable part, which moves a fixed point before the rigid part does."""
+        return last_field(self.transform) if self.record.deformable else None
 
     @property
     def confidence(self) -> float:

@@ -14,14 +14,19 @@ _LENGTH = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*(nm|[uµμ]m|mm|cm)?")
 OutputFolder = Annotated[Path, Option("--output", "-o", help="The result folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
 Method = Annotated[MethodName, Option(help="How two images are matched.")]
-Model = Annotated[str | None, Option(help="A model file, or the name of a shipped model.")]
+Model = Annotated[
+    list[str] | None, Option(help="A model file or a shipped model's name; one of each kind.")
+]
+Deformable = Annotated[bool, Option("--deformable", help="Add a displacement field.")]
+Stiffness = Annotated[float, Option(help="Above 1 a field bends less; below 1, more.")]
+Fields = Annotated[bool, Option("--fields", help="Also write each transform as a vector image.")]
 OutputFormat = Annotated[Format, Option("--format", help="Of the aligned image.")]
 Spacing = Annotated[
     str | None,
     Option(help="Pixel size and section thickness, with a unit: 5um, or 5,5,20um, or z=20um."),
 ]
 Channel = Annotated[int | None, Option(help="Match on this channel, from 0, not on the mean.")]
-Refine = Annotated[bool, Option(help="Refine matches to a fraction of a pixel.")]
+Refine = Annotated[bool, Option(help="Optimise on each pair, after the networks.")]
 
 
 def parse_spacing(text: str | None) -> tuple[float | None, float | None, float | None] | None:

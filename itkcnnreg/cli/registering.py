@@ -18,6 +18,8 @@ def align(
         list[Path], Argument(help="A folder of section images, the files, or one stack file.")
     ],
     output: shared.OutputFolder,
+    deformable: shared.Deformable = False,
+    stiffness: shared.Stiffness = 1.0,
     spacing: shared.Spacing = None,
     reference: Annotated[
         int | None, Option(help="Hold this section still, counting from 0 in order.")
@@ -27,6 +29,7 @@ def align(
     ] = "auto",
     channel: shared.Channel = None,
     format: shared.OutputFormat = "nii.gz",
+    fields: shared.Fields = False,
     method: shared.Method = "learned",
     model: shared.Model = None,
     strategy: Annotated[
@@ -44,6 +47,8 @@ def align(
             shared.sections_in(inputs),
             method=method,
             model=model,
+            deformable=deformable,
+            stiffness=stiffness,
             reference=reference,
             drift=drift,
             strategy=strategy,
@@ -53,7 +58,7 @@ def align(
             refine=refine,
             progress=progress,
         )
-        stack.save(output, format=format, overwrite=overwrite, progress=progress)
+        stack.save(output, format=format, fields=fields, overwrite=overwrite, progress=progress)
     summarise(stack.record, output, format)
 
 
@@ -62,9 +67,12 @@ def register(
     moving: Annotated[Path, Argument(help="The image to bring onto it.")],
     output: shared.OutputFolder,
     initial: Annotated[Path | None, Option(help="An ITK transform file to start from.")] = None,
+    deformable: shared.Deformable = False,
+    stiffness: shared.Stiffness = 1.0,
     spacing: shared.Spacing = None,
     channel: shared.Channel = None,
     format: shared.OutputFormat = "nii.gz",
+    fields: shared.Fields = False,
     method: shared.Method = "learned",
     model: shared.Model = None,
     search: Annotated[
@@ -77,7 +85,7 @@ def register(
     refine: shared.Refine = True,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Register one image to another."""
+    """Register one 2D or 3D image to another."""
     from ..io.record import read_transform
 
     sizes = shared.parse_spacing(spacing)
@@ -88,13 +96,15 @@ def register(
         moving,
         method=method,
         model=model,
+        deformable=deformable,
+        stiffness=stiffness,
         initial=read_transform(initial) if initial else None,
         spacing=sizes,
         channel=channel,
         search=search,
         refine=refine,
     )
-    result.save(output, format=format, overwrite=overwrite)
+    result.save(output, format=format, fields=fields, overwrite=overwrite)
     summarise(result.record, output, format)
 
 
@@ -109,7 +119,7 @@ def apply(
         Option("--labels/--no-labels", help="Whether values are labels. Recognised by default."),
     ] = None,
     inverse: Annotated[
-        bool, Option("--inverse", help="Take points from the volume back to the sections.")
+        bool, Option("--inverse", help="Go from the aligned space back to the inputs.")
     ] = False,
     overwrite: shared.Overwrite = False,
 ) -> None:

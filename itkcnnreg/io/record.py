@@ -1,14 +1,16 @@
 """What a result folder says about itself: report.json and the transform files."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import SimpleITK as sitk
 
+from ..displacement import in_volume, invert
 from ..errors import InputError
-from ..geometry import Grid, to_3d
+from ..geometry import Grid
 from .series import Source
 from .staging import REPORT
 
@@ -39,36 +41,61 @@ class Record:
     transforms: list[sitk.Transform]
     canvas: Grid  # one plane of the output, in the space that the transforms map from
     output: Grid  # the written image: 3D for a stack, the canvas for a pair
-    focus: tuple[float, float, float]  # the tissue's centre on the canvas, and its reach
+    focus: tuple[float, ...]  # the tissue's centre on the canvas, and its reach
     calibrated: bool
     thickness_known: bool
     missing: list[float]
     skipped: list[str]
+
+    @property
+    def dimension(self) -> int:
+        """Of the transforms."""
+        return len(self.canvas.size)
+
+    @property
+    def deformable(self) -> bool:
+        """Whether each transform ends in a field that was estimated."""
+        return "deformable" in self.settings
+
+    def inverse(self, index: int) -> sitk.Transform:
+        try:
+            return invert(self.transforms[index], self.canvas)
+        except RuntimeError as error:
+            name = self.sections[index].source.name
+            raise InputError(f"{name}: its transform has no inverse") from error
 
     def z(self, section: Section) -> float:
         """The distance from the first plane."""
         return section.plane * self.output.spacing[2] if self.kind == "stack" else 0.0
 
 
+def numbered(record: Record, index: int) -> str:
+    """The stem of a section's files, which sort in order."""
+    return f"{index:0{max(4, len(str(len(record.sections) - 1)))}}"
+
+
 def write_record(folder: Path, record: Record) -> None:
-    (folder / "transforms").mkdir()
-    if record.kind == "stack":
-        (folder / "transforms3d").mkdir()
-    digits, rows = max(4, len(str(len(record.sections) - 1))), []
+    rows = []
     for index, section in enumerate(record.sections):
         transform = record.transforms[index]
-        name = f"transforms/{index:0{digits}}.{'tfm' if transform.IsLinear() else 'h5'}"
-        sitk.WriteTransform(transform, folder / name)
+        name = f"{numbered(record, index)}.{'tfm' if transform.IsLinear() else 'h5'}"
+        files = {"transforms": transform}
         if record.kind == "stack":
-            lifted = to_3d(transform, record.canvas, record.output)
-            sitk.WriteTransform(lifted, folder / "transforms3d" / Path(name).name)
+            files["transforms3d"] = in_volume(transform, record.canvas, record.output)
+        if record.deformable:
+            with suppress(InputError):  # `initial` may have none
+                files["inverses"] = record.inverse(index)
+        for place, each in files.items():
+            (folder / place).mkdir(exist_ok=True)
+            sitk.WriteTransform(each, folder / place / name)
         source = section.source
         origin = {
             "source": source.path or source.name,
             "page": source.page,
             "file": bool(source.path),
         }
-        rows.append(asdict(section) | origin | {"z": record.z(section), "transform": name})
+        placed = {"z": record.z(section), "transform": f"transforms/{name}"}
+        rows.append(asdict(section) | origin | placed)
     content = {name: value for name, value in vars(record).items() if name != "transforms"}
     content |= {"canvas": asdict(record.canvas), "output": asdict(record.output), "sections": rows}
     (folder / REPORT).write_text(json.dumps({"format": FORMAT} | content, indent=1))

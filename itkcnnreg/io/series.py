@@ -30,7 +30,7 @@ class Source:
     @property
     def name(self) -> str:
         if self.path is None:
-            return f"section {self.page}"
+            return "the image" if self.page is None else f"section {self.page}"
         return Path(self.path).name + ("" if self.page is None else f"[{self.page}]")
 
 
@@ -83,6 +83,25 @@ class Series(Sequence[sitk.Image]):
             frame=None,
             _readers=[self._readers[k] for k in indices],
         )
+
+    def as_volume(self) -> "Series":
+        """A series of one 3D image, which is read whole."""
+        first, source = self.grids[0], self.sources[0]
+        name = source.path or "the input"
+        if len({grid.size for grid in self.grids}) > 1 or self.planes[-1] >= len(self):
+            raise InputError(f"{name}: its planes differ in size or have gaps, so are no volume")
+        grid = self.frame or Grid.plain((*first.size, len(self)), (*first.spacing, self.thickness))
+        if len({each.path for each in self.sources}) > 1:
+            source = Source(str(Path(name).parent), None)
+
+        def read() -> np.ndarray:
+            pixels = np.empty((*grid.size[::-1], self.components), self.dtype)
+            for plane, reader in zip(pixels, self._readers, strict=True):
+                plane[:] = reader()
+            return pixels
+
+        sources = [Source(source.path, None)]
+        return replace(self, sources=sources, grids=[grid], planes=[0], _readers=[read])
 
 
 SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]

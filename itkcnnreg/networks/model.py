@@ -4,17 +4,18 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..options import Network
+from ..options import Network, UNet
 from .correlation import CorrelationNetwork
 from .inputs import Inputs
 from .regressors import Regressor
+from .unets import FieldNetwork
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
@@ -27,17 +28,27 @@ _WEIGHTS = "network."
 class Model:
     """A network with the inputs it expects, and a record of how it was trained."""
 
-    architecture: Network
-    network: CorrelationNetwork | Regressor
+    architecture: Network | UNet
+    network: CorrelationNetwork | Regressor | FieldNetwork
     inputs: Inputs
     training: dict[str, Any] = field(default_factory=dict)
     name: str = "unsaved"
 
     @classmethod
-    def untrained(cls, architecture: Network, inputs: Inputs, **settings: int) -> "Model":
+    def untrained(cls, architecture: Network | UNet, inputs: Inputs, **settings: int) -> "Model":
+        if architecture in get_args(UNet):
+            return cls(architecture, FieldNetwork(cast(UNet, architecture), **settings), inputs)
         if architecture == "correlation":
             return cls(architecture, CorrelationNetwork(**settings), inputs)
-        return cls(architecture, Regressor(architecture, **settings), inputs)
+        return cls(architecture, Regressor(cast(Network, architecture), **settings), inputs)
+
+    @property
+    def kind(self) -> Literal["rigid", "deformable"]:
+        return "deformable" if isinstance(self.network, FieldNetwork) else "rigid"
+
+    @property
+    def dimension(self) -> int:
+        return self.network.dimension if isinstance(self.network, FieldNetwork) else 2
 
     def save(self, path: str | os.PathLike[str], state: dict[str, Tensor] | None = None) -> None:
         """Write a model file. A checkpoint adds the optimiser's `state`, at full precision."""
@@ -51,8 +62,8 @@ class Model:
         }
         header = {
             "format": FORMAT,
-            "kind": "rigid",
-            "dimension": 2,
+            "kind": self.kind,
+            "dimension": self.dimension,
             "network": self.architecture,
             "settings": self.network.settings,
             "inputs": vars(self.inputs),
@@ -62,6 +73,10 @@ class Model:
 
 
 ModelLike: TypeAlias = Model | str | os.PathLike[str] | None
+
+
+def shipped_deformable(dimension: int) -> str:
+    return f"voxelmorph-{dimension}d"
 
 
 def load_model(model: ModelLike = None) -> Model:

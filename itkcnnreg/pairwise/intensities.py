@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..networks.greys import match_greys
 from ..networks.inputs import gaussian, standardise
 from ..networks.poses import distance, warp
 from ..networks.refinement import Refined, refine
@@ -12,7 +13,6 @@ from .tensors import cut, to_matrices, to_poses, zooms
 
 _LARGEST_SIDE = 1024
 _LEAST_LIKENESS = 0.7
-_GREYS = 24  # knots of the curve from one image's greys to the other's
 
 
 @torch.inference_mode()
@@ -37,7 +37,7 @@ def refine_on_detail(
     """Gauss-Newton on band-passed views (n, 2, side, side), whose contrast need not be the same."""
     seen = warp(moving, poses, zoom)
     overlap = fixed[:, 1] * (seen[:, 1] > 0.99)
-    matched = _match_greys(moving[:, 0], seen[:, 0], fixed[:, 0], overlap)[:, None]
+    matched = match_greys(moving[:, 0], seen[:, 0], fixed[:, 0], overlap)[:, None]
     details = _detail(fixed[:, :1], fixed[:, 1:]), _detail(matched, moving[:, 1:])
     return refine(details[0], fixed[:, 1:], details[1], moving[:, 1:], poses, zoom, steps)
 
@@ -45,26 +45,3 @@ def refine_on_detail(
 def _detail(image: Tensor, valid: Tensor) -> Tensor:
     near, far = (gaussian(image * valid, s) / gaussian(valid, s).clamp_min(1e-3) for s in (0.8, 4))
     return (near - far) * valid
-
-
-def _match_greys(image: Tensor, seen: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
-    """`image` through the piecewise linear curve that best turns `seen` into `wanted`."""
-
-    def knots(values: Tensor) -> tuple[Tensor, Tensor]:
-        place = (values.flatten(1) + 2).clamp(0, 3.999) * ((_GREYS - 1) / 4)
-        return place.long(), place.frac()
-
-    low, above = knots(seen)
-    below, weights, wanted = 1 - above, weights.flatten(1), wanted.flatten(1)
-
-    def total(values: Tensor) -> Tensor:
-        return values.new_zeros(len(values), _GREYS).scatter_add_(1, low, values * weights).double()
-
-    diagonal = total(below * below) + total(above * above).roll(1, 1)
-    beside = torch.diag_embed(total(below * above)[:, :-1], 1)
-    bend = torch.eye(_GREYS, dtype=torch.double).diff(n=2, dim=0)
-    normal = torch.diag_embed(diagonal + 1e-6) + beside + beside.mT + 3 * bend.T @ bend
-    curve = torch.linalg.solve(normal, total(below * wanted) + total(above * wanted).roll(1, 1))
-    low, above = knots(image)
-    ends = (curve.float().gather(1, low + k) for k in (0, 1))
-    return torch.lerp(next(ends), next(ends), above).view(image.shape)

@@ -42,6 +42,20 @@ class Matches(NamedTuple):
         return cls(matrices, scores, odds[:, None, None] * np.diag([0.36, 1, 1]))
 
 
+class Match(NamedTuple):
+    """The answer for a lone pair."""
+
+    matrix: np.ndarray
+    score: float
+    lead: float  # over the best pose that lies elsewhere
+
+    @property
+    def confidence(self) -> float:
+        """One half where the answer barely leads its rival, or is itself a poor likeness."""
+        doubts = max(self.lead, 0) / 0.04, (max(self.score, 0) / 0.25) ** 2
+        return float(1 - 0.5 ** min(doubts))
+
+
 class Method(Protocol[Prepared]):
     def prepare(self, windows: Sequence[Window]) -> list[Prepared]:
         """Do the work that each image needs once, and keep nothing of full size."""

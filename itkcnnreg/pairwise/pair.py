@@ -1,20 +1,20 @@
-"""Registration of two images by any method, from any start."""
+"""Registration of two 2D or 3D images, from any start: a rigid pose, and then perhaps a field."""
 
 from typing import NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
 
-from ..geometry import Grid, gap, is_rigid, to_euler, to_matrix
-from ..preprocess.survey import Survey, survey
-from ..preprocess.window import Window
+from ..displacement import chain
+from ..geometry import Grid, is_rigid, to_euler, to_matrix
+from ..preprocess.survey import background_of, survey
 from ..resample import resample
-from .intensities import polish
-from .method import Method, Proposals, centred_starts
-
-_TRIED = 3  # proposals that are refined
-_RIVAL = 0.2  # another answer lies at least this many half-widths away
-_START_BONUS = 0.03  # of score: a given start wins a tie
+from .copies import Copy, working_grid
+from .deformable import export
+from .method import Match
+from .planes import match_planes
+from .registry import Stages
+from .volumes import match_volumes
 
 
 class Outcome(NamedTuple):
@@ -25,83 +25,63 @@ class Outcome(NamedTuple):
 
 
 def register_pair(
-    images: tuple[sitk.Image, sitk.Image],
-    surveys: tuple[Survey, Survey],
-    method: Method,
+    images: list[sitk.Image],
+    channels: list[int | None],
+    stages: Stages,
     *,
     initial: sitk.Transform | None,
     search: bool,
     refine: bool,
-    polished: bool,
 ) -> Outcome:
-    """`search` tries all angles as well as the start; `polished` ends on the images' own detail."""
-    (fixed, moving), centre = images, surveys[0].grid.centre
-    start = None
+    """`search` tries all angles as well as the start."""
+    grid, start, before = Grid.of(images[0]), None, []
+    unmoved = np.eye(len(grid.size) + 1)
     if initial is not None and is_rigid(initial):
-        start, initial = to_matrix(initial), None
+        start = to_matrix(initial)
     elif initial is not None:  # find what remains once it has been applied
-        grid = _with_margin(surveys[0].grid)
-        moving = resample(moving, grid, initial, background=surveys[1].background)
-        start, surveys = np.eye(3), (surveys[0], survey(moving, surveys[1].channel))
+        wider = grid.padded(np.array(grid.size) // (4 if len(grid.size) == 2 else 10))
+        moved = resample(images[1], wider, initial, background=background_of(images[1]))
+        images, start, before = [images[0], moved], unmoved, [initial]
 
-    matrix, status, confidence, score = np.eye(3) if start is None else start, "blank", 0.0, 0.0
-    if surveys[0].area and surveys[1].area:
-        width = max(found.half_width for found in surveys)
-        windows = [
-            Window.around_tissue(*each, width)
-            for each in zip((fixed, moving), surveys, strict=True)
-        ]
-        matrix, score, confidence = _best_match(windows, method, start, search, refine)
-        if refine and polished:
-            matrix = polish(windows[0], windows[1], matrix)
-        status = "ok" if confidence >= 0.5 else "doubtful"
-
-    transform = to_euler(matrix, centre)
-    if initial is not None:
-        transform = sitk.CompositeTransform([initial, transform])
-        transform.FlattenTransform()
-    return Outcome(transform, status, confidence, score)
-
-
-def _best_match(
-    windows: list[Window], method: Method, start: np.ndarray | None, search: bool, refine: bool
-) -> tuple[np.ndarray, float, float]:
-    """The matrix, its score and the confidence in it."""
-    fixed, moving = method.prepare(windows)
-    pair, view = [(fixed, moving)], windows[0].view
-    found = [method.propose(pair)] if search else []
-    if start is not None:
-        found.append(method.propose(pair, start[None, None]))
-    elif not search:
-        found.append(
-            method.propose(pair, np.stack([centred_starts(pair, 1)[:, 0], [np.eye(3)]], 1))
+    exact = not stages.deformable  # a field makes up for the last fraction of a pixel
+    match = match_rigidly(
+        images, channels, stages, start, search=search, refine=refine, exact=exact
+    )
+    matrix = match.matrix if match else unmoved if start is None else start
+    parts = [*before, to_euler(matrix, grid.centre)]
+    if stages.deformable:
+        work = working_grid(grid)
+        fixed, moving = (
+            Copy.of(*each, min(work.spacing)) for each in zip(images, channels, strict=True)
         )
-    matrices, scores = Proposals(*(np.concatenate(part, 1)[0] for part in zip(*found, strict=True)))
-
-    def far(matrix: np.ndarray) -> np.ndarray:
-        return gap(matrices, matrix, view.centre, 0.6 * view.half_width) > _RIVAL * view.half_width
-
-    ranks = scores + (0 if start is None else _START_BONUS * ~far(start))
-    best = int(ranks.argmax())
-    matrix = matrices[best]
-    if refine:
-        tried: list[int] = []
-        for index in np.argsort(-ranks):
-            if ranks[index] > ranks[best] - 0.05 and far(matrices[index])[tried].all():
-                tried.append(int(index))
-        tried = tried[:_TRIED]
-        matches = method.refine(pair * len(tried), matrices[tried])
-        winner = int((matches.scores + ranks[tried]).argmax())
-        best, matrix = tried[winner], matches.matrices[winner]
-    lead = scores[best] - scores[far(matrices[best])].max(initial=0)
-    return matrix, float(scores[best]), _confidence(scores[best], lead)
+        field = stages.deformable(fixed.on(work), moving.on(work, matrix))
+        parts.append(export(field if match else 0 * field, work, grid))
+    transform = chain(*parts) if len(parts) > 1 else parts[0]
+    if match is None:
+        return Outcome(transform, "blank", 0.0, 0.0)
+    status = "ok" if match.confidence >= 0.5 else "doubtful"
+    return Outcome(transform, status, match.confidence, match.score)
 
 
-def _confidence(score: float, lead: float) -> float:
-    """One half where the best answer barely leads its rival, or is itself a poor likeness."""
-    return float(min(1 - 0.5 ** (max(lead, 0) / 0.04), 1 - 0.5 ** ((max(score, 0) / 0.25) ** 2)))
-
-
-def _with_margin(grid: Grid) -> Grid:
-    margin = np.array(grid.size) // 4
-    return grid.window(-margin, tuple((grid.size + 2 * margin).tolist()))
+def match_rigidly(
+    images: list[sitk.Image],
+    channels: list[int | None],
+    stages: Stages,
+    start: np.ndarray | None,
+    *,
+    search: bool,
+    refine: bool,
+    exact: bool,
+) -> Match | None:
+    """None if either image is flat. `exact` takes refinement on to the images' finest detail."""
+    pairs = list(zip(images, channels, strict=True))
+    if images[0].GetDimension() == 2:
+        surveys, polished = [survey(*each) for each in pairs], exact and stages.method == "learned"
+        return match_planes(
+            images, surveys, stages.rigid, start, search=search, refine=refine, polished=polished
+        )
+    pixel = min(working_grid(Grid.of(images[0])).spacing)
+    fixed, moving = (Copy.of(*each, pixel) for each in pairs)
+    return match_volumes(
+        fixed, moving, stages.method, start, searching=search, refine=refine and exact
+    )

@@ -1,25 +1,84 @@
-"""From a method's name and a model to the method."""
+"""From the names of a method and of models to the stages that match images."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple, TypeAlias
 
 from ..errors import InputError
-from ..networks.model import ModelLike, load_model
+from ..networks.correlation import CorrelationNetwork
+from ..networks.model import DEFAULT, Model, ModelLike, load_model, shipped_deformable
 from ..networks.regressors import Regressor
+from ..networks.unets import FieldNetwork
 from ..options import MethodName
 from .chamfer import Chamfer
 from .correlation import Correlation
+from .deformable import Deformable
 from .mattes import Mattes
 from .method import Method
 from .regression import Regression
 
+Models: TypeAlias = ModelLike | Sequence[ModelLike]
 
-def make_method(
-    name: MethodName, model: ModelLike, *, lone_pair: bool
-) -> tuple[Method, str | None]:
-    """The method, and the name of its model if it has one."""
-    if name != "learned":
-        if model is not None:
-            raise InputError(f"a model is for the learned method, not for {name}")
-        return Mattes() if name == "mattes" else Chamfer(), None
-    loaded = load_model(model)
-    if isinstance(loaded.network, Regressor):
-        return Regression(loaded.network, loaded.inputs), loaded.name
-    return Correlation(loaded.network, loaded.inputs, lone_pair=lone_pair), loaded.name
+_STIFFNESS = 0.25, 32
+_shipped = cache(load_model)  # never handed out, so never changed
+
+
+class Stages(NamedTuple):
+    method: MethodName
+    rigid: Method  # for 2D images
+    deformable: Deformable | None
+    settings: dict[str, str | float | bool | None]
+
+
+def make_stages(
+    method: MethodName,
+    models: Models,
+    *,
+    dimension: int = 2,
+    deformable: bool = False,
+    stiffness: float = 1.0,
+    refine: bool = True,
+    lone_pair: bool = False,
+) -> Stages:
+    chosen = _by_kind(models, dimension)
+    if "rigid" in chosen and method != "learned":
+        raise InputError(f"a rigid model is for the learned method, not for {method}")
+    if not deformable and ("deformable" in chosen or stiffness != 1):
+        what = "stiffness" if stiffness != 1 else f"{chosen['deformable'].name}: this model"
+        raise InputError(f"{what} is for deformable registration; give --deformable too")
+    if not _STIFFNESS[0] <= stiffness <= _STIFFNESS[1]:
+        raise InputError(f"stiffness {stiffness}: give {_STIFFNESS[0]} to {_STIFFNESS[1]}")
+
+    settings: dict[str, str | float | bool | None] = {"method": method, "model": None}
+    rigid: Method = Chamfer() if method == "chamfer" else Mattes()
+    if method == "learned" and dimension == 2:
+        model = chosen.get("rigid") or _shipped(DEFAULT)
+        settings["model"] = model.name
+        if isinstance(model.network, Regressor):
+            rigid = Regression(model.network, model.inputs)
+        elif isinstance(model.network, CorrelationNetwork):
+            rigid = Correlation(model.network, model.inputs, lone_pair=lone_pair)
+    if not deformable:
+        return Stages(method, rigid, None, settings)
+    model = chosen.get("deformable") or _shipped(shipped_deformable(dimension))
+    assert isinstance(model.network, FieldNetwork)
+    settings |= {"deformable": model.name, "stiffness": float(stiffness)}
+    return Stages(
+        method, rigid, Deformable(model.network, model.inputs, stiffness, refine), settings
+    )
+
+
+def _by_kind(models: Models, dimension: int) -> dict[str, Model]:
+    chosen: dict[str, Model] = {}
+    for given in models if isinstance(models, list | tuple) else [models]:
+        if given is None:
+            continue
+        model = load_model(given)  # type: ignore[arg-type]
+        if model.kind in chosen:
+            raise InputError(f"{model.name}: is a second {model.kind} model; give one of each kind")
+        if model.dimension != dimension:
+            raise InputError(
+                f"{model.name}: is a {model.dimension}D model, but the images are {dimension}D"
+            )
+        chosen[model.kind] = model
+    return chosen

@@ -29,3 +29,10 @@ def resize(
     """`grey`, or the `box` of it (left, top, right, bottom edges), in `size` pixels, x first."""
     kernel = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
     return np.asarray(Image.fromarray(grey).resize((size[0], size[1]), kernel, box))
+
+
+def sides(shape: tuple[int, ...]) -> np.ndarray:
+    """True on the side faces of a volume. The first and last slices often cut the specimen."""
+    outer = np.ones(shape, bool)
+    outer[..., 1:-1, 1:-1] = False
+    return outer

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 
 from ..geometry import Grid
-from .grey import resize, to_grey
+from .grey import resize, sides, to_grey
 from .padding import Scan, find_scan
 
 SMALLEST_SIDE = 8
@@ -73,19 +73,31 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
     rim_rows, rim_columns = np.nonzero(rim)
     pixels = sitk.GetArrayViewFromImage(image)
     edge = pixels[np.rint(y[rim_rows]).astype(int), np.rint(x[rim_columns]).astype(int)]
-    edge = np.nan_to_num(edge.reshape(len(edge), -1), posinf=0, neginf=0)
     return Survey(
         grid=grid,
         channel=channel,
         scan=scan,
         shading=shading,
-        background=tuple(np.sort(edge, 0)[len(edge) // 2].tolist()),
+        background=_middle(edge),
         centre=centre,
         radius=radius,
         area=len(rows) * float(np.prod(small.spacing)),
         mass=float(np.abs(signal[rows, columns]).sum(dtype=float) * np.prod(small.spacing)),
         fills_frame=bool((weights[rim] > 0).mean() > 0.25),
     )
+
+
+def background_of(image: sitk.Image) -> tuple[float, ...]:
+    """The value of each channel around the specimen, in a 2D or 3D image."""
+    if image.GetDimension() == 2:
+        return survey(image).background
+    shape = image.GetSize()[::-1]
+    return _middle(sitk.GetArrayViewFromImage(image)[sides(shape)])
+
+
+def _middle(edge: np.ndarray) -> tuple[float, ...]:
+    edge = np.nan_to_num(edge.reshape(len(edge), -1), posinf=0, neginf=0)
+    return tuple(np.sort(edge, 0)[len(edge) // 2].tolist())
 
 
 def _powers(indices: np.ndarray, length: int) -> np.ndarray:

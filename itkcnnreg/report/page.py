@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from ..displacement import chain, parts_of
 from ..geometry import angle_of, to_matrix
 from ..io.record import Record
 from .previews import STAGES, Previews
@@ -22,8 +23,13 @@ _PAGES = jinja2.Environment(
 
 def write_page(path: Path, record: Record, previews: Previews) -> None:
     stack = record.kind == "stack"
-    rows = _rows(record)
-    extent = np.multiply(previews.grid.size, previews.grid.spacing)
+    rows, extent = _rows(record), previews.grid.extent
+    for row, field in zip(rows, previews.fields, strict=False):
+        row["moved"] = field["moved"]
+        row["field"] = (
+            f"The field moves points by up to {length(field['moved'], record.calibrated)}, and its "
+            f"Jacobian runs from {field['least']:.2f} to {field['most']:.2f}."
+        )
     page = _PAGES.get_template("report.html").render(
         stack=stack,
         record=record,
@@ -32,18 +38,18 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
         voxel=" × ".join(length(size, record.calibrated) for size in record.output.spacing),
         unit="mm" if record.calibrated else "px",
         cuts=_cuts(record, previews, extent) if stack else [],
-        bar=_scale_bar(extent[0], record.calibrated),
+        bar=_scale_bar(previews.size[0] * previews.grid.spacing[0], record.calibrated),
         plots=_plots(rows, "mm" if record.calibrated else "px") if stack else [],
-        viewer={"rows": rows, "fixed": previews.fixed, "size": previews.grid.size}
-        | previews.pictures,
+        viewer={"rows": rows, "fixed": previews.fixed, "size": previews.size} | previews.pictures,
     )
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _rows(record: Record) -> list[dict[str, Any]]:
-    rows, middle = [], np.array(record.focus[:2])
-    for section, transform in zip(record.sections, record.transforms, strict=True):
-        x, y = transform.TransformPoint(middle.tolist()) - (
+    rows, middle = [], np.array(record.focus[:-1])
+    for section, whole in zip(record.sections, record.transforms, strict=True):
+        transform = chain(*parts_of(whole)[:-1]) if record.deformable else whole
+        x, y, *_ = transform.TransformPoint(middle.tolist()) - (
             section.grid.centre if record.kind == "stack" else middle
         )
         rows.append(
@@ -95,7 +101,10 @@ def _plots(rows: list[dict[str, Any]], unit: str) -> list[dict[str, Any]]:
         ("Turn (degrees)", ["angle"]),
         (f"Offset from the frame's centre ({unit}): x in blue, y in orange", ["x", "y"]),
         (f"Slow motion kept as shape ({unit})", ["kept"]),
+        (f"Largest displacement of the field ({unit})", ["moved"]),
     ):
+        if keys[0] not in rows[0]:
+            continue
         values = np.array([[row[key] for row in rows] for key in keys])
         low, high = min(values.min(), 0), 1 if keys == ["confidence"] else max(values.max(), 0)
         heights = (values - low) / ((high - low) or 1)

@@ -2,35 +2,48 @@
 
 import base64
 import io
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
+from ..displacement import last_field
 from ..geometry import Grid, angle_of, rigid, to_euler
 from ..io.record import Record
 from ..io.series import Series
 from ..preprocess.grey import resize
 from ..resample import resample
+from .fields import draw_field
 
 STAGES = ("before", "after")
 _PIXELS = 30_000_000  # in all pictures of one stage, which keeps the page to some megabytes
+_GAP = 6
 
 
 class Previews:
     """Each section as it was laid and as aligned, and the two cuts through them."""
 
     def __init__(self, record: Record, series: Series, fixed: Series | None) -> None:
-        self.record, self.grid = record, _preview_grid(record)
-        self.limits = _limits(series)
-        self.pictures: dict[str, list[str]] = {stage: [] for stage in STAGES}
+        self.record, self.limits = record, _limits(series)
+        self.planes = [_preview_grid(record)] if record.dimension == 2 else _cuts(record.canvas)
+        self.grid = self.planes[0]
+        self.pictures: dict[str, list[str]] = defaultdict(list)
+        self.fields: list[dict[str, float]] = []  # of each section, over the planes shown
         self._lines: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {s: [] for s in STAGES}
-        self.cut_at = np.rint(self.grid.to_index(record.focus[:2])).astype(int)
+        self.cut_at = np.rint(self.grid.to_index(record.focus[:-1])).astype(int)
         self.cut_at = self.cut_at.clip(0, np.subtract(self.grid.size, 1))
         self.fixed = None
         if fixed is not None:
             shown = self._shrunk(record.canvas.place(fixed[0]), _limits(fixed))
-            self.fixed = _encoded(self._drawn(shown, sitk.Euler2DTransform(), None))
+            self.fixed = _encoded(_side_by_side(self._drawn(shown, self._unmoved, None)))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of a picture, in which a volume's three cuts lie side by side."""
+        widths, heights = zip(*(plane.size[:2] for plane in self.planes), strict=True)
+        return sum(widths) + _GAP * (len(widths) - 1), max(heights)
 
     def add(self, image: sitk.Image) -> sitk.Image:
         """Take the next section, and hand it on."""
@@ -39,11 +52,19 @@ class Previews:
         fill = _display(np.array(section.background, np.float32)[None, None], self.limits).ravel()
         transforms = self._as_laid(section.grid), self.record.transforms[index]
         for stage, transform in zip(STAGES, transforms, strict=True):
-            pixels = self._drawn(shown, transform, fill.tolist())
-            self.pictures[stage].append(_encoded(pixels))
+            drawn = self._drawn(shown, transform, fill.tolist())
+            self.pictures[stage].append(_encoded(_side_by_side(drawn)))
             self._lines[stage].append(
-                (pixels[self.cut_at[1]].copy(), pixels[:, self.cut_at[0]].copy())
+                (drawn[0][self.cut_at[1]].copy(), drawn[0][:, self.cut_at[0]].copy())
             )
+        if self.record.deformable:
+            field = last_field(transforms[1])
+            views = [draw_field(field, *each) for each in zip(self.planes, drawn, strict=True)]
+            meshes, changes, moves, jacobians = zip(*views, strict=True)
+            self.pictures["mesh"].append(_encoded(_side_by_side(meshes)))
+            self.pictures["change"].append(_encoded(_side_by_side(changes)))
+            least, most = np.quantile(jacobians, [0, 1]).tolist()
+            self.fields.append({"moved": max(moves), "least": least, "most": most})
         return image
 
     def cut(self, stage: str, axis: int) -> str:
@@ -54,29 +75,59 @@ class Previews:
         pixels[planes, :, :3], pixels[planes, :, 3] = lines.reshape(*lines.shape[:2], -1), 255
         return _encoded(pixels, "png")
 
+    @property
+    def _unmoved(self) -> sitk.Transform:
+        return sitk.Transform(self.record.dimension, sitk.sitkIdentity)
+
     def _as_laid(self, grid: Grid) -> sitk.Transform:
         """No motion for a pair; centre on centre for the frames of a stack."""
         if self.record.kind == "pair":
-            return sitk.Euler2DTransform()
+            return self._unmoved
         turn = angle_of(grid.matrix) - angle_of(self.grid.matrix)
         return to_euler(rigid(turn, grid.centre) @ rigid(0, -self.grid.centre), self.grid.centre)
 
     def _shrunk(self, image: sitk.Image, limits: np.ndarray) -> sitk.Image:
-        """In 8 bits, and no finer than the previews."""
-        grid = Grid.of(image)
-        wanted = np.multiply(grid.size, grid.spacing) / self.grid.spacing[0]
+        """In 8 bits and, if 2D, no finer than the previews."""
+        grid, channels = Grid.of(image), _channels(image)
+        if len(grid.size) == 3:
+            pixels = np.stack([_display(np.nan_to_num(plane), limits) for plane in channels])
+            return grid.place(sitk.GetImageFromArray(pixels, isVector=True))
+        wanted = grid.extent / self.grid.spacing[0]
         small = grid.resized(tuple(np.clip(wanted, 1, grid.size).round().astype(int).tolist()))
-        channels = np.moveaxis(_channels(image), 2, 0)
         planes = [
-            resize(np.nan_to_num(channel.astype(np.float32)), small.size) for channel in channels
+            resize(np.nan_to_num(channel.astype(np.float32)), small.size)
+            for channel in np.moveaxis(channels, 2, 0)
         ]
         pixels = _display(np.stack(planes, -1), limits)
         return small.place(sitk.GetImageFromArray(pixels, isVector=True))
 
     def _drawn(
         self, shown: sitk.Image, transform: sitk.Transform, fill: list[float] | None
-    ) -> np.ndarray:
-        return sitk.GetArrayFromImage(resample(shown, self.grid, transform, background=fill))
+    ) -> list[np.ndarray]:
+        moved = (resample(shown, plane, transform, background=fill) for plane in self.planes)
+        arrays = [sitk.GetArrayFromImage(image) for image in moved]
+        return arrays if self.record.dimension == 2 else [array[0] for array in arrays]
+
+
+def _cuts(volume: Grid) -> list[Grid]:
+    """The x-y, x-z and y-z planes through the middle, each one square pixel thick along its z."""
+    pixel, planes = float(volume.extent.max()) / 320, []
+    for order in ([0, 1, 2], [0, 2, 1], [1, 2, 0]):
+        size = (*np.rint(volume.extent[order[:2]] / pixel).clip(2).astype(int).tolist(), 1)
+        axes = volume.axes[:, order]
+        origin = volume.centre - axes @ (np.subtract(size, 1) * pixel / 2)
+        planes.append(
+            Grid(size, (pixel,) * 3, tuple(origin.tolist()), tuple(axes.ravel().tolist()))
+        )
+    return planes
+
+
+def _side_by_side(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    height, padded = max(map(len, pictures)), []
+    for picture in pictures:
+        widths = [(0, height - len(picture)), (0, _GAP), (0, 0)][: picture.ndim]
+        padded.append(np.pad(picture, widths, constant_values=255))
+    return np.concatenate(padded, 1)[:, :-_GAP]
 
 
 def _preview_grid(record: Record) -> Grid:
@@ -91,7 +142,9 @@ def _preview_grid(record: Record) -> Grid:
     side = np.clip(
         np.sqrt(_PIXELS / len(record.sections)), 96, 320 if record.kind == "stack" else 800
     )
-    pixel = max(extent.max() / side, spacing.min())
+    pixel = extent.max() / side
+    if record.kind == "stack" or not record.deformable:  # else the field's mesh needs the room
+        pixel = max(pixel, spacing.min())
     size = np.maximum(np.rint(extent / pixel), 2).astype(int)
     origin = canvas.to_physical(low + pixel / spacing / 2)
     return Grid(tuple(size.tolist()), (float(pixel),) * 2, tuple(origin.tolist()), canvas.direction)
@@ -109,9 +162,8 @@ def _limits(series: Series) -> np.ndarray:
     for index in sorted({len(series) * k // 6 for k in range(1, 6)}):
         image = series[index]
         step = max(image.GetSize()) // 256 + 1
-        samples.append(
-            _channels(image)[::step, ::step].reshape(-1, min(series.components, 3)).astype(float)
-        )
+        some = _channels(image)[(slice(None, None, step),) * image.GetDimension()]
+        samples.append(some.reshape(-1, some.shape[-1]).astype(float))
     values = np.nan_to_num(np.concatenate(samples), posinf=0, neginf=0)
     low, high = np.quantile(values, [0.0005, 0.9995], axis=0)
     return np.stack([low, np.where(high > low, high, np.maximum(values.max(0), low + 1))])

@@ -9,8 +9,10 @@ from ..io.series import Series
 from ..preprocess.survey import Survey
 
 
-def output_grids(series: Series, poses: np.ndarray, reference: int | None) -> tuple[Grid, Grid]:
-    """A plane that holds every input pixel, on the lattice of one section, and its volume."""
+def output_grids(
+    series: Series, poses: np.ndarray, reference: int | None, margin: float = 0.0
+) -> tuple[Grid, Grid]:
+    """A plane that holds every input pixel and `margin` more, on one section's lattice; its volume."""
     finest = min(series.grids, key=lambda grid: np.prod(grid.spacing))
     lattice = finest if reference is None else series.grids[reference]
     unit_square = np.array(list(itertools.product((0, 1), repeat=2)))
@@ -21,6 +23,8 @@ def output_grids(series: Series, poses: np.ndarray, reference: int | None) -> tu
         for pose, grid in zip(poses, series.grids, strict=True)
     ]
     low, high = (np.rint(extreme(corners, axis=(0, 1))).astype(int) for extreme in (np.min, np.max))
+    extra = np.rint(margin / np.array(lattice.spacing)).astype(int)
+    low, high = low - extra, high + extra
     canvas = lattice.window(low, tuple((high - low + 1).tolist()))
     size = (*canvas.size, series.planes[-1] + 1)
     if series.frame:

@@ -46,7 +46,7 @@ def in_order_of(record: Record, series: Series) -> Series:
 
 
 def fineness(record: Record, series: Series) -> np.ndarray:
-    """How many times finer the images are, in x and y. Each must show its section's whole field."""
+    """How many times finer the images are, along each axis. Each must show its section's whole field."""
     sections = record.sections
     sizes, known = (
         np.array([g.size for g in gs]) for gs in (series.grids, [s.grid for s in sections])
@@ -59,10 +59,11 @@ def fineness(record: Record, series: Series) -> np.ndarray:
         wrong = (sizes != known).any(1)
     if wrong.any():
         index = int(wrong.argmax())
-        source, (width, height) = series.sources[index], sizes[index]
+        source = series.sources[index]
+        size, wanted = ("×".join(map(str, each[index])) for each in (sizes, known))
         raise InputError(
-            f"{source.path or source.name}: is {width}×{height}, so it does not show the same "
-            f"field as {sections[index].source.name} ({known[index, 0]}×{known[index, 1]})"
+            f"{source.path or source.name}: is {size}, so it does not show the same "
+            f"field as {sections[index].source.name} ({wanted})"
         )
     return factors
 

@@ -3,11 +3,10 @@
 from pathlib import PureWindowsPath
 
 import numpy as np
-import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
+from ..displacement import carry_back
 from ..errors import InputError
-from ..geometry import Grid
 from ..io.record import Record
 from ..io.table import Table
 
@@ -15,47 +14,49 @@ _SOURCE_COLUMNS = ("source", "file", "filename", "image")
 
 
 def to_aligned(record: Record, sections: ArrayLike, pixels: ArrayLike) -> np.ndarray:
-    """Physical points of the output from (x, y) `pixels` (n, 2) of the given sections."""
-    pixels, count = _rows(pixels, 2), len(record.sections)
+    """Physical points of the output from `pixels` (n, dimension), x first, of these sections."""
+    pixels, count = _rows(pixels, record.dimension), len(record.sections)
     if np.size(sections) not in (1, len(pixels)) or not np.isin(sections, range(count)).all():
         raise InputError(f"sections: give one from 0 to {count - 1}, or one for each point")
     sections = np.broadcast_to(sections, len(pixels)).astype(int)
-    voxels = np.empty((len(pixels), 3))
+    voxels = np.empty((len(pixels), len(record.output.size)))
     for index in np.unique(sections):
         section, chosen = record.sections[index], sections == index
         try:
-            inverse = record.transforms[index].GetInverse()
+            points = carry_back(record.transforms[index], section.grid.to_physical(pixels[chosen]))
         except RuntimeError as error:
             raise InputError(f"{section.source.name}: its transform has no inverse") from error
-        voxels[chosen, :2] = _carry(pixels[chosen], section.grid, inverse, record.canvas)
-        voxels[chosen, 2] = section.plane
-    return record.output.to_physical(voxels[:, : len(record.output.size)])
+        voxels[chosen, : record.dimension] = record.canvas.to_index(points)
+        voxels[chosen, record.dimension :] = section.plane
+    return record.output.to_physical(voxels)
 
 
 def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The section of each physical point and its pixel there; -1 and NaN where no section lies."""
     voxels = record.output.to_index(_rows(points, len(record.output.size)))
     planes = np.rint(voxels[:, 2]) if record.kind == "stack" else np.zeros(len(voxels))
-    sections, pixels = np.full(len(voxels), -1), np.full((len(voxels), 2), np.nan)
+    sections, pixels = np.full(len(voxels), -1), np.full((len(voxels), record.dimension), np.nan)
     for index, section in enumerate(record.sections):
         if (chosen := planes == section.plane).any():
             transform, sections[chosen] = record.transforms[index], index
-            pixels[chosen] = _carry(voxels[chosen, :2], record.canvas, transform, section.grid)
+            starts = record.canvas.to_physical(voxels[chosen, : record.dimension]).tolist()
+            pixels[chosen] = section.grid.to_index([transform.TransformPoint(p) for p in starts])
     return sections, pixels
 
 
 def table_to_aligned(record: Record, table: Table) -> Table:
     """x, y and z become the output's coordinates; the pixels move to source_x and source_y."""
-    placed = any(map(table.has, (*_SOURCE_COLUMNS, "section")))
+    placed = record.dimension == 3 or any(map(table.has, (*_SOURCE_COLUMNS, "section")))
     if table.has("voxel_x") or (table.has("z") and not placed):
         why = "voxel_x" if placed else "z but no source or section column"
         raise InputError(f"{table.path}: has {why}; pass --inverse if its points are in the volume")
-    pixels, sections = np.c_[table.numbers("x"), table.numbers("y")], _sections_of(record, table)
+    axes, sections = "xyz"[: record.dimension], _sections_of(record, table)
+    pixels = np.transpose([table.numbers(axis) for axis in axes])
     sizes = np.array([section.grid.size for section in record.sections])[sections]
     for row in np.flatnonzero((np.abs(pixels / sizes - 0.5) > 0.6).any(1)):
         raise InputError(
-            f"{table.path}, line {table.lines[row]}: lies outside its section; give x and y in "
-            f"pixels of the image that was aligned ({sizes[row, 0]}×{sizes[row, 1]})"
+            f"{table.path}, line {table.lines[row]}: lies outside its section; give points in "
+            f"pixels of the image that was aligned ({'×'.join(map(str, sizes[row]))})"
         )
     points = to_aligned(record, sections, pixels)
     if table.has("z") and record.kind == "stack":
@@ -88,10 +89,6 @@ def _rows(points: ArrayLike, axes: int) -> np.ndarray:
 
 def _named(prefix: str, points: np.ndarray) -> dict[str, np.ndarray]:
     return {prefix + axis: values for axis, values in zip("xyz", points.T, strict=False)}
-
-
-def _carry(indices: np.ndarray, start: Grid, transform: sitk.Transform, end: Grid) -> np.ndarray:
-    return end.to_index([transform.TransformPoint(p) for p in start.to_physical(indices).tolist()])
 
 
 def _sections_of(record: Record, table: Table) -> np.ndarray:

@@ -55,25 +55,26 @@ class Pool:
         return self.made[index]
 
 
-def open_stacks(data: Sequence[SeriesLike]) -> list[Series]:
+def open_stacks(data: Sequence[SeriesLike], labels: bool = False) -> list[Series]:
     """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one."""
-    return [stack for item in data for stack in _stacks_in(item)]
+    return [stack for item in data for stack in _stacks_in(item, labels)]
 
 
-def _stacks_in(item: SeriesLike) -> Iterator[Series]:
+def _stacks_in(item: SeriesLike, labels: bool) -> Iterator[Series]:
     if not (isinstance(item, str | os.PathLike) and Path(item).is_dir()):
-        yield open_series(item)
+        yield open_series(item, labels=labels)
         return
     entries = sorted(path for path in Path(item).iterdir() if not path.name.startswith("."))
-    files = {path: open_series(path) for path in entries if path.is_file() and is_image_file(path)}
+    paths = [path for path in entries if path.is_file() and is_image_file(path)]
+    files = {path: open_series(path, labels=labels) for path in paths}
     yield from (stack for stack in files.values() if len(stack) > 1)
     loose = [path for path, stack in files.items() if len(stack) == 1]
     if loose:
         with suppress(InputError):  # pictures in no order still pair with themselves
             loose = order_files(loose)
-        yield open_series(loose)
+        yield open_series(loose, labels=labels)
     for folder in filter(Path.is_dir, entries):
-        yield from _stacks_in(folder)
+        yield from _stacks_in(folder, labels)
 
 
 def load_specimens(stacks: list[Series], progress: Progress) -> list[Specimen]:

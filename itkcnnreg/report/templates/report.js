@@ -23,7 +23,7 @@ function neighbourOf(index) {
 async function picture(stage, index) {
   const own = await pixelsOf(data[stage][index]);
   const source = data.fixed ?? data[stage][neighbourOf(index)];
-  if (overlay.checked && source) {
+  if (overlay.checked && source && ["before", "after"].includes(stage)) {
     const a = own.data;
     const b = (await pixelsOf(source)).data;
     for (let i = 0; i < a.length; i += 4) {
@@ -37,7 +37,7 @@ async function picture(stage, index) {
 async function show() {
   const index = Number(slider.value);
   const turn = ++latest;
-  const stages = ["before", "after"];
+  const stages = ["before", "after", "mesh", "change"].filter((stage) => stage in data);
   const pictures = await Promise.all(stages.map((stage) => picture(stage, index)));
   if (turn !== latest) return;
   stages.forEach((stage, k) => {
@@ -47,6 +47,7 @@ async function show() {
   caption.textContent =
     `${index}: ${row.name} · ${row.status} · confidence ${row.confidence.toFixed(2)}` +
     ` · turned ${row.angle.toFixed(1)}°`;
+  document.getElementById("field").textContent = row.field ?? "";
   caption.classList.toggle("flag", row.status !== "ok");
 }
 

@@ -1,0 +1,121 @@
+"""Registering a pair."""
+
+import SimpleITK as sitk
+
+from ..errors import InputError
+from ..io.images import ImageLike
+from ..io.interop import as_transform
+from ..io.record import Record, Section
+from ..io.series import Series, Spacing, open_series
+from ..options import MethodName, check_choices
+from ..pairwise.pair import register_pair
+from ..pairwise.registry import Models, make_stages
+from ..preprocess.survey import background_of
+from .checks import check_scales, check_sections
+from .results import Registration
+
+
+@check_choices
+def register(
+    fixed: ImageLike,
+    moving: ImageLike,
+    *,
+    method: MethodName = "learned",
+    model: Models = None,
+    initial: sitk.Transform | None = None,
+    deformable: bool = False,
+    stiffness: float = 1.0,
+    spacing: Spacing | None = None,
+    channel: int | None = None,
+    search: bool | None = None,
+    refine: bool = True,
+) -> Registration:
+    """Find the transform from physical points of `fixed` to those of `moving`.
+
+    Args:
+        fixed, moving: Both 2D or both 3D: SimpleITK images, itk images, arrays or files.
+        initial: Any SimpleITK or itk transform to start from. The result includes it, and is a
+            flat `CompositeTransform` unless it is rigid.
+        deformable: Whether to add a displacement field, which ends a flat `CompositeTransform`.
+        search: Whether to try all angles. By default a classical method that is given `initial`
+            only improves on it, and every other case searches.
+
+    The other arguments are those of `align_stack`.
+    """
+    pair = _open_pair(fixed, moving, spacing)
+    grid = pair[0].grids[0]
+    dimension = len(grid.size)
+    if initial is not None and (initial := as_transform(initial)).GetDimension() != dimension:
+        raise InputError(
+            f"initial: is a {initial.GetDimension()}D transform, but the images are {dimension}D"
+        )
+    files = [series.sources[0].path for series in pair]
+    if pair[0].calibrated != pair[1].calibrated and (bare := files[pair[0].calibrated]):
+        raise InputError(f"{bare}: has no pixel size, but the other image has one; give --spacing")
+    names = [files[0] or "the fixed image", files[1] or "the moving image"]
+    check_scales(names, [series.grids[0] for series in pair])
+    # A grey image pairs with any channel of a colour one.
+    coloured = any(series.components > 1 for series in pair)
+    channels = [None if coloured and series.components == 1 else channel for series in pair]
+    for series, chosen in zip(pair, channels, strict=True):
+        check_sections(series, chosen)
+    stages = make_stages(
+        method,
+        model,
+        dimension=dimension,
+        deformable=deformable,
+        stiffness=stiffness,
+        refine=refine,
+        lone_pair=not deformable,
+    )
+    search = method == "learned" or initial is None if search is None else search
+
+    images = [series[0] for series in pair]
+    found = register_pair(images, channels, stages, initial=initial, search=search, refine=refine)
+    record = Record(
+        kind="pair",
+        settings={"fixed": files[0]}
+        | stages.settings
+        | {
+            "initial": initial and initial.GetName(),
+            "spacing": None if spacing is None else [s and float(s) for s in spacing],
+            "channel": None if channel is None else int(channel),
+            "search": search,
+            "refine": refine,
+        },
+        sections=[
+            Section(
+                pair[1].sources[0],
+                pair[1].grids[0],
+                0,
+                found.status,
+                found.confidence,
+                found.similarity,
+                0.0,
+                background_of(images[1]),
+            )
+        ],
+        transforms=[found.transform],
+        canvas=grid,
+        output=grid,
+        focus=(*grid.centre.tolist(), float(grid.extent.max()) / 2),
+        calibrated=pair[0].calibrated,
+        thickness_known=False,
+        missing=[],
+        skipped=[],
+    )
+    return Registration(record, pair[1], pair[0])
+
+
+def _open_pair(fixed: ImageLike, moving: ImageLike, spacing: Spacing | None) -> list[Series]:
+    """Two series of one image each, both 2D or both 3D."""
+    pair = [open_series(image, spacing=spacing) for image in (fixed, moving)]
+    for series, other, role in zip(pair, pair[::-1], ("fixed", "moving"), strict=True):
+        name = series.sources[0].path or f"the {role} image"
+        if len(series) > 1 and len(other) == 1:
+            raise InputError(
+                f"{name}: is a stack of {len(series)} images, but the other is one 2D image"
+            )
+        if len(series) > 1 and series.is_time:
+            raise InputError(f"{name}: is a time series, not a volume; use align")
+    return [series.as_volume() for series in pair] if len(pair[0]) > 1 else pair

@@ -1,0 +1,155 @@
+"""Displacement fields as ITK transforms: building them, taking them apart and inverting them."""
+
+from dataclasses import replace
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage as ndi
+from scipy.spatial import KDTree
+
+from .geometry import Grid, lift, move, to_3d, to_euler, to_matrix, to_pixels, to_vectors
+
+_ROUND_TRIP = 0.07  # pixels; the inverse's grid is refined until it is this exact
+_FINEST, _MOST_NODES = 8, 3_000_000  # limits of that refinement: its factor, and the nodes in all
+_SOLVED = 1e-4  # nodes
+
+
+def chain(*transforms: sitk.Transform) -> sitk.CompositeTransform:
+    """One flat transform that applies the last first."""
+    composite = sitk.CompositeTransform(list(transforms))
+    composite.FlattenTransform()
+    return composite
+
+
+def parts_of(transform: sitk.Transform) -> list[sitk.Transform]:
+    flat = chain(transform)
+    return [flat.GetNthTransform(k).Downcast() for k in range(flat.GetNumberOfTransforms())]
+
+
+def last_field(transform: sitk.CompositeTransform) -> sitk.DisplacementFieldTransform:
+    return transform.GetBackTransform().Downcast()
+
+
+def to_transform(field: np.ndarray, grid: Grid) -> sitk.DisplacementFieldTransform:
+    """From a field (dimension, *shape) in pixels of its own grid, x first."""
+    vectors = sitk.GetImageFromArray(to_vectors(field.astype(float), grid), isVector=True)
+    return sitk.DisplacementFieldTransform(grid.place(vectors))
+
+
+def field_of(transform: sitk.DisplacementFieldTransform) -> tuple[np.ndarray, Grid]:
+    """The reverse of `to_transform`."""
+    image = transform.GetDisplacementField()
+    grid = Grid.of(image)
+    return np.ascontiguousarray(to_pixels(sitk.GetArrayViewFromImage(image), grid)), grid
+
+
+def displacements(transform: sitk.Transform, grid: Grid) -> sitk.Image:
+    """Any transform as a vector image on `grid`, in physical units along the world's axes."""
+    geometry = grid.size, grid.origin, grid.spacing, grid.direction
+    return sitk.TransformToDisplacementField(transform, sitk.sitkVectorFloat64, *geometry)
+
+
+def jacobian(transform: sitk.Transform, grid: Grid) -> np.ndarray:
+    """The change of area or volume at each pixel. ITK's own filter ignores the grid's direction."""
+    field = to_pixels(sitk.GetArrayFromImage(displacements(transform, grid.padded(1))), grid)
+    image = sitk.GetImageFromArray(np.moveaxis(field, 0, -1), isVector=True)
+    determinants = sitk.GetArrayFromImage(sitk.DisplacementFieldJacobianDeterminant(image))
+    return determinants[(slice(1, -1),) * len(grid.size)]
+
+
+def in_volume(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Transform:
+    """A section's transform as one of the volume, which moves nothing along z."""
+    rigid, *fields = parts_of(transform)
+    euler = to_euler(to_3d(to_matrix(rigid), plane, volume), volume.centre)
+    if not fields:
+        return euler
+    field, nodes = field_of(fields[0])
+    middle = volume.axes[:, 2] * (volume.size[2] - 1) / 2 * volume.spacing[2]
+    origin = (lift(plane, volume) @ [*nodes.origin, 1])[:3] + middle
+    spacing = (*nodes.spacing, 2 * float(volume.extent[2]))  # one layer, thicker than the volume
+    slab = Grid((*nodes.size, 1), spacing, tuple(origin.tolist()), volume.direction)
+    return chain(euler, to_transform(np.r_[field, 0 * field[:1]][:, None], slab))
+
+
+def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:
+    """The inverse, made exact over `canvas`. Where ITK has none, its RuntimeError passes through."""
+    inverses = [
+        _invert_field(part, canvas) if _is_field(part) else part.GetInverse().Downcast()
+        for part in parts_of(transform)[::-1]
+    ]
+    return chain(*inverses) if len(inverses) > 1 else inverses[0]
+
+
+def carry_back(transform: sitk.Transform, points: np.ndarray) -> np.ndarray:
+    """The physical points that `transform` takes to `points`, solved for and not interpolated."""
+    for part in parts_of(transform):
+        if _is_field(part):
+            field, grid = field_of(part)
+            points = grid.to_physical(_solve(field, grid.to_index(points).T).T)
+        else:
+            points = move(to_matrix(part.GetInverse()), points)
+    return points
+
+
+def _is_field(transform: sitk.Transform) -> bool:
+    return isinstance(transform, sitk.DisplacementFieldTransform)
+
+
+def _invert_field(transform: sitk.DisplacementFieldTransform, canvas: Grid) -> sitk.Transform:
+    """Where tissue is squeezed the inverse is steep, and needs more nodes than the field has."""
+    field, grid = field_of(transform)
+    dimension, factor = len(field), 1
+    pixel = float(np.prod(canvas.spacing) ** (1 / dimension))
+    probes = np.random.default_rng(0).uniform(-1, 1, (20_000, dimension))
+    probes = grid.to_index(move(canvas.frame, probes)).T
+    moved = probes + _at(field, probes)
+    finest = min(int((_MOST_NODES / np.prod(grid.size)) ** (1 / dimension)), _FINEST)
+    while True:
+        size = tuple((side - 1) * factor + 1 for side in grid.size)
+        nodes = np.indices(size[::-1])[::-1].reshape(dimension, -1) / factor
+        inverse = ((_solve(field, nodes) - nodes) * factor).reshape(dimension, *size[::-1])
+        missed = moved + _at(inverse, moved * factor) / factor - probes
+        excess = np.linalg.norm(missed.T * grid.spacing, axis=1).max() / (_ROUND_TRIP * pixel)
+        if excess <= 1 or factor >= finest:
+            spacing = tuple(step / factor for step in grid.spacing)
+            return to_transform(inverse, replace(grid, size=size, spacing=spacing))
+        factor = min(int(factor * excess) + 1, finest)
+
+
+def _at(field: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The field at indices (dimension, n), x first. Its edge values go on outward."""
+    return np.stack([ndi.map_coordinates(c, points[::-1], order=1, mode="nearest") for c in field])
+
+
+def _solve(field: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The indices that the field takes to `wanted`. Hard cases start again from a nearby node."""
+    points, unsolved = _newton(field, wanted, wanted - _at(field, wanted))
+    if len(unsolved):
+        nodes = np.indices(field.shape[1:])[::-1].reshape(len(field), -1)
+        tree = KDTree((nodes + field.reshape(nodes.shape)).T, balanced_tree=False)
+        starts = nodes[:, tree.query(wanted[:, unsolved].T)[1]].astype(float)
+        points[:, unsolved] = _newton(field, wanted[:, unsolved], starts)[0]
+    return points
+
+
+def _newton(
+    field: np.ndarray, wanted: np.ndarray, points: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Improve `points` in place, and say which remain unsolved. A step that fails is halved."""
+    unit, active = np.eye(len(field)), np.arange(wanted.shape[1])
+    there, strides = _at(field, points), np.ones(len(active))
+    for _ in range(25):
+        misses = points[:, active] + there - wanted[:, active]
+        open_ = np.linalg.norm(misses, axis=0) > _SOLVED
+        active, there, misses, strides = (a[..., open_] for a in (active, there, misses, strides))
+        if not len(active):
+            break
+        here = points[:, active]
+        slopes = np.stack([(_at(field, here + 1e-3 * e[:, None]) - there).T for e in unit], 2)
+        steps = np.linalg.solve(unit * (1 + 1e-9) + slopes * 1e3, misses.T[..., None])[..., 0].T
+        tried = here - strides * steps
+        found = _at(field, tried)
+        better = ((tried + found - wanted[:, active]) ** 2).sum(0) < (misses**2).sum(0)
+        points[:, active], there = np.where(better, tried, here), np.where(better, found, there)
+        strides = np.where(better, np.minimum(2 * strides, 1), strides / 2)
+    return points, active

@@ -1,0 +1,66 @@
+"""Smoothing, resizing and slopes of 2D and 3D maps (n, channels, *shape).
+
+Each axis is filtered by one matrix product, which at these sizes is several times quicker than a
+convolution and takes any ratio of sizes. Resizing keeps the field of view, edge to edge.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def resize(maps: Tensor, shape: Sequence[int], sigma: float = 0.0) -> Tensor:
+    """Through a Gaussian of `sigma` input pixels or, where that is 0, by linear interpolation."""
+    axes = list(enumerate(shape, 2))
+    for axis, new in axes if math.prod(shape) < math.prod(maps.shape[2:]) else axes[::-1]:
+        if sigma or new != maps.shape[axis]:
+            maps = resize_axis(maps, axis, new, sigma)
+    return maps
+
+
+def resize_axis(maps: Tensor, axis: int, side: int, sigma: float) -> Tensor:
+    return along(maps, axis, _weights(maps.shape[axis], side, sigma, maps.device))
+
+
+def blur(maps: Tensor, sigma: float) -> Tensor:
+    return resize(maps, maps.shape[2:], sigma)
+
+
+def halved(shape: Sequence[int], times: int = 1) -> tuple[int, ...]:
+    return tuple(math.ceil(side / 2**times) for side in shape)
+
+
+def along(maps: Tensor, axis: int, matrix: Tensor) -> Tensor:
+    """Multiply each line of `maps` along `axis` by a matrix."""
+    if axis == maps.ndim - 1:
+        return maps @ matrix.T
+    before, side, after = maps.shape[:axis], maps.shape[axis], maps.shape[axis + 1 :]
+    lines = maps.reshape(-1, side, math.prod(after))
+    return torch.bmm(matrix.expand(len(lines), -1, -1), lines).view(*before, -1, *after)
+
+
+def slopes(maps: Tensor) -> Tensor:
+    """Central differences per pixel: all channels along x, then along y, then along z."""
+    dimension = maps.ndim - 2
+    padded, differences = F.pad(maps, (1, 1) * dimension, "replicate"), []
+    for axis in range(-1, -dimension - 1, -1):
+        ahead, behind = [slice(1, -1)] * dimension, [slice(1, -1)] * dimension
+        ahead[axis], behind[axis] = slice(2, None), slice(-2)
+        differences.append(padded[(..., *ahead)] - padded[(..., *behind)])
+    return torch.cat(differences, 1) / 2
+
+
+@lru_cache(512)
+@torch.inference_mode(False)  # training may meet the cached matrix later
+def _weights(old: int, new: int, sigma: float, device: torch.device) -> Tensor:
+    centres = (torch.arange(new, device=device) + 0.5) * (old / new) - 0.5
+    distances = (centres[:, None] - torch.arange(old, device=device)).abs()
+    if sigma:
+        weights = F.threshold((-((distances / sigma) ** 2) / 2).softmax(1), 1e-7, 0)
+    else:
+        weights = (1 - distances).relu()
+    return weights / weights.sum(1, keepdim=True)

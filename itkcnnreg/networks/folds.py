@@ -1,0 +1,60 @@
+"""Keeping a field one-to-one. Here a field is (1, dimension, *shape) in its own grid's pixels."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .filters import blur
+
+_LEAST = 0.05  # the smallest share of its area or volume that a cell may keep
+
+
+def unfold(field: Tensor) -> Tensor:
+    """Smooth the field wherever a cell is nearly crushed, ever more widely, until none is."""
+    for attempt in range(200):
+        crushed = _smallest_jacobian(field[0])[None, None] < _LEAST
+        if not crushed.any():
+            break
+        width = 0.7 * 1.5 ** (attempt // 6)
+        corners = F.pad(crushed.float(), (0, 1) * len(field[0]))
+        for axis in range(2, field.ndim):
+            corners = torch.maximum(corners, corners.roll(1, axis))
+        field = field.lerp(blur(field, width), (2 * width * blur(corners, width)).clamp_max(0.6))
+    return field
+
+
+def fade(field: Tensor, margins: list[int]) -> Tensor:
+    """Add nodes at both ends of each axis, x first, over which the field falls to zero."""
+    field = F.pad(field, [margin for margin in margins for _ in range(2)], "replicate")
+    for axis, margin in enumerate(margins, 1):
+        steps = torch.arange(field.shape[-axis], device=field.device)
+        ramp = (torch.minimum(steps, steps.flip(0)) / (margin - 1)).clamp_max(1)
+        field = field * (ramp.square() * (3 - 2 * ramp)).view(-1, *[1] * (axis - 1))
+    return field
+
+
+def _smallest_jacobian(field: Tensor) -> Tensor:
+    """For each cell, the least determinant at its corners under linear interpolation."""
+    dimension, least = len(field), torch.ones(())
+    edges = [field.diff(dim=-1 - axis) for axis in range(dimension)]
+    for axis, edge in enumerate(edges):
+        edge[axis] += 1
+    cells = [side - 1 for side in field.shape[1:]]
+    for corner in itertools.product((0, 1), repeat=dimension):
+        a, b, *rest = (
+            edge[
+                :,
+                *(
+                    slice(k * (m > n), k * (m > n) + n)
+                    for k, m, n in zip(corner, edge.shape[1:], cells, strict=True)
+                ),
+            ]
+            for edge in edges
+        )
+        volume = (a[0] * b[1] - a[1] * b[0]) * (rest[0][2] if rest else 1)
+        for c in rest:
+            volume += (a[1] * b[2] - a[2] * b[1]) * c[0] + (a[2] * b[0] - a[0] * b[2]) * c[1]
+        least = torch.minimum(least, volume)
+    return least

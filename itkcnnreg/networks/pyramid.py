@@ -1,0 +1,71 @@
+"""Two images on one grid, brought to the same greys and reduced to every scale."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..metrics import ncc
+from .fields import inside, sample, targets
+from .filters import blur, halved, resize, slopes
+from .inputs import Inputs
+
+_COARSEST = 12  # the least pixels along the longest side
+_INVERTED = -0.3  # images that correlate below this have opposite contrast
+
+
+class Level(NamedTuple):
+    """Each is (n, 2, *shape): the image, and 1 where it was scanned."""
+
+    fixed: Tensor
+    moving: Tensor
+
+    @property
+    def nodes(self) -> tuple[int, ...]:
+        """The shape of this level's field."""
+        return halved(self.fixed.shape[2:])
+
+    def seen(self, field: Tensor) -> tuple[Tensor, Tensor]:
+        """The moving image through `field`, and the weight of each pixel that both images show."""
+        points = targets(field, self.fixed.shape[2:])
+        moved = sample(self.moving, points)
+        weights = 2 * self.fixed[:, 1:] * moved[:, 1:].detach() * inside(points, self.moving) - 1
+        return moved[:, :1], weights.relu()
+
+
+def build_pyramid(fixed: Tensor, moving: Tensor, inputs: Inputs) -> list[Level]:
+    """From images with their masks, (n, 2, *shape), in any units. The finest level is first."""
+    overlap = fixed[:, 1:] * moving[:, 1:]
+    fixed, moving = (_standardise(image, overlap, inputs) for image in (fixed, moving))
+    inverted = ncc(fixed[:, :1], moving[:, :1], overlap) < _INVERTED
+    moving[inverted, 0] *= -1
+    shape, levels = fixed.shape[2:], []
+    both = torch.cat([fixed, moving])
+    both[:, :1] *= both[:, 1:]
+    both = blur(both, 0.5)
+    while True:
+        images = torch.cat([both[:, :1] / (both[:, 1:] + 1e-6), both[:, 1:]], 1)
+        levels.append(Level(*images.chunk(2)))
+        coarser = halved(shape, len(levels))
+        if max(coarser) < _COARSEST:
+            return levels
+        both = resize(both, coarser, 1.1)
+
+
+def average(maps: Tensor, weights: Tensor) -> Tensor:
+    """The weighted mean of each map, with its axes kept."""
+    axes = tuple(range(2, maps.ndim))
+    return (maps * weights).sum(axes, keepdim=True) / (weights.sum(axes, keepdim=True) + 1e-6)
+
+
+def _standardise(view: Tensor, overlap: Tensor, inputs: Inputs) -> Tensor:
+    """Structure of about unit height, however little of the image it covers."""
+    image, valid = view[:, :1], view[:, 1:]
+    if inputs.kind == "edges":
+        smooth = blur(image * valid, inputs.blur) / (blur(valid, inputs.blur) + 1e-6)
+        image = slopes(smooth).square().sum(1, keepdim=True).sqrt()
+    image = image - average(image, overlap)
+    image = image / image.abs().amax(tuple(range(2, image.ndim)), keepdim=True).clamp_min(1e-30)
+    power = image.square() * overlap
+    height = average(image.abs(), power / average(power, overlap).clamp_min(1e-12))
+    return torch.cat([(image / height.clamp_min(1e-6)).clamp(-20, 20).asinh(), valid], 1)

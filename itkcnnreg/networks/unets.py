@@ -1,0 +1,76 @@
+"""The deformable network: one MONAI U-Net, applied from the coarsest scale to the finest."""
+
+from collections.abc import Iterator, Sequence
+
+import torch.nn.functional as F
+from monai.networks.layers import Conv
+from monai.networks.nets import LocalNet, VoxelMorphUNet
+from torch import Tensor, nn
+
+from ..options import UNet
+from .evidence import CHANNELS, evidence
+from .fields import compose, integrate, pixel
+from .filters import resize
+from .pyramid import Level
+
+# VoxelMorph's channels in (down, up) pairs, then those of its last convolutions.
+_COMPACT = {2: ((24, 32, 32, 32, 32, 32), (24, 16)), 3: ((16, 24, 32, 32), (16, 16))}
+_CLASSIC = (16, 32, 32, 32, 32, 32, 32, 32), (32, 32, 16, 16)
+
+
+class FieldNetwork(nn.Module):
+    """At each scale it predicts a velocity, whose integral is composed with the field so far."""
+
+    def __init__(self, architecture: UNet, dimension: int) -> None:
+        super().__init__()
+        self.dimension, self.settings = dimension, {"dimension": dimension}
+        width, conv = 16, Conv[Conv.CONV, dimension]
+        self.stem = nn.Sequential(  # node by node
+            nn.Linear(CHANNELS[dimension], 48), nn.LeakyReLU(0.1, True), nn.Linear(48, width)
+        )
+        if architecture == "localnet":
+            self.unet, self.multiple = _localnet(dimension, width), 4
+        else:
+            pairs, last = _COMPACT[dimension] if architecture == "voxelmorph" else _CLASSIC
+            self.unet = VoxelMorphUNet(dimension, width, last[0], pairs, last[1:])
+            self.multiple = 2 ** (len(pairs) // 2)
+            layers = [layer for layer in self.modules() if isinstance(layer, conv | nn.Linear)]
+            for layer in layers:
+                nn.init.kaiming_normal_(layer.weight, 0.5)
+            nn.init.zeros_(layers[-1].weight)
+            nn.init.zeros_(layers[-1].bias)
+
+    def forward(self, levels: Sequence[Level], finest: int = 0) -> Iterator[Tensor]:
+        """The field after each level, from the coarsest down to `finest`, on that level's nodes."""
+        field = levels[0].fixed.new_zeros(len(levels[0].fixed), self.dimension, *levels[-1].nodes)
+        for coarseness in range(len(levels) - 1, finest - 1, -1):
+            level = levels[coarseness]
+            field = resize(field.detach(), level.nodes)
+            velocity = self._velocity(evidence(level, field, coarseness)) * pixel(level.fixed)
+            field = compose(field, integrate(velocity))
+            yield field
+
+    def _velocity(self, seen: Tensor) -> Tensor:
+        shape = seen.shape[2:]
+        padding = [width for side in shape[::-1] for width in (0, -side % self.multiple)]
+        mixed = self.stem(F.pad(seen, padding).movedim(1, -1).contiguous()).movedim(-1, 1)
+        velocity = self.unet(mixed)
+        return velocity[(..., *map(slice, shape))].contiguous()
+
+
+def _localnet(dimension: int, width: int) -> nn.Module:
+    network = LocalNet(
+        dimension,
+        width,
+        num_channel_initial=16 if dimension == 2 else 8,
+        extract_levels=(0, 1, 2),  # type: ignore[arg-type]
+        out_kernel_initializer="zeros",
+        out_channels=dimension,
+    )
+    network.output_block.mode = "bilinear" if dimension == 2 else "trilinear"
+    # One network serves every scale, and no single set of batch statistics fits them all.
+    for module in network.modules():
+        for name, child in module.named_children():
+            if isinstance(child, nn.BatchNorm2d | nn.BatchNorm3d):
+                setattr(module, name, nn.Identity())
+    return network

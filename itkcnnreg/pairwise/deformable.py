@@ -1,0 +1,50 @@
+"""The deformable stage: a field between two images that have been laid on one another."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from torch import Tensor
+
+from ..displacement import to_transform
+from ..geometry import Grid
+from ..networks.fields import pixel
+from ..networks.folds import fade, unfold
+from ..networks.inputs import Inputs
+from ..networks.polish import polish
+from ..networks.pyramid import build_pyramid
+from ..networks.unets import FieldNetwork
+
+
+@dataclass(frozen=True)
+class Deformable:
+    network: FieldNetwork
+    inputs: Inputs
+    stiffness: float
+    refine: bool
+
+    @torch.inference_mode()
+    def __call__(self, fixed: Tensor, moving: Tensor) -> Tensor:
+        """The field, on half as many nodes a side, between maps (1, 2, *shape) on one grid."""
+        levels = build_pyramid(fixed, moving, self.inputs)
+        *_, field = self.network(levels)
+        if self.refine:
+            field = polish(levels, field, self.stiffness)
+        return field
+
+
+@torch.inference_mode()
+def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTransform:
+    """A field over `grid` as an ITK transform that is one-to-one everywhere.
+
+    ITK's displacement jumps to zero off the field's grid, so the grid is made to reach past
+    `canvas`, which lies along the same axes, and the field fades out on the way.
+    """
+    nodes, field = grid.resized(field.shape[:1:-1]), field / pixel(field)
+    indices, margins = nodes.to_index(canvas.corners), []
+    for axis, side in enumerate(nodes.size):
+        beyond = max(-indices[:, axis].min(), indices[:, axis].max() - side + 1)
+        across = field[0, axis].movedim(-1 - axis, 0)[[0, -1]].abs().max()
+        margins.append(int(np.ceil(max(beyond + 1, 2.5 * float(across) + 3))))
+    return to_transform(unfold(fade(field, margins))[0].numpy(), nodes.padded(margins))

@@ -1,0 +1,214 @@
+"""Pairs of the user's images, laid on one another rigidly and read only when they are drawn."""
+
+import itertools
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+import torch.nn.functional as F
+from scipy.linalg import expm
+from torch import Tensor
+
+from ..errors import InputError
+from ..geometry import Grid, affine
+from ..networks.fields import sample
+from ..pairwise.copies import Copy, points_on, working_grid
+from ..pairwise.pair import match_rigidly
+from ..pairwise.registry import make_stages
+from ..progress import Progress, counted
+from ..resample import resample
+from .examples import Example
+
+_MOST_PIXELS = {2: 256**2, 3: 80**3}  # of a pair; a larger one gives a part, or a reduced copy
+_CACHE = 400e6  # bytes
+_MOST_LABELS = 32  # of one pair
+_NEIGHBOURS = 2  # how far apart serial sections pair
+
+
+class Batch(NamedTuple):
+    fixed: Tensor  # (n, 2, *shape): the image and its mask
+    moving: Tensor
+    labels: list[tuple[Tensor, Tensor] | None]  # each (1, labels, *shape): those in both images
+
+
+class _Loaded(NamedTuple):
+    copy: Copy
+    labels: Tensor | None  # (*shape): whole numbers on the copy's grid
+
+
+class Collection:
+    """Images pair within their group: with the atlas, with near sections, or else with any."""
+
+    def __init__(
+        self, groups: list[list[Example]], atlas: Example | None, progress: Progress
+    ) -> None:
+        examples = [example for group in groups for example in group]
+        largest = max(math.prod(working_grid(each.image.grids[0]).size) for each in examples)
+        self._load = lru_cache(max(int(_CACHE / 12 / largest), 2))(_load)
+        self.stages = make_stages("learned", None, dimension=len(examples[0].image.grids[0].size))
+        self.atlas, self.poses = atlas, dict[Example, np.ndarray]()
+        self.partners: dict[Example, list[Example]] = {}
+        for group in [examples] if atlas else groups:
+            self._place([each for each in group if each is not atlas], progress)
+        usable = [each for each in examples if self.partners.get(each)]
+        if not usable:
+            raise InputError(
+                "training needs at least two images with tissue that match one another; "
+                "--loss supervised can learn from one"
+            )
+        held = len(usable) // 10
+        self.held_out = set(usable[len(usable) - held :])
+        self.training = [each for each in usable if self._mates(each, self.held_out)]
+        self.labelled = [
+            each
+            for each in self.training
+            if each.labels and any(mate.labels for mate in self._mates(each, self.held_out))
+        ]
+
+    def draw(self, count: int, rng: np.random.Generator) -> Batch:
+        """Labelled pairs come up at least half of the time, however few they are."""
+        pairs = []
+        for _ in range(count):
+            labelled = bool(self.labelled) and rng.random() < 0.5
+            choices = self.labelled if labelled else self.training
+            first = choices[rng.integers(len(choices))]
+            mates = [m for m in self._mates(first, self.held_out) if m.labels or not labelled]
+            pair = first, mates[rng.integers(len(mates))]
+            pairs.append(self._cut(*(pair if rng.random() < 0.5 else pair[::-1]), rng, jitter=True))
+        return _padded(pairs)
+
+    def validation(self, count: int) -> list[Batch]:
+        """Each pair holds an image that is not trained on, if there are ten images or more."""
+        rng, pairs = np.random.default_rng(0), []
+        choices = [each for each in self.partners if each in self.held_out] or self.training
+        for first in itertools.islice(
+            itertools.cycle([e for e in choices if e.labels] or choices), count
+        ):
+            mates = [mate for mate in self.partners[first] if mate is not first]
+            mates = [mate for mate in mates if mate.labels] or mates
+            pairs.append(self._cut(first, mates[rng.integers(len(mates))], rng, jitter=False))
+        return pairs
+
+    def _mates(self, example: Example, barred: set[Example]) -> list[Example]:
+        if example in barred:
+            return []
+        return [
+            each for each in self.partners[example] if each is not example and each not in barred
+        ]
+
+    def _place(self, group: list[Example], progress: Progress) -> None:
+        """Find each image's pose in one space, and its partners. Blank images are left out."""
+        serial, placed = not self.atlas and self._is_serial(group), list[Example]()
+        unmoved = np.eye(len(group[0].image.grids[0].size) + 1) if group else np.eye(0)
+        if self.atlas:
+            self.poses[self.atlas] = unmoved
+        for example in counted(group, "Placing", len(group), progress):
+            anchor = self.atlas or (placed[-1 if serial else 0] if placed else example)
+            matrix, score = self._match(anchor, example)
+            if score > 0.15:
+                self.poses[example] = matrix @ self.poses.get(anchor, unmoved)
+                placed.append(example)
+        for index, example in enumerate(placed):
+            near = placed[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
+            if self.atlas or len(placed) > 1:
+                self.partners[example] = [self.atlas] if self.atlas else near if serial else placed
+
+    def _is_serial(self, group: list[Example]) -> bool:
+        """Whether each image is steadily more like the next than like a distant one."""
+        if len(group) < 8:
+            return False
+        half = len(group) // 2
+        leads = [
+            self._match(group[k], group[k + 1])[1]
+            - self._match(group[k], group[(k + half) % len(group)])[1]
+            for k in np.unique(np.linspace(0, len(group) - 2, 10).astype(int))
+        ]
+        return bool(np.mean(leads) > max(np.std(leads), 0.05))
+
+    def _match(self, fixed: Example, moving: Example) -> tuple[np.ndarray, float]:
+        images = [fixed.image[0], moving.image[0]]
+        match = match_rigidly(
+            images, [None, None], self.stages, None, search=True, refine=True, exact=False
+        )
+        return (match.matrix, match.score) if match else (np.eye(0), 0.0)
+
+    def _cut(
+        self, fixed: Example, moving: Example, rng: np.random.Generator, jitter: bool
+    ) -> Batch:
+        grid, loaded = (
+            _window(working_grid(fixed.image.grids[0]), rng),
+            (self._load(fixed), self._load(moving)),
+        )
+        matrix = self.poses[moving] @ np.linalg.inv(self.poses[fixed])
+        matrices = np.eye(len(matrix)), matrix @ _jitter(grid, rng) if jitter else matrix
+        first, second = (
+            each.copy.reduced(min(grid.spacing)).on(grid, m)
+            for each, m in zip(loaded, matrices, strict=True)
+        )
+        if loaded[0].labels is None or loaded[1].labels is None:
+            return Batch(first, second, [None])
+        names = np.intersect1d(*(each.labels.unique().numpy() for each in loaded))  # type: ignore[union-attr]
+        names = torch.from_numpy(rng.permutation(names[names != 0])[:_MOST_LABELS])
+        if not len(names):
+            return Batch(first, second, [None])
+        masks = [
+            sample(
+                (each.labels == names.view(-1, *[1] * len(grid.size)))[None].float(),
+                points_on(each.copy.grid, grid, m),
+            )
+            * view[:, 1:]
+            for each, m, view in zip(loaded, matrices, (first, second), strict=True)
+        ]
+        return Batch(first, second, [(masks[0], masks[1])])
+
+
+def _load(example: Example) -> _Loaded:
+    image = example.image[0]
+    grid = Grid.of(image)
+    copy = Copy.of(image, None, min(working_grid(grid).spacing))
+    if example.labels is None:
+        return _Loaded(copy, None)
+    identity = sitk.Transform(len(grid.size), sitk.sitkIdentity)
+    labels = resample(grid.place(example.labels[0]), copy.grid, identity, labels=True)
+    names = sitk.GetArrayFromImage(labels)
+    if (names != np.rint(names)).any():
+        raise InputError(f"{example.labels.sources[0].name}: labels must be whole numbers")
+    return _Loaded(copy, torch.from_numpy(names.astype(np.int32)))
+
+
+def _window(grid: Grid, rng: np.random.Generator) -> Grid:
+    """The whole grid if it is small enough; else a part of it, or of a coarser one."""
+    dimension = len(grid.size)
+    excess = (math.prod(grid.size) / _MOST_PIXELS[dimension]) ** (1 / dimension)
+    if excess <= 1:
+        return grid
+    coarser = 2 ** int(rng.integers(math.ceil(math.log2(excess)) + 1))
+    grid = grid.with_pixel(np.multiply(grid.spacing, coarser))
+    size = np.ceil(np.multiply(grid.size, min(coarser / excess, 1))).astype(int)
+    return grid.window(rng.integers(grid.size - size + 1), tuple(size.tolist()))
+
+
+def _jitter(grid: Grid, rng: np.random.Generator) -> np.ndarray:
+    """A small turn and shift, as the rigid stage leaves between any two images."""
+    spin = rng.normal(0, 0.012, (len(grid.size),) * 2)
+    turn = expm(spin - spin.T)
+    return affine(
+        turn, grid.centre - turn @ grid.centre + rng.normal(0, 0.6 * np.array(grid.spacing))
+    )
+
+
+def _padded(pairs: list[Batch]) -> Batch:
+    shape = np.max([pair.fixed.shape[2:] for pair in pairs], 0)
+
+    def pad(maps: Tensor) -> Tensor:
+        return F.pad(maps, [int(n) for gap in (shape - maps.shape[2:])[::-1] for n in (0, gap)])
+
+    masks = [pair.labels[0] for pair in pairs]
+    return Batch(
+        torch.cat([pad(pair.fixed) for pair in pairs]),
+        torch.cat([pad(pair.moving) for pair in pairs]),
+        [both and (pad(both[0]), pad(both[1])) for both in masks],
+    )

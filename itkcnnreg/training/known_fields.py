@@ -1,0 +1,70 @@
+"""The task of recovering a known field, which is how the general weights are made."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..networks.fields import pixel
+from ..networks.filters import resize
+from ..networks.inputs import Inputs
+from ..networks.pyramid import average, build_pyramid
+from ..networks.unets import FieldNetwork
+from .distortions import Distorted, Distortions
+from .orthogonal import optimisers_for
+
+_VALIDATION_BATCHES = 12
+
+
+@dataclass
+class KnownFields:
+    network: FieldNetwork
+    inputs: Inputs
+    training: Distortions
+    validation: Distortions
+    batch: int
+    rate: float
+
+    def optimisers(self) -> list[Optimizer]:
+        return optimisers_for(self.network, self.rate)
+
+    def loss(self, rng: np.random.Generator) -> Tensor:
+        """The field's error and the clean pair's misfit, on log scales: some pairs are hopeless."""
+        pairs = self.training.draw(self.batch, rng)
+        cleans = build_pyramid(pairs.clean_fixed, pairs.clean_moving, Inputs())
+        total = torch.zeros(())
+        for coarseness, field in enumerate(self._fields(pairs)):
+            total = total + (0.6 if coarseness else 1) * (_error(field, pairs) + 0.5).log().mean()
+            if coarseness < 3:
+                moved, weights = cleans[coarseness].seen(field)
+                misfit = ((cleans[coarseness].fixed[:, :1] - moved).square() + 1e-3).sqrt()
+                misfit = (average(misfit, weights) + 0.08).log().mean()
+                total = total + (0.6 if coarseness else 1.5) * misfit
+        return total
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float]:
+        """The median error in pixels."""
+        errors = [_error(self._fields(pairs)[0], pairs) for pairs in self._validation_pairs]
+        return {"error": float(torch.cat(errors).median())}
+
+    @cached_property
+    def _validation_pairs(self) -> list[Distorted]:
+        rng = np.random.default_rng(self.validation.seed)
+        return [self.validation.draw(self.batch, rng) for _ in range(_VALIDATION_BATCHES)]
+
+    def _fields(self, pairs: Distorted) -> list[Tensor]:
+        """The finest first."""
+        return list(self.network(build_pyramid(pairs.fixed, pairs.moving, self.inputs)))[::-1]
+
+
+def _error(field: Tensor, pairs: Distorted) -> Tensor:
+    """For each pair, the mean distance in pixels from the truth as this field's nodes see it."""
+    nodes = field.shape[2:]
+    ratio = round(max(pairs.truth.shape[2:]) / max(nodes))
+    truth, weights = (resize(m, nodes, ratio // 2) for m in (pairs.truth, pairs.weights))
+    squares = ((field - truth) / pixel(pairs.fixed)).square().sum(1, keepdim=True)
+    return average((squares + 1e-3).sqrt(), weights)

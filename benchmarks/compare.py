@@ -1,12 +1,7 @@
 """Compare every method on stacks with known truth: error, failures, time and peak memory."""
 
 import argparse
-import multiprocessing
-import os
-import resource
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -14,16 +9,14 @@ from statistics import fmean
 import matplotlib.pyplot as plt
 from cases import CASES, load_volume
 from contenders import CONTENDERS
+from isolation import isolated, peak_megabytes
 from matplotlib import ticker
 from tables import write_results
 
 from itkcnnreg.synthetic.sectioning import Slides, mount
 
-_THREAD_SETTINGS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"
-
 
 def measure(name: str, cases: dict[str, list[Slides]], threads: int) -> list[dict]:
-    """Runs in a process of its own, so that the peak memory is this method's."""
     align, rows = CONTENDERS[name](threads), []
     first = next(iter(cases.values()))[0]
     align(replace(first, images=first.images[:3]), False)  # loading is not timed
@@ -32,7 +25,6 @@ def measure(name: str, cases: dict[str, list[Slides]], threads: int) -> list[dic
         found = [align(slides, CASES[case]["angle"] > 45) for slides in stacks]
         seconds = time.perf_counter() - start
         errors = [slides.errors(each) for slides, each in zip(stacks, found, strict=True)]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         rows.append(
             {
                 "case": case,
@@ -41,7 +33,7 @@ def measure(name: str, cases: dict[str, list[Slides]], threads: int) -> list[dic
                 "shape px": round(fmean(each.shape for each in errors), 2),
                 "lost joints": sum(each.lost for each in errors),
                 "ms a section": 1000 * seconds / sum(map(len, found)),
-                "peak MB": peak // (2**20 if sys.platform == "darwin" else 2**10),
+                "peak MB": peak_megabytes(),
             }
         )
     return rows
@@ -79,23 +71,14 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="a stack for each")
     options = parser.parse_args()
 
-    os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(options.threads)))
     volume = load_volume(options.volume, options.sections)
     cases = {
         case: [mount(volume, **CASES[case], seed=seed) for seed in options.seeds]
         for case in options.cases
     }
-    # A fork server is small, whereas a child of this process would inherit its peak memory.
-    context, rows = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload([])
+    rows = []
     for name in options.methods:
-        with ProcessPoolExecutor(1, context) as pool:
-            try:
-                rows += pool.submit(measure, name, cases, options.threads).result()
-            except ModuleNotFoundError as error:
-                print(f"{name}: skipped, as {error.name} is missing; install the bench extra")
-                continue
-        print(f"{name}: done", flush=True)
+        rows += isolated(name, options.threads, measure, name, cases, options.threads) or []
     rows.sort(key=lambda row: options.cases.index(row["case"]))
     write_results(options.output, vars(options) | {"sections": len(volume)}, rows)
     plot(rows, options.output / "accuracy-runtime.png")

@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from .geometry import Grid, lift, move, to_3d, to_euler, to_matrix, to_pixels, to_vectors
 
 _ROUND_TRIP = 0.07  # pixels; the inverse's grid is refined until it is this exact
-_FINEST, _MOST_NODES = 8, 3_000_000  # limits of that refinement: its factor, and the nodes in all
+_FINEST, _MOST_NODES = 8, 2_000_000  # limits of that refinement: its factor, and the nodes in all
 _SOLVED = 1e-4  # nodes
 
 
@@ -72,11 +72,13 @@ def in_volume(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Tran
 
 
 def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:
-    """The inverse, made exact over `canvas`. Where ITK has none, its RuntimeError passes through."""
-    inverses = [
-        _invert_field(part, canvas) if _is_field(part) else part.GetInverse().Downcast()
-        for part in parts_of(transform)[::-1]
-    ]
+    """The inverse, over all that `canvas` shows. A RuntimeError says that there is none."""
+    inverses = []
+    for part in parts_of(transform)[::-1]:
+        if _is_field(part):  # one that others precede may be met anywhere on its grid
+            inverses.append(_invert_field(part, field_of(part)[1] if inverses else canvas))
+        else:
+            inverses.append(part.GetInverse().Downcast())
     return chain(*inverses) if len(inverses) > 1 else inverses[0]
 
 
@@ -85,7 +87,10 @@ def carry_back(transform: sitk.Transform, points: np.ndarray) -> np.ndarray:
     for part in parts_of(transform):
         if _is_field(part):
             field, grid = field_of(part)
-            points = grid.to_physical(_solve(field, grid.to_index(points).T).T)
+            indices, solved = _solve(field, grid.to_index(points).T)
+            if not solved:
+                raise RuntimeError("the field folds or tears")
+            points = grid.to_physical(indices.T)
         else:
             points = move(to_matrix(part.GetInverse()), points)
     return points
@@ -103,16 +108,17 @@ def _invert_field(transform: sitk.DisplacementFieldTransform, canvas: Grid) -> s
     probes = np.random.default_rng(0).uniform(-1, 1, (20_000, dimension))
     probes = grid.to_index(move(canvas.frame, probes)).T
     moved = probes + _at(field, probes)
-    finest = min(int((_MOST_NODES / np.prod(grid.size)) ** (1 / dimension)), _FINEST)
+    low, high = np.floor(np.c_[probes, moved].min(1)) - 2, np.ceil(np.c_[probes, moved].max(1)) + 2
+    finest = min(int((_MOST_NODES / np.prod(high - low)) ** (1 / dimension)), _FINEST)
     while True:
-        size = tuple((side - 1) * factor + 1 for side in grid.size)
-        nodes = np.indices(size[::-1])[::-1].reshape(dimension, -1) / factor
-        inverse = ((_solve(field, nodes) - nodes) * factor).reshape(dimension, *size[::-1])
-        missed = moved + _at(inverse, moved * factor) / factor - probes
+        size = tuple(((high - low) * factor + 1).astype(int).tolist())
+        nodes = np.indices(size[::-1])[::-1].reshape(dimension, -1) / factor + low[:, None]
+        inverse = ((_solve(field, nodes)[0] - nodes) * factor).reshape(dimension, *size[::-1])
+        missed = moved + _at(inverse, (moved - low[:, None]) * factor) / factor - probes
         excess = np.linalg.norm(missed.T * grid.spacing, axis=1).max() / (_ROUND_TRIP * pixel)
         if excess <= 1 or factor >= finest:
             spacing = tuple(step / factor for step in grid.spacing)
-            return to_transform(inverse, replace(grid, size=size, spacing=spacing))
+            return to_transform(inverse, replace(grid.window(low, size), spacing=spacing))
         factor = min(int(factor * excess) + 1, finest)
 
 
@@ -121,15 +127,16 @@ def _at(field: np.ndarray, points: np.ndarray) -> np.ndarray:
     return np.stack([ndi.map_coordinates(c, points[::-1], order=1, mode="nearest") for c in field])
 
 
-def _solve(field: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The indices that the field takes to `wanted`. Hard cases start again from a nearby node."""
+def _solve(field: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The indices that the field takes to `wanted`, and whether all were found."""
     points, unsolved = _newton(field, wanted, wanted - _at(field, wanted))
-    if len(unsolved):
+    if len(unsolved):  # start again from the node that lands nearest
         nodes = np.indices(field.shape[1:])[::-1].reshape(len(field), -1)
         tree = KDTree((nodes + field.reshape(nodes.shape)).T, balanced_tree=False)
         starts = nodes[:, tree.query(wanted[:, unsolved].T)[1]].astype(float)
         points[:, unsolved] = _newton(field, wanted[:, unsolved], starts)[0]
-    return points
+    missed = points[:, unsolved] + _at(field, points[:, unsolved]) - wanted[:, unsolved]
+    return points, bool(np.abs(missed).max(initial=0) < 0.02)
 
 
 def _newton(

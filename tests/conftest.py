@@ -1,7 +1,10 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import SimpleITK as sitk
 from PIL import Image
+from support import bent_pair, oblique_volume, tilted_grid, turn_about_slices
 
 import itkcnnreg
 from itkcnnreg.synthetic.sectioning import mount
@@ -51,3 +54,21 @@ def result(scans, tmp_path_factory):
     folder = tmp_path_factory.mktemp("results") / "out"
     itkcnnreg.align_stack(scans, spacing=(0.002, 0.002, 0.01)).save(folder)
     return folder
+
+
+@pytest.fixture(scope="session", params=[2, 3], ids=["2D", "3D"])
+def bent(request, tmp_path_factory):
+    """A turned and distorted pair on awkward geometry, as files, and its deformable result."""
+    grid = tilted_grid((120, 150)) if request.param == 2 else oblique_volume()
+    turn = sitk.Euler2DTransform(grid.centre, 2.0, (3, -2))
+    fixed, moving, truth = bent_pair(
+        grid, turn if request.param == 2 else turn_about_slices(grid, 130, 6), 5 / request.param
+    )
+    folder = tmp_path_factory.mktemp("bent")
+    sitk.WriteImage(fixed, folder / "fixed.mha")
+    sitk.WriteImage(moving, folder / "moving.mha")
+    found = itkcnnreg.register(folder / "fixed.mha", folder / "moving.mha", deformable=True)
+    found.save(folder / "out", fields=True)
+    return SimpleNamespace(
+        grid=grid, fixed=fixed, moving=moving, truth=truth, result=found, folder=folder
+    )

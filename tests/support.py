@@ -5,9 +5,13 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage as ndi
+from scipy.spatial.transform import Rotation
 
+from itkcnnreg.displacement import displacements
 from itkcnnreg.errors import InputError
-from itkcnnreg.geometry import Grid, rigid
+from itkcnnreg.geometry import Grid, affine, rigid, to_euler
+from itkcnnreg.synthetic.sectioning import bend
 
 
 def noise(shape, dtype=np.uint8, seed=0):
@@ -87,3 +91,54 @@ def refused(pattern):
     with pytest.raises(InputError, match=pattern) as caught:
         yield
     assert "\n" not in str(caught.value)
+
+
+def texture(shape, seed=0, grain=2.5):
+    """Regions and walls inside an off-centre oval, from 0 to 1, in 2D or 3D."""
+    rng = np.random.default_rng(seed)
+    fine, coarse = (ndi.gaussian_filter(rng.normal(size=shape), g) for g in (grain, 3 * grain))
+    axes = np.meshgrid(*(np.linspace(-1, 1, n) for n in shape), indexing="ij")
+    body = (
+        sum(a**2 for a in axes) + 0.25 * axes[-1] * axes[-2] + 0.07 * coarse / coarse.std() < 0.55
+    )
+    values = 0.55 + 0.25 * np.tanh(2 * fine / fine.std()) + 0.15 * np.sign(coarse)
+    return ndi.gaussian_filter(values * body, 0.8).astype(np.float32)
+
+
+def mean_pixel(grid):
+    return np.prod(grid.spacing) ** (1 / len(grid.size))
+
+
+def oblique_volume(size=(56, 44, 24), unit=1.0):
+    """A grid with an origin, unequal spacing and a direction tilted about two axes."""
+    spacing = tuple(unit * s for s in (0.8, 1.0, 1.5))
+    return Grid(size, spacing, (-3.5 * unit, 12.0 * unit, 7.0 * unit), awkward_grid(size).direction)
+
+
+def turn_about_slices(grid, degrees, tilt=0.0, shift=(2.3, -1.6, 1.2)):
+    """A rigid motion that turns within the plane of the slices, and then tips a little."""
+    turn = Rotation.from_rotvec(np.radians(degrees) * grid.axes[:, 2])
+    linear = (Rotation.from_rotvec(np.radians(tilt) * grid.axes[:, 0]) * turn).as_matrix()
+    offset = grid.centre - linear @ grid.centre + np.multiply(shift, mean_pixel(grid))
+    return to_euler(affine(linear, offset), grid.centre)
+
+
+def bent_pair(grid, rigid_part, pixels=2.5, seed=0):
+    """Two images of one specimen on `grid`, and the transform from the first to the second."""
+    side = min(grid.extent[:2])
+    box = np.rint(np.minimum(grid.extent, side) / mean_pixel(grid)).astype(int)
+    fine = grid.with_pixel(mean_pixel(grid))
+    fine = fine.window((np.array(fine.size) - box) / 2, tuple(box.tolist()))
+    source = image_on(fine, texture(tuple(box[::-1]), seed, grain=5 / len(box)))
+    frame = grid.place(sitk.Image(grid.size, sitk.sitkFloat32))
+    field = bend(grid, pixels, np.random.default_rng(seed))
+    fixed = sitk.Resample(source, frame, field, sitk.sitkBSpline)
+    moving = sitk.Resample(source, frame, rigid_part.GetInverse(), sitk.sitkBSpline)
+    return fixed, moving, sitk.CompositeTransform([rigid_part, field])
+
+
+def errors_on_tissue(found, truth, image):
+    """The distance between two transforms at each bright pixel, in pixels of the mean size."""
+    grid = Grid.of(image)
+    first, second = (pixels(displacements(each, grid)) for each in (found, truth))
+    return np.linalg.norm(first - second, axis=-1)[pixels(image) > 0.15] / mean_pixel(grid)

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import SimpleITK as sitk
 import tifffile
+from support import bent_pair, errors_on_tissue, tilted_grid
 
 from itkcnnreg.synthetic.sectioning import mount
 
@@ -58,3 +60,31 @@ def test_each_rival_is_wired_to_succeed(name, module, section, monkeypatch):
     slides = mount(section[None].repeat(3, 0), angle=180, shift=10)
     align = importlib.import_module("contenders").CONTENDERS[name](1)
     assert slides.errors(align(slides, True)).joints.max() < 0.5
+
+
+def test_the_deformable_comparison_trains_its_variants(tmp_path):
+    options = "--methods", "default", "localnet-edges", "--steps", 2, "--pairs", 2
+    default, variant = rows_from("deformable.py", tmp_path, *options)
+    assert default["landmark px"] < 0.5 < variant["landmark px"]
+    assert default["dice"] > 0.9
+    assert default["folded %"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("demons", "SimpleITK"),
+        ("bspline", "SimpleITK"),
+        ("syn", "ants"),
+        ("greedy", "picsl_greedy"),
+    ],
+)
+def test_each_deformable_peer_is_wired_to_succeed(name, module, monkeypatch):
+    pytest.importorskip(module)
+    monkeypatch.syspath_prepend(FOLDER)
+    fixed, moving, truth = bent_pair(tilted_grid((120, 130)), sitk.Euler2DTransform())
+    field = importlib.import_module("field_peers").PEERS[name](fixed, moving, 1)
+    before = errors_on_tissue(sitk.Euler2DTransform(), truth, fixed).mean()
+    assert (
+        errors_on_tissue(sitk.DisplacementFieldTransform(field), truth, fixed).mean() < before / 3
+    )

@@ -67,3 +67,16 @@ def test_the_readmes_python(section, scans, tmp_path, monkeypatch):
     exec(re.search("```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1], names)
     assert np.abs(pixels(names["moved"]) - pixels(fixed)).mean() < 0.01
     assert itkcnnreg.load("out").flagged == [16]
+
+
+def test_carrying_an_atlas(run, bent):
+    labels = bent.moving > 0.5
+    sitk.WriteImage(labels, "labels.mha")
+    run(
+        "carry_atlas_labels.py",
+        bent.folder / "fixed.mha",
+        bent.folder / "moving.mha",
+        "labels.mha",
+        "found.mha",
+    )
+    assert (pixels(sitk.ReadImage("found.mha")) != pixels(bent.fixed > 0.5)).mean() < 0.025

@@ -54,6 +54,7 @@ def test_a_3d_transform_moves_points_within_their_plane():
     volume = awkward_grid((9, 8, 4))
     plane = Grid.plain((9, 8), volume.spacing[:2])
     flat = sitk.Euler2DTransform((1, 0.002), 0.7, (0.3, -0.001))
-    moved = geometry.to_3d(flat, plane, volume).TransformPoint(volume.to_physical([2, 5, 3]))
+    lifted = geometry.to_3d(geometry.to_matrix(flat), plane, volume)
+    moved = geometry.move(lifted, volume.to_physical([2, 5, 3]))
     wanted = plane.to_index(flat.TransformPoint(plane.to_physical([2, 5])))
     np.testing.assert_allclose(volume.to_index(moved), [*wanted, 3], atol=1e-6)

@@ -5,6 +5,7 @@ import tifffile
 from support import pixel_error
 
 import itkcnnreg
+from itkcnnreg.displacement import jacobian
 from itkcnnreg.synthetic.sectioning import mount
 
 
@@ -31,3 +32,16 @@ def test_a_banana_is_not_straightened(shared):
     banana = tifffile.imread(shared / "volumes/banana.tif")[30:170:2].astype(float)
     slides = mount(np.pad(banana / banana.max(), ((0, 0), (20, 20), (40, 40))), angle=10, shift=6)
     assert slides.errors(itkcnnreg.align_stack(slides.images).transforms).shape < 2
+
+
+def test_brains_of_two_people_overlap_without_folds(shared):
+    stored = np.load(shared / "oasis2d.npz")
+    images, labels = (
+        [*map(sitk.GetImageFromArray, stored[k][260:268])] for k in ("images", "labels")
+    )
+    overlap = sitk.LabelOverlapMeasuresImageFilter()
+    for k in range(0, 8, 2):
+        found = itkcnnreg.register(images[k], images[k + 1], deformable=True)
+        overlap.Execute(found.resample(labels[k + 1]), labels[k])
+        assert overlap.GetDiceCoefficient() > 0.75
+        assert jacobian(found.transform, found.record.canvas).min() > 0

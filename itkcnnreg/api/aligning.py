@@ -1,5 +1,7 @@
 """Aligning a stack."""
 
+from functools import partial
+
 from ..displacement import chain
 from ..errors import InputError
 from ..geometry import to_euler
@@ -71,10 +73,10 @@ def align_stack(
     surveys = [
         survey(image, channel) for image in counted(series, "Reading", len(series), progress)
     ]
-    placed = place_sections(
-        series,
-        surveys,
-        stages.rigid,
+    place = partial(
+        place_sections,
+        surveys=surveys,
+        method=stages.rigid,
         strategy=strategy,
         keep_shape=keep_shape,
         reference=reference,
@@ -82,15 +84,19 @@ def align_stack(
         refine=refine,
         progress=progress,
     )
-    canvas, volume = output_grids(series, placed.poses, reference)
-    focus = find_focus(surveys, placed.poses)
-    transforms = [to_euler(pose, canvas.centre) for pose in placed.poses]
+    placed, bent = place(series), None
     if stages.deformable:
-        grid = tissue_grid(canvas, focus)
+        canvas, _ = output_grids(series, placed.poses, reference)
+        grid = tissue_grid(canvas, find_focus(surveys, placed.poses))
         bent = find_distortions(
-            series, surveys, placed, grid, stages.deformable, reference, progress
+            series, channel, placed, grid, stages.deformable, reference, progress
         )
-        canvas, volume = output_grids(series, placed.poses, reference, bent.reach)
+        if refine and bent.reach > min(grid.spacing):  # distortion had made the poses less exact
+            placed = place(bent.undone(series, surveys))
+            bent = bent.before(placed.poses)
+    canvas, volume = output_grids(series, placed.poses, reference, bent.reach if bent else 0)
+    transforms = [to_euler(pose, canvas.centre) for pose in placed.poses]
+    if bent:
         transforms = [chain(*parts) for parts in zip(transforms, bent.over(canvas), strict=True)]
     record = Record(
         kind="stack",
@@ -120,7 +126,7 @@ def align_stack(
         transforms=transforms,
         canvas=canvas,
         output=volume,
-        focus=focus,
+        focus=find_focus(surveys, placed.poses),
         calibrated=series.calibrated,
         thickness_known=series.thickness_known,
         missing=series.missing,

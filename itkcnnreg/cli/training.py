@@ -101,9 +101,7 @@ def deformable(
         model = itkcnnreg.train_deformable(**options, progress=progress)
     curve, used = model.training["curve"], model.training.get("used")
     if used:
-        print(
-            f"Used {used['images']} {model.dimension}D images; trained on the labels of {used['labelled']}."
-        )
+        print(f"Used {used['images']} {model.dimension}D images, and labels of {used['labelled']}.")
     for when, row in (("Before", curve[0]), (f"After {curve[-1]['step']} steps", curve[-1])):
         figures = [f"{name} {row[name]:.3f}" for name in ("error", "ncc", "dice") if name in row]
         print(f"{when}: {', '.join(figures)}.")

@@ -84,6 +84,14 @@ class Series(Sequence[sitk.Image]):
             _readers=[self._readers[k] for k in indices],
         )
 
+    def mapped(self, change: Callable[[int, sitk.Image], sitk.Image]) -> "Series":
+        """Each section through `change`, which gets its index and must keep its grid and type."""
+
+        def read(index: int) -> np.ndarray:
+            return np.atleast_3d(sitk.GetArrayFromImage(change(index, self[index])))
+
+        return replace(self, _readers=[partial(read, k) for k in range(len(self))], _lock=Lock())
+
     def as_volume(self) -> "Series":
         """A series of one 3D image, which is read whole."""
         first, source = self.grids[0], self.sources[0]

@@ -54,6 +54,13 @@ def slopes(maps: Tensor) -> Tensor:
     return torch.cat(differences, 1) / 2
 
 
+@lru_cache(32)
+def cosines(side: int, device: torch.device) -> Tensor:
+    """The matrix of the orthonormal cosine transform, a wave to a row."""
+    steps = torch.arange(side, device=device)
+    return F.normalize(torch.cos(math.pi * steps[:, None] * (steps + 0.5) / side))
+
+
 @lru_cache(512)
 @torch.inference_mode(False)  # training may meet the cached matrix later
 def _weights(old: int, new: int, sigma: float, device: torch.device) -> Tensor:

@@ -1,133 +1,76 @@
 """A short optimisation of a field on the pair itself."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from ..metrics import ncc
 from .fields import compose, pixel
-from .filters import along, blur, resize, slopes
-from .greys import match_greys
+from .filters import along, cosines, resize, slopes
+from .misfits import by_difference, by_information, opposition
 from .pyramid import Level, average
 
-P = dict(
-    steps=(10, 10, 8),
-    lam=0.01,
-    coarse=1.0,
-    anchor=0.3,
-    rob=2,
-    pre=3.0,
-    mom=0.75,
-    curve=0,
-    win=0,
-    wgain=1,
-    power=0,
-    keep=1,
-    renorm=1,
-    esm=1,
-    pool=1.0,
-    bend=0.5,
-    pin=0,
-)
+_STEPS = (10, 10, 8)  # at each level, the finest first
+_STRETCHING = 0.01  # the weight of the field's slope beside the images' squared difference
+_OTHER_CONTRAST = 0.06  # the share of opposed edges from which greys are not compared directly
+_BENDING = 200.0  # for such images, the weight of curvature beside slope, times that share
+_MOMENTUM, _CAUTION = 0.75, 3.0
 
 
-def polish(levels: Sequence[Level], field: Tensor, stiffness: float) -> Tensor:
-    start = field
-    for coarseness, steps in reversed(list(enumerate(P["steps"][: len(levels)]))):
-        if not steps:
-            continue
+def polish(levels: list[Level], field: Tensor, stiffness: float, trust: float) -> Tensor:
+    """Improve the network's `field`, of whose roughness the share `trust` goes unpunished."""
+    sampled = levels[:2][-1]  # where noise has been averaged
+    opposed = opposition(sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0)))
+    alike, anchor = opposed < _OTHER_CONTRAST, trust * field
+    for coarseness in reversed(range(min(len(_STEPS), len(levels)))):
         level = levels[coarseness]
-        coarse = resize(field, level.nodes, coarseness * 1.0)
-        found = _descend(
-            level,
-            coarse,
-            resize(start, level.nodes, coarseness * 1.0),
-            steps,
-            P["lam"] * P["coarse"] ** coarseness * stiffness**2,
-        )
-        field = (
-            resize(found, start.shape[2:])
-            + P.get("keep", 0) * (field - resize(coarse, start.shape[2:]))
-            if coarseness
-            else found
-        )
+        before, held = (resize(each, level.nodes, coarseness) for each in (field, anchor))
+        waves = _slope_of_waves(before)
+        bending = (0 if alike else _BENDING * opposed) + _excess(stiffness / 2**coarseness)
+        stretching = _STRETCHING * stiffness * (2**coarseness if alike else 1)
+        penalty = stretching * (waves + bending * waves**2)
+        after = _descend(level, before, held, penalty, _STEPS[coarseness], alike)
+        field = field + resize(after - before, field.shape[2:])
     return field
 
 
-def _descend(level: Level, field: Tensor, start: Tensor, steps: int, lam: float) -> Tensor:
-    fixed, (moved, weights) = level.fixed[:, :1], level.seen(field)
-    if P["curve"]:
-        moving = match_greys(level.moving[:, :1], moved, fixed, weights)
-        level = Level(level.fixed, torch.cat([moving, level.moving[:, 1:]], 1))
+def stiffen(field: Tensor, stiffness: float) -> Tensor:
+    """Take out the bends that a stiffness above 1 forbids."""
+    if stiffness <= 1:
+        return field
+    return _cosines(_cosines(field) / (1 + _excess(stiffness) * _slope_of_waves(field) ** 2), True)
+
+
+def _descend(
+    level: Level, field: Tensor, anchor: Tensor, penalty: Tensor, steps: int, alike: bool
+) -> Tensor:
+    """Descent with momentum. In the cosine domain each step balances pull and penalty exactly."""
+    fixed, misfit = level.fixed[:, :1], by_difference if alike else by_information
+    edges = average(slopes(fixed).square().sum(1, keepdim=True), level.fixed[:, 1:])
+    steepness, size, momentum = _CAUTION * edges + 1e-6, pixel(fixed), torch.zeros_like(field)
+    for _ in range(steps):
         moved, weights = level.seen(field)
-    fixed = fixed - average(fixed, weights)
-    mean = average(moved, weights)
-    fixed = (
-        fixed
-        * (
-            (average((moved - mean).square(), weights) + 1e-6)
-            / (average(fixed.square(), weights) + 1e-6)
-        ).sqrt()
-        + mean
-    )
-    still, slope = slopes(fixed), slopes(moved)
-    likeness = float(ncc(fixed, moved, weights).clamp(0.1, 0.97)) ** 2
-    P["seen"] = P.get("seen", []) + [float(likeness)]
-    odds = (1 - likeness) / likeness / 0.13
-    lam = lam * odds ** P["power"]
-    stiff = _roughness(level.nodes, field.device)
-    stiff = lam * (stiff + P["bend"] * max(odds - 1, 0) * stiff**2 + P["pin"])
-    curvature = (
-        P["pre"] * average(((still + slope) / 2).square().sum(1, keepdim=True), weights) + 1e-6
-    )
-    size, momentum = pixel(fixed), torch.zeros_like(field)
-    for step in range(steps):
-        if step:
-            moved, weights = level.seen(field)
-            slope = slopes(moved)
-        if P["renorm"] and step % 3 == 2:
-            fixed = fixed - average(fixed, weights)
-            mean = average(moved, weights)
-            fixed = (
-                fixed
-                * (
-                    (average((moved - mean).square(), weights) + 1e-6)
-                    / (average(fixed.square(), weights) + 1e-6)
-                ).sqrt()
-                + mean
-            )
-        misfit = fixed - moved
-        if P["win"]:
-            misfit = misfit - P["wgain"] * resize(
-                blur(resize(misfit * weights, level.nodes, 1.0), P["win"] / 2), misfit.shape[2:]
-            )
-        misfit = misfit * weights * (1 + (misfit / P["rob"]).square()).rsqrt()
-        force = resize(still.lerp(slope, P["esm"]) * misfit, level.nodes, P["pool"])
-        force, bend = _cosines(torch.cat([force, (field - P["anchor"] * start) / size])).chunk(2)
-        move = _cosines((force - stiff * bend) / (curvature + stiff), back=True)
-        move = move * (1 + move.square().sum(1, keepdim=True)).rsqrt()
-        momentum = P["mom"] * momentum + move * size
+        pull = resize(slopes(moved) * (misfit(fixed, moved, weights) * weights), level.nodes, 1.0)
+        pull, strain = _cosines(torch.cat([pull, (field - anchor) / size])).chunk(2)
+        move = _cosines((pull - penalty * strain) / (steepness + penalty), back=True)
+        move = move * (1 + move.square().sum(1, keepdim=True)).rsqrt()  # under a pixel
+        momentum = _MOMENTUM * momentum + move * size
         field = compose(field, momentum)
     return field
 
 
+def _excess(stiffness: float) -> float:
+    return max(stiffness**4 - 1, 0)
+
+
 def _cosines(maps: Tensor, back: bool = False) -> Tensor:
     for axis in range(2, maps.ndim):
-        basis = _basis(maps.shape[axis], maps.device)
-        maps = along(maps, axis, basis.T if back else basis)
+        matrix = cosines(maps.shape[axis], maps.device)
+        maps = along(maps, axis, matrix.T if back else matrix)
     return maps
 
 
-@lru_cache(32)
-def _basis(side: int, device: torch.device) -> Tensor:
-    steps = torch.arange(side, device=device)
-    waves = torch.cos(math.pi * steps[:, None] * (steps + 0.5) / side)
-    return waves / waves.norm(dim=1, keepdim=True)
-
-
-def _roughness(shape: Sequence[int], device: torch.device) -> Tensor:
-    lines = [2 - 2 * torch.cos(math.pi * torch.arange(n, device=device) / n) for n in shape]
-    return torch.stack(torch.meshgrid(*lines, indexing="ij")).sum(0)
+def _slope_of_waves(like: Tensor) -> Tensor:
+    """The squared slope of each wave of the cosine transform."""
+    angles = [math.pi * torch.arange(n, device=like.device) / n for n in like.shape[2:]]
+    return torch.stack(torch.meshgrid(*(2 - 2 * a.cos() for a in angles), indexing="ij")).sum(0)

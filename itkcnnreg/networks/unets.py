@@ -15,7 +15,7 @@ from .pyramid import Level
 
 # VoxelMorph's channels in (down, up) pairs, then those of its last convolutions.
 _COMPACT = {2: ((24, 32, 32, 32, 32, 32), (24, 16)), 3: ((16, 24, 32, 32), (16, 16))}
-_CLASSIC = (16, 32, 32, 32, 32, 32, 32, 32), (32, 32, 16, 16)
+_CLASSIC = (16, 32, 32, 32, 32, 32), (32, 32, 32, 16, 16)
 
 
 class FieldNetwork(nn.Module):

@@ -12,7 +12,7 @@ from ..geometry import Grid
 from ..networks.fields import pixel
 from ..networks.folds import fade, unfold
 from ..networks.inputs import Inputs
-from ..networks.polish import polish
+from ..networks.polish import polish, stiffen
 from ..networks.pyramid import build_pyramid
 from ..networks.unets import FieldNetwork
 
@@ -23,15 +23,23 @@ class Deformable:
     inputs: Inputs
     stiffness: float
     refine: bool
+    knows_labels: bool  # then the network sees more than the greys do, and is corrected less
 
     @torch.inference_mode()
     def __call__(self, fixed: Tensor, moving: Tensor) -> Tensor:
         """The field, on half as many nodes a side, between maps (1, 2, *shape) on one grid."""
         levels = build_pyramid(fixed, moving, self.inputs)
-        *_, field = self.network(levels)
-        if self.refine:
-            field = polish(levels, field, self.stiffness)
-        return field
+        field = stiffen(list(self.network(levels))[-1], self.stiffness)
+        if not self.refine:
+            return field
+        if self.knows_labels:
+            return polish(levels[:1], field, self.stiffness, trust=1.0)
+        return polish(levels, field, self.stiffness, trust=0.3)
+
+    @torch.inference_mode()
+    def predict(self, fixed: Tensor, moving: Tensor) -> Tensor:
+        """The network's own answer."""
+        return list(self.network(build_pyramid(fixed, moving, self.inputs)))[-1]
 
 
 @torch.inference_mode()

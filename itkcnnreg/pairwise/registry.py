@@ -62,10 +62,10 @@ def make_stages(
         return Stages(method, rigid, None, settings)
     model = chosen.get("deformable") or _shipped(shipped_deformable(dimension))
     assert isinstance(model.network, FieldNetwork)
+    knows_labels = bool(model.training.get("settings", {}).get("dice"))
+    stage = Deformable(model.network, model.inputs, stiffness, refine, knows_labels)
     settings |= {"deformable": model.name, "stiffness": float(stiffness)}
-    return Stages(
-        method, rigid, Deformable(model.network, model.inputs, stiffness, refine), settings
-    )
+    return Stages(method, rigid, stage, settings)
 
 
 def _by_kind(models: Models, dimension: int) -> dict[str, Model]:

@@ -21,10 +21,11 @@ _SAMPLES = 30_000  # of mutual information
 
 def on_detail(fixed: Copy, moving: Copy, matrix: np.ndarray) -> np.ndarray:
     """Gauss-Newton on band-passed copies, whose contrast need not be the same."""
-    seen = moving.on(fixed.grid, matrix)
-    greys = match_greys(moving.maps[:, :1], seen[:, :1], fixed.maps[:, :1], seen[:, 1:])
-    moving = Copy(torch.cat([greys, moving.maps[:, 1:]], 1), moving.grid)
-    return descend(detail(fixed, 0.7, 4), detail(moving, 0.7, 4), matrix, 8)[0]
+    seen, valid = moving.on(fixed.grid, matrix).split(1, 1)
+    greys = match_greys(seen, seen, fixed.maps[:, :1], valid)
+    # Filter both on one grid, or unequal spacing would blur them along different axes.
+    laid = Copy(torch.cat([greys, valid], 1), fixed.grid)
+    return matrix @ descend(detail(fixed, 0.7, 4), detail(laid, 0.7, 4), np.eye(4), 8)[0]
 
 
 def descend(fixed: Copy, moving: Copy, matrix: np.ndarray, steps: int) -> tuple[np.ndarray, float]:

@@ -57,7 +57,7 @@ def detail(copy: Copy, finest: float, coarsest: float) -> Copy:
 
 
 def _turns(fixed: Grid, moving: Grid) -> np.ndarray:
-    """About the fixed slices' normal and about z, from how the volumes lie and how they are stored."""
+    """About the slices' normal and about z, from how the volumes lie and how they are stored."""
     stored = moving.axes @ fixed.axes.T
     starts = [(np.eye(3), fixed.axes[:, 2]), (np.eye(3), np.eye(3)[2])]
     starts += [(stored, fixed.axes[:, 2])] if np.linalg.det(stored) > 0 else []

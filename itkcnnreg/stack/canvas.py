@@ -12,7 +12,7 @@ from ..preprocess.survey import Survey
 def output_grids(
     series: Series, poses: np.ndarray, reference: int | None, margin: float = 0.0
 ) -> tuple[Grid, Grid]:
-    """A plane that holds every input pixel and `margin` more, on one section's lattice; its volume."""
+    """A plane on one section's lattice that holds every pixel and `margin` more; its volume."""
     finest = min(series.grids, key=lambda grid: np.prod(grid.spacing))
     lattice = finest if reference is None else series.grids[reference]
     unit_square = np.array(list(itertools.product((0, 1), repeat=2)))

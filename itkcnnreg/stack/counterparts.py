@@ -46,7 +46,7 @@ def in_order_of(record: Record, series: Series) -> Series:
 
 
 def fineness(record: Record, series: Series) -> np.ndarray:
-    """How many times finer the images are, along each axis. Each must show its section's whole field."""
+    """How many times finer the images are along each axis. Each must show the whole field."""
     sections = record.sections
     sizes, known = (
         np.array([g.size for g in gs]) for gs in (series.grids, [s.grid for s in sections])

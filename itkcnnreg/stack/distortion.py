@@ -1,118 +1,98 @@
-"""Removing each section's own distortion, and keeping the change of anatomy along z.
+"""From a rigidly placed series to the field that undoes each section's own distortion."""
 
-The field from one section to the next holds both. Distortion is independent from section to
-section, so along z its differences lie at high frequencies; anatomy persists, and lies at low ones.
-Their strengths are fitted to the stack for each width of structure within the plane, and only the
-distortion's share is undone. In an undistorted stack that share is nil.
-"""
-
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
 import torch
-from scipy.fft import dst, idct
-from scipy.optimize import nnls
 from torch import Tensor
 
-from ..geometry import Grid
+from ..displacement import chain
+from ..geometry import Grid, to_euler
 from ..io.series import Series
-from ..networks.fields import integrate
+from ..networks.fields import integrate, sample, warp
 from ..networks.filters import blur, halved, resize, slopes
-from ..pairwise.copies import Copy
+from ..pairwise.copies import Copy, points_on
 from ..pairwise.deformable import Deformable, export
 from ..preprocess.survey import Survey
 from ..progress import Progress, counted
+from ..resample import resample
+from .own_parts import own_parts
 from .place import Placement
 
 _SIDE = 192  # the most pixels across the tissue
-_WIDTHS = (1.0, 2.0, 4.0, 8.0)  # nodes: the blurs that part one band from the next
-_PERSISTENCES = (0.0, 0.6, 0.9)  # of anatomy's step, from one joint to the next
-_SURPRISE = 3.0  # a joint that moves this many times more than is usual is cut down to that
-DEBUG = {}
 
 
 class Distortions(NamedTuple):
-    fields: Tensor  # (n, 2, *nodes): what undoes each section's distortion
+    fields: Tensor  # (n, 2, *nodes), over a grid of the aligned space
     grid: Grid
+    poses: np.ndarray  # which follow the fields
 
     @property
     def reach(self) -> float:
-        """The largest displacement."""
+        """The largest displacement along an axis."""
         return float((self.fields.abs().amax((0, 2, 3)).numpy() * self.grid.extent / 2).max())
 
     def over(self, canvas: Grid) -> list[sitk.DisplacementFieldTransform]:
         return [export(field[None], self.grid, canvas) for field in self.fields]
 
+    def undone(self, series: Series, surveys: list[Survey]) -> Series:
+        """Each section where it lies, without its distortion."""
+
+        def undo(index: int, image: sitk.Image) -> sitk.Image:
+            pose = to_euler(self.poses[index], self.grid.centre)
+            field = export(self.fields[index, None], self.grid, self.grid)
+            transform, background = chain(pose, field, pose.GetInverse()), surveys[index].background
+            return resample(image, Grid.of(image), transform, background=background)
+
+        return series.mapped(undo)
+
+    def before(self, poses: np.ndarray) -> "Distortions":
+        """The same corrections of the sections, as fields that other poses follow."""
+        nodes, fields = self.grid.resized(self.fields.shape[:1:-1]), []
+        for field, change in zip(self.fields, np.linalg.inv(self.poses) @ poses, strict=True):
+            back = np.linalg.inv(np.linalg.inv(nodes.frame) @ change @ nodes.frame)[:2, :2]
+            seen = sample(field[None], points_on(nodes, nodes, change))[0]
+            fields.append(torch.tensordot(torch.from_numpy(back).float(), seen, 1))
+        return Distortions(torch.stack(fields), self.grid, poses)
+
 
 @torch.inference_mode()
 def find_distortions(
     series: Series,
-    surveys: list[Survey],
+    channel: int | None,
     placement: Placement,
     grid: Grid,
     stage: Deformable,
     reference: int | None,
     progress: Progress,
 ) -> Distortions:
-    """Sections that were not placed get no field of their own."""
-    placed = np.isin(placement.statuses, ("ok", "doubtful"))
+    """Match neighbours with the network; to refine, match them again, corrected and reversed.
+
+    Optimising on each pair would only follow the anatomy more closely. Sections that were not
+    placed get no field of their own.
+    """
     nodes = halved(grid.size[::-1], 2)
-    fields, order = torch.zeros(len(series), 2, *nodes), np.flatnonzero(placed).tolist()
-    if len(order) < 2:
-        return Distortions(fields, grid)
-    steps, structure, before = [], [], None
-    for index in counted(order, "Unbending", len(order), progress):
-        found = surveys[index]
-        copy = Copy.of(series[index], found.channel, min(grid.spacing))
-        view = copy.on(grid, placement.poses[index])
-        edges = slopes(blur(view[:, :1], 1.0)).norm(dim=1, keepdim=True) * view[:, 1:]
-        structure.append(resize(edges, nodes, 4.0))
-        if before is not None:
-            steps.append(resize(stage(before, view), nodes, 0.8))
-        before = view
-    edges = torch.cat(structure)
-    weights = (edges / (edges.amax((2, 3), keepdim=True) + 1e-12) * 3).clamp_max(1).square()
-    steps, weights = torch.cat(steps), torch.minimum(weights[1:], weights[:-1])
-    DEBUG.update(steps=steps, weights=weights)
-    fields[order] = split(steps, weights)
-    return Distortions(integrate(fields if reference is None else fields - fields[reference]), grid)
+    fields = torch.zeros(len(series), 2, *nodes)
+    order = np.flatnonzero(np.isin(placement.statuses, ("ok", "doubtful"))).tolist()
 
+    def views(doing: str) -> Iterator[Tensor]:
+        for index in counted(order, doing, len(order), progress):
+            copy = Copy.of(series[index], channel, min(grid.spacing))
+            yield warp(copy.on(grid, placement.poses[index]), fields[index, None])
 
-def split(steps: Tensor, weights: Tensor) -> Tensor:
-    return sum(_own_part(band, weights) for band in _bands(steps))
-
-
-def _bands(steps: Tensor) -> Iterator[Tensor]:
-    finer = steps
-    for width in _WIDTHS:
-        coarser = blur(steps, width)
-        yield finer - coarser
-        finer = coarser
-    yield finer
-
-
-def _own_part(steps: Tensor, weights: Tensor) -> Tensor:
-    """The Wiener estimate of n sections' own parts from the n - 1 differences between them."""
-    count = len(steps) + 1
-    angles = np.pi * np.arange(1, count) / count
-    gains = 2 * np.sin(angles / 2)
-    shapes = np.c_[
-        gains**2, np.transpose([1 / (1 + p * p - 2 * p * np.cos(angles)) for p in _PERSISTENCES])
-    ]
-    power = np.square(dst((steps * weights).numpy(), 1, axis=0)).sum((1, 2, 3)).astype(float)
-    if not power.any():
-        return torch.zeros(count, *steps.shape[1:])
-    fitted = power = power / power.max() + 1e-9
-    for _ in range(4):
-        strengths = nnls(shapes / fitted[:, None], power / fitted)[0]
-        fitted = shapes @ strengths
-    own = (
-        dst(steps.numpy(), 1, axis=0, norm="ortho")
-        * (-gains * strengths[0] / fitted)[:, None, None, None]
-    )
-    return torch.from_numpy(idct(np.r_[0 * own[:1], own], 2, axis=0, norm="ortho")).float()
+    for again in (False, True)[: (1 + stage.refine) * (len(order) > 1)]:
+        steps, weights = [], []
+        for first, second in itertools.pairwise(views("Refining fields" if again else "Unbending")):
+            step = -stage.predict(second, first) if again else stage.predict(first, second)
+            steps.append(resize(step, nodes, 0.8))
+            weights.append(torch.minimum(_structure(first, nodes), _structure(second, nodes)))
+        whole = torch.cat(steps) + fields[order].diff(dim=0)
+        fields[order] = own_parts(whole, torch.cat(weights), stage.stiffness)
+    fields = integrate(fields if reference is None else fields - fields[reference])
+    return Distortions(fields, grid, placement.poses)
 
 
 def tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:
@@ -122,3 +102,11 @@ def tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:
     low, high = (np.clip(np.rint(centre + sign * reach), 0, canvas.size) for sign in (-1, 1))
     part = canvas.window(low, tuple((high - low).clip(1).astype(int).tolist()))
     return part.with_pixel(max(part.extent.max() / _SIDE, np.sqrt(np.prod(part.spacing))))
+
+
+def _structure(view: Tensor, nodes: tuple[int, ...]) -> Tensor:
+    """1 near edges, and 0 on the empty slide and off the scan."""
+    scanned = (2 * blur(view[:, 1:], 2.0) - 1).relu() ** 4
+    edges = slopes(blur(view[:, :1], 1.0)).square().sum(1, keepdim=True).sqrt()
+    edges = resize(edges * scanned, nodes, 4.0)
+    return (3 * edges / (edges.max() + 1e-12)).clamp_max(1).square()

@@ -123,7 +123,7 @@ class Replay:
 
 
 class ReplayBack(Replay):
-    """From the aligned space onto the inputs' pixels. Small sections are padded at their far ends."""
+    """From the aligned space onto the inputs' pixels. Smaller sections get padded at far ends."""
 
     @staticmethod
     def _open(record: Record, source: SeriesLike, labels: bool) -> Series:

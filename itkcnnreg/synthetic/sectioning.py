@@ -9,7 +9,8 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 from skimage.transform import EuclideanTransform
 
-from ..geometry import move, rigid, to_matrix
+from ..displacement import to_transform
+from ..geometry import Grid, move, rigid, to_matrix
 
 LOST = 10.0  # pixels of error at which a joint counts as lost
 _STAIN = np.array([1.25, 2.0, 0.85])  # absorption of red, green and blue
@@ -74,6 +75,21 @@ def mount(
         image = _scan(image, rng) if damaged else image
         images.append(np.rint(255 * (image + rng.normal(0, 0.008, image.shape)).clip(0, 1)))
     return Slides(np.array(images, np.uint8), poses, tissue)
+
+
+def bend(grid: Grid, pixels: float, rng: np.random.Generator) -> sitk.DisplacementFieldTransform:
+    """A smooth random distortion of about `pixels`, over a sixth of the grid's mean side."""
+    dimension = len(grid.size)
+    width = np.prod(grid.extent) ** (1 / dimension) / 6
+    nodes = grid.with_pixel(width / 4).padded(6)
+    field = ndi.gaussian_filter(
+        rng.normal(size=(dimension, *nodes.size[::-1])),
+        4,
+        mode="wrap",
+        axes=range(1, dimension + 1),
+    )
+    size = pixels * np.prod(np.divide(grid.spacing, nodes.spacing)) ** (1 / dimension)
+    return to_transform(field * size / np.sqrt(dimension * np.mean(field**2)), nodes)
 
 
 def _scan(density: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -74,7 +74,7 @@ def _is_volume(specimen: Specimen) -> bool:
 def _distort(
     source: tuple[Tensor, Tensor], shape: tuple[int, ...], rng: np.random.Generator
 ) -> Distorted:
-    # Two subjects differ finely and strongly in shape, but little in looks. Sections do the reverse.
+    # Subjects differ finely and strongly in shape, but little in looks. Sections do the reverse.
     subjects = rng.random() < 0.4
     matrix, centre = _random_place(source[0], shape, rng)
 

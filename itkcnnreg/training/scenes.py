@@ -89,6 +89,6 @@ class _Scene:
         views = blur(points.view(1, 2, *self.shape), radius)[0]
         views = views / views.max().clamp_min(1e-9)
         if rng.random() < 0.35:
-            away = sum(self.field(7, 16).square() for _ in self.shape[1:])
-            views = views + torch.exp(-(away * 60).clamp_max(30)) * between(rng, 0.05, 0.5)  # type: ignore[attr-defined]
+            away = torch.stack([self.field(7, 16) for _ in self.shape[1:]]).square().sum(0)
+            views = views + torch.exp(-(away * 60).clamp_max(30)) * between(rng, 0.05, 0.5)
         return views + self.field(4, 15).relu() * between(rng, 0.002, 0.08)

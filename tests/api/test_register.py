@@ -144,7 +144,7 @@ def test_blank_unrelated_and_round_images_are_flagged(section):
 
 
 def test_bad_arguments_are_named(section):
-    with refused("moving image: is a stack of 5 images where one 2D image is expected"):
+    with refused("moving image: is a stack of 5 images, but the other is one 2D image"):
         register(section, np.stack([section] * 5))
     with refused("each side needs at least 8"):
         register(section, section[:5])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
-from support import known_pair, pixel_error, pixels, refused
+from support import errors_on_tissue, known_pair, pixel_error, pixels, refused
 
 import itkcnnreg
 from itkcnnreg.cli.arguments import parse_spacing
@@ -35,7 +35,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("command", [[], ["align"], ["train", "rigid"]])
+@pytest.mark.parametrize("command", [[], ["align"], ["train", "rigid"], ["train", "deformable"]])
 def test_help_needs_no_torch(command):
     words = [sys.executable, "-X", "importtime", "-m", "itkcnnreg", *command, "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
@@ -135,3 +135,29 @@ def test_spacing_has_a_unit(text, sizes):
 def test_ambiguous_spacing_is_refused(text):
     with refused("--spacing"):
         parse_spacing(text)
+
+
+def test_a_deformable_pair_with_a_model_of_each_kind(run, bent, tmp_path):
+    dimension, files = len(bent.grid.size), [bent.folder / f"{n}.mha" for n in ("fixed", "moving")]
+    models = ["--model", f"voxelmorph-{dimension}d", *["--model", "correlation"] * (dimension == 2)]
+    run(
+        "register",
+        *files,
+        "--deformable",
+        *models,
+        "--fields",
+        "--format",
+        "mha",
+        "-o",
+        tmp_path / "out",
+    )
+    field = sitk.ReadImage(tmp_path / "out/fields/0000.mha", sitk.sitkVectorFloat64)
+    found = sitk.DisplacementFieldTransform(field)
+    assert errors_on_tissue(found, bent.result.transform, bent.fixed).max() < 0.01
+
+
+def test_training_a_deformable_model_says_what_it_used(run, specimen, tmp_path):
+    tifffile.imwrite(tmp_path / "stack.tif", specimen[:6, ::2, ::2])
+    said = run("train", "deformable", tmp_path / "stack.tif", "--steps", 2, "-o", tmp_path / "m")
+    assert "Used 6 2D images" in said
+    assert itkcnnreg.load_model(tmp_path / "m").kind == "deformable"

@@ -64,3 +64,11 @@ def test_weights_that_are_not_finite_are_refused(saved):
     model.save(path)
     with refused("not finite"):
         load_model(path)
+
+
+@pytest.mark.parametrize("dimension", [2, 3])
+def test_general_deformable_weights_ship_fully_trained(dimension):
+    model = load_model(f"voxelmorph-{dimension}d")
+    assert (model.kind, model.dimension) == ("deformable", dimension)
+    assert model.training["curve"][-1]["step"] == model.training["settings"]["steps"]
+    assert (SHIPPED / f"{model.name}.safetensors").stat().st_size < 5e6

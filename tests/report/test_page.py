@@ -84,3 +84,10 @@ def test_file_names_stay_text(show, specimen, tmp_path):
     page = show(tmp_path / "out")
     expect(page.locator("#flagged td.name")).to_have_text([f"{name}2.png"])
     expect(page.locator("#caption")).to_contain_text(f"{name}1.png")
+
+
+def test_a_deformable_page_shows_the_field_and_its_jacobian(show, bent):
+    page = show(bent.folder / "out")
+    expect(page.locator("#field")).to_contain_text("Jacobian runs from 0.")
+    assert page.evaluate(DISAGREEMENT, "after") < 0.3 * page.evaluate(DISAGREEMENT, "before")
+    assert min(page.evaluate(DISAGREEMENT, name) for name in ("mesh", "change")) > 2

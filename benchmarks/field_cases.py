@@ -1,0 +1,73 @@
+"""Pairs for the deformable benchmark, with labels or landmarks, and each set's training part."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import SimpleITK as sitk
+
+import itkcnnreg
+from itkcnnreg.geometry import Grid
+from itkcnnreg.synthetic.sectioning import bend
+from itkcnnreg.synthetic.specimen import larva
+
+
+class Pair(NamedTuple):
+    images: tuple[sitk.Image, sitk.Image]  # fixed, then moving
+    labels: tuple[sitk.Image, sitk.Image] | None = None
+    landmarks: tuple[np.ndarray, np.ndarray] | None = None
+
+
+class Cases(NamedTuple):
+    pairs: list[Pair]
+    training: list[sitk.Image]
+
+
+def generated(data: Path | None) -> Cases:
+    """Planes of a generated larva against distorted copies of themselves."""
+    planes = [sitk.GetImageFromArray(plane) for plane in larva(24, 128)[6:18]]
+    pairs = []
+    for seed, moving in enumerate(planes[:4]):
+        truth = bend(Grid.of(moving), 3, np.random.default_rng(seed))
+        fixed = sitk.Resample(moving, truth, sitk.sitkBSpline)
+        points = np.argwhere(sitk.GetArrayViewFromImage(fixed) > 0.2)[::20, ::-1].astype(float)
+        wanted = np.array([truth.TransformPoint(point) for point in points.tolist()])
+        labels = sitk.Cast(moving > 0.2, sitk.sitkUInt8) + (moving > 0.6)
+        both = sitk.Resample(labels, truth, sitk.sitkLabelLinear), labels
+        pairs.append(Pair((fixed, moving), both, (points, wanted)))
+    return Cases(pairs, planes[4:])
+
+
+def oasis(data: Path) -> Cases:
+    stored = np.load(data / "oasis2d.npz")
+    images, labels = ([*map(sitk.GetImageFromArray, stored[key])] for key in ("images", "labels"))
+    pairs = [Pair(tuple(images[k : k + 2]), tuple(labels[k : k + 2])) for k in range(260, 300, 2)]
+    return Cases(pairs, images[:260])
+
+
+def hippocampus(data: Path) -> Cases:
+    paths = sorted((data / "hippocampus" / "images").iterdir())
+    images = [itkcnnreg.read_image(path) for path in paths]
+    labels = {
+        k: sitk.ReadImage(data / "hippocampus" / "labels" / paths[k].name, sitk.sitkUInt8)
+        for k in range(120, 160)
+    }
+    pairs = [
+        Pair((images[k], images[k + 20]), (labels[k], labels[k + 20])) for k in range(120, 140)
+    ]
+    return Cases(pairs, images[:120])
+
+
+def stains(data: Path) -> Cases:
+    """Each stain against the next."""
+    paths = sorted((data / "pairs" / "stains").glob("*.jpg"))
+    images = [itkcnnreg.read_image(path) for path in paths]
+    points = [np.loadtxt(path.with_suffix(".csv"), delimiter=",", skiprows=1) for path in paths]
+    pairs = [
+        Pair(tuple(images[k : k + 2]), landmarks=tuple(points[k : k + 2]))
+        for k in range(len(paths) - 1)
+    ]
+    return Cases(pairs, [])
+
+
+SETS = {each.__name__: each for each in (generated, oasis, hippocampus, stains)}

@@ -1,0 +1,42 @@
+"""Which way each pixel of a moved image should change to be more like the fixed one."""
+
+import torch
+from torch import Tensor
+
+from .fields import sample
+from .filters import blur, halved, resize, slopes
+from .pyramid import average
+
+_BINS = 32
+
+
+def opposition(fixed: Tensor, moved: Tensor, weights: Tensor) -> float:
+    """The share of edges, faint or strong, that rise in one image and fall in the other."""
+    first, second = slopes(fixed), slopes(moved)
+    sizes = [slope.square().sum(1, keepdim=True) for slope in (first, second)]
+    sizes = [size + 0.3 * average(size, weights) + 1e-9 for size in sizes]
+    agreement = (first * second).sum(1, keepdim=True) * (sizes[0] * sizes[1]).rsqrt()
+    agreement = resize(agreement * weights, halved(fixed.shape[2:]), 2.0)
+    return float(-agreement.clamp_max(0).sum() / (agreement.abs().sum() + 1e-12))
+
+
+def by_difference(fixed: Tensor, moved: Tensor, weights: Tensor) -> Tensor:
+    """For images of one contrast: their difference, at the moved image's mean and spread."""
+    fixed, moved = fixed - average(fixed, weights), moved - average(moved, weights)
+    wanted, spread = (average(each.square(), weights) + 1e-6 for each in (moved, fixed))
+    return fixed * (wanted / spread).sqrt() - moved
+
+
+def by_information(fixed: Tensor, moved: Tensor, weights: Tensor) -> Tensor:
+    """For any contrast: the rise of mutual information, scaled to be a difference of greys."""
+    both = torch.cat([moved, fixed], 1).flatten(2)[..., None]
+    low, high = both.aminmax(dim=2, keepdim=True)
+    scale = 0.9 / (high - low + 1e-6)
+    greys = (both - low) * scale + 0.05
+    columns, rows = (greys[0] * _BINS).long().flatten(1)
+    joint = torch.bincount(rows * _BINS + columns, weights.flatten(), _BINS**2)
+    joint = blur(joint.view(1, 1, _BINS, _BINS), 1.0) + 0.01 * joint.mean() + 1e-12
+    table = slopes((joint / joint.sum(2, keepdim=True)).log())[:, :1]
+    rise = (sample(table, 2 * greys - 1) * scale[:, :1] * _BINS).view(fixed.shape)
+    edges = weights * slopes(moved).square().sum(1, keepdim=True)
+    return rise / (average(rise.square(), edges) + 1)

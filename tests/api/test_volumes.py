@@ -1,0 +1,77 @@
+"""Rigid registration in 3D."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import tifffile
+from support import bent_pair, errors_on_tissue, oblique_volume, pixels, refused, turn_about_slices
+
+import itkcnnreg
+from itkcnnreg import register
+from itkcnnreg.geometry import Grid, to_euler
+
+
+def turned(degrees, tilt=0.0, grid=None):
+    grid = grid or oblique_volume()
+    return bent_pair(grid, turn_about_slices(grid, degrees, tilt), pixels=0)
+
+
+@pytest.mark.parametrize(("degrees", "tilt"), [(0, 0), (37, 12), (-97.5, -8), (180, 5)])
+def test_any_turn_in_the_plane_is_recovered(degrees, tilt):
+    fixed, moving, truth = turned(degrees, tilt)
+    found = register(fixed, moving)
+    assert isinstance(found.transform, sitk.Euler3DTransform)
+    assert errors_on_tissue(found.transform, truth, fixed).mean() < 0.1
+    assert found.status == "ok"
+
+
+@pytest.mark.parametrize("method", ["learned", "mattes", "chamfer"])
+def test_each_method_takes_inverted_contrast_in_micrometres(method):
+    fixed, moving, truth = turned(140, 5, oblique_volume(unit=0.00038))
+    found = register(fixed, 200 - 150 * moving, method=method)
+    assert errors_on_tissue(found.transform, truth, fixed).mean() < 0.15
+
+
+def test_a_hot_pixel_changes_nothing():
+    fixed, moving, truth = turned(75)
+    moving[30, 20, 10] = 1e5
+    assert errors_on_tissue(register(fixed, moving).transform, truth, fixed).mean() < 0.1
+
+
+def test_a_turn_that_only_the_header_holds_is_found():
+    fixed, _, _ = turned(0)
+    grid = Grid.of(fixed)
+    other = replace(grid, origin=(90.0, 0.0, -40.0), direction=(0, 0, 1, 1, 0, 0, 0, 1, 0))
+    truth = to_euler(other.matrix @ np.linalg.inv(grid.matrix), grid.centre)
+    found = register(fixed, other.place(sitk.Image(fixed)))
+    assert errors_on_tissue(found.transform, truth, fixed).mean() < 0.05
+
+
+def test_a_start_leads_to_a_tilt_that_the_search_does_not_try():
+    fixed, moving, truth = turned(20, 80, oblique_volume((50, 40, 30)))
+    start = turn_about_slices(Grid.of(fixed), 25, 75, (1, 0, 0))
+    found = register(fixed, moving, initial=start, method="mattes")
+    assert errors_on_tissue(found.transform, truth, fixed).mean() < 0.15
+
+
+def test_unrelated_volumes_are_doubtful():
+    fixed, _, _ = turned(0)
+    noise = Grid.of(fixed).place(
+        sitk.GetImageFromArray(np.random.default_rng(0).random(pixels(fixed).shape))
+    )
+    assert register(fixed, noise).status == "doubtful"
+
+
+def test_folders_of_slices_are_volumes_and_their_result_reopens(tmp_path):
+    *images, _ = turned(60, grid=Grid.plain((40, 36, 20)))
+    for name, image in zip("ab", images, strict=True):
+        (tmp_path / name).mkdir()
+        for index, plane in enumerate(pixels(image)):
+            tifffile.imwrite(tmp_path / name / f"{index}.tif", plane)
+    register(tmp_path / "a", tmp_path / "b", spacing=(0.002, 0.002, 0.002)).save(tmp_path / "out")
+    again = itkcnnreg.load(tmp_path / "out").resample()
+    assert np.abs(pixels(again) - pixels(images[0])).mean() < 0.02
+    with refused("is 2D, but the result is 3D"):
+        itkcnnreg.apply(tmp_path / "out", tmp_path / "b/0.tif", tmp_path / "x.mha")

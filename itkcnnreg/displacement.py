@@ -73,7 +73,7 @@ def in_volume(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Tran
 
 def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:
     """The inverse, over all that `canvas` shows. A RuntimeError says that there is none."""
-    inverses = []
+    inverses: list[sitk.Transform] = []
     for part in parts_of(transform)[::-1]:
         if _is_field(part):  # one that others precede may be met anywhere on its grid
             inverses.append(_invert_field(part, field_of(part)[1] if inverses else canvas))
@@ -148,7 +148,8 @@ def _newton(
     for _ in range(25):
         misses = points[:, active] + there - wanted[:, active]
         open_ = np.linalg.norm(misses, axis=0) > _SOLVED
-        active, there, misses, strides = (a[..., open_] for a in (active, there, misses, strides))
+        active, strides = active[open_], strides[open_]
+        there, misses = there[:, open_], misses[:, open_]
         if not len(active):
             break
         here = points[:, active]

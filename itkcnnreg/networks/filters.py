@@ -50,7 +50,7 @@ def slopes(maps: Tensor) -> Tensor:
     for axis in range(-1, -dimension - 1, -1):
         ahead, behind = [slice(1, -1)] * dimension, [slice(1, -1)] * dimension
         ahead[axis], behind[axis] = slice(2, None), slice(-2)
-        differences.append(padded[(..., *ahead)] - padded[(..., *behind)])
+        differences.append(padded[:, :, *ahead] - padded[:, :, *behind])
     return torch.cat(differences, 1) / 2
 
 

@@ -19,7 +19,7 @@ from .unets import FieldNetwork
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
-DEFAULT = "correlation"
+DEFAULT: Network = "correlation"
 _KEY = "itkcnnreg"
 _WEIGHTS = "network."
 

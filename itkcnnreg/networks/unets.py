@@ -1,6 +1,7 @@
 """The deformable network: one MONAI U-Net, applied from the coarsest scale to the finest."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from monai.networks.layers import Conv
@@ -59,7 +60,7 @@ class FieldNetwork(nn.Module):
 
 
 def _localnet(dimension: int, width: int) -> nn.Module:
-    network = LocalNet(
+    network: Any = LocalNet(
         dimension,
         width,
         num_channel_initial=16 if dimension == 2 else 8,

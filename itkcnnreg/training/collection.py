@@ -36,7 +36,12 @@ class Batch(NamedTuple):
 
 class _Loaded(NamedTuple):
     copy: Copy
-    labels: Tensor | None  # (*shape): whole numbers on the copy's grid
+    labels: np.ndarray  # on the copy's grid, or empty
+    names: np.ndarray  # the values that they take, but for 0
+
+    def masks(self, names: np.ndarray, grid: Grid, matrix: np.ndarray) -> Tensor:
+        masks = torch.from_numpy(np.equal.outer(names, self.labels))[None].float()
+        return sample(masks, points_on(self.copy.grid, grid, matrix))
 
 
 class Collection:
@@ -126,7 +131,7 @@ class Collection:
             - self._match(group[k], group[(k + half) % len(group)])[1]
             for k in np.unique(np.linspace(0, len(group) - 2, 10).astype(int))
         ]
-        return bool(np.mean(leads) > max(np.std(leads), 0.05))
+        return bool(np.mean(leads) > max(float(np.std(leads)), 0.05))
 
     def _match(self, fixed: Example, moving: Example) -> tuple[np.ndarray, float]:
         images = [fixed.image[0], moving.image[0]]
@@ -138,31 +143,19 @@ class Collection:
     def _cut(
         self, fixed: Example, moving: Example, rng: np.random.Generator, jitter: bool
     ) -> Batch:
-        grid, loaded = (
-            _window(working_grid(fixed.image.grids[0]), rng),
-            (self._load(fixed), self._load(moving)),
-        )
+        grid = _window(working_grid(fixed.image.grids[0]), rng)
         matrix = self.poses[moving] @ np.linalg.inv(self.poses[fixed])
-        matrices = np.eye(len(matrix)), matrix @ _jitter(grid, rng) if jitter else matrix
-        first, second = (
-            each.copy.reduced(min(grid.spacing)).on(grid, m)
-            for each, m in zip(loaded, matrices, strict=True)
+        first, second = self._load(fixed), self._load(moving)
+        placed = (
+            (first, np.eye(len(matrix))),
+            (second, matrix @ _jitter(grid, rng) if jitter else matrix),
         )
-        if loaded[0].labels is None or loaded[1].labels is None:
-            return Batch(first, second, [None])
-        names = np.intersect1d(*(each.labels.unique().numpy() for each in loaded))  # type: ignore[union-attr]
-        names = torch.from_numpy(rng.permutation(names[names != 0])[:_MOST_LABELS])
+        views = [each.copy.reduced(min(grid.spacing)).on(grid, pose) for each, pose in placed]
+        names = rng.permutation(np.intersect1d(first.names, second.names))[:_MOST_LABELS]
         if not len(names):
-            return Batch(first, second, [None])
-        masks = [
-            sample(
-                (each.labels == names.view(-1, *[1] * len(grid.size)))[None].float(),
-                points_on(each.copy.grid, grid, m),
-            )
-            * view[:, 1:]
-            for each, m, view in zip(loaded, matrices, (first, second), strict=True)
-        ]
-        return Batch(first, second, [(masks[0], masks[1])])
+            return Batch(views[0], views[1], [None])
+        masks = [each.masks(names, grid, pose) for each, pose in placed]
+        return Batch(views[0], views[1], [(masks[0] * views[0][:, 1:], masks[1] * views[1][:, 1:])])
 
 
 def _load(example: Example) -> _Loaded:
@@ -170,13 +163,14 @@ def _load(example: Example) -> _Loaded:
     grid = Grid.of(image)
     copy = Copy.of(image, None, min(working_grid(grid).spacing))
     if example.labels is None:
-        return _Loaded(copy, None)
+        return _Loaded(copy, np.empty(0), np.empty(0))
     identity = sitk.Transform(len(grid.size), sitk.sitkIdentity)
     labels = resample(grid.place(example.labels[0]), copy.grid, identity, labels=True)
-    names = sitk.GetArrayFromImage(labels)
+    values = sitk.GetArrayFromImage(labels)
+    names = np.unique(values[values != 0])
     if (names != np.rint(names)).any():
         raise InputError(f"{example.labels.sources[0].name}: labels must be whole numbers")
-    return _Loaded(copy, torch.from_numpy(names.astype(np.int32)))
+    return _Loaded(copy, values, names)
 
 
 def _window(grid: Grid, rng: np.random.Generator) -> Grid:

@@ -102,7 +102,7 @@ def _distort(
     other_stain, damaged, thick = rng.random(3) / mildness < [0.15, 0.2, 0.1 * len(shape)]
     grain, faint = between(rng, 0.005, 0.4) * mildness, between(rng, 0.005, 0.2) * mildness
     thinned = list(shape)
-    thinned[rng.integers(len(shape))] //= rng.integers(2, 5) if thick else 1
+    thinned[rng.integers(len(shape))] //= int(rng.integers(2, 5)) if thick else 1
     sign, finished = rng.choice([-1, 1], p=[0.3, 0.7]), []
     for view in views:
         view = (view + 1e-6) ** float(np.exp(rng.normal(0, 0.12)))

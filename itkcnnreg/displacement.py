@@ -109,14 +109,22 @@ def _invert_field(transform: sitk.DisplacementFieldTransform, canvas: Grid) -> s
     probes = grid.to_index(move(canvas.frame, probes)).T
     moved = probes + _at(field, probes)
     low, high = np.floor(np.c_[probes, moved].min(1)) - 2, np.ceil(np.c_[probes, moved].max(1)) + 2
-    finest = min(int((_MOST_NODES / np.prod(high - low)) ** (1 / dimension)), _FINEST)
+    most = max(_MOST_NODES, 1.5 * np.prod(canvas.size)) if dimension == 3 else _MOST_NODES
+    finest = min(
+        int((min(most, 6 * _MOST_NODES) / np.prod(high - low)) ** (1 / dimension)), _FINEST
+    )
     while True:
         size = tuple(((high - low) * factor + 1).astype(int).tolist())
         nodes = np.indices(size[::-1])[::-1].reshape(dimension, -1) / factor + low[:, None]
-        inverse = ((_solve(field, nodes)[0] - nodes) * factor).reshape(dimension, *size[::-1])
+        parts = np.array_split(nodes, nodes.size // 10**6 + 1, 1)
+        inverse = np.hstack([(_solve(field, part)[0] - part) * factor for part in parts])
+        inverse = inverse.reshape(dimension, *size[::-1])
         missed = moved + _at(inverse, (moved - low[:, None]) * factor) / factor - probes
-        excess = np.linalg.norm(missed.T * grid.spacing, axis=1).max() / (_ROUND_TRIP * pixel)
+        missed = np.linalg.norm(missed.T * grid.spacing, axis=1) / pixel
+        excess = missed.max() / _ROUND_TRIP
         if excess <= 1 or factor >= finest:
+            if np.quantile(missed, 0.99) > 2:
+                raise RuntimeError("the field folds")
             spacing = tuple(step / factor for step in grid.spacing)
             return to_transform(inverse, replace(grid.window(low, size), spacing=spacing))
         factor = min(int(factor * excess) + 1, finest)

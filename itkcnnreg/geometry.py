@@ -66,6 +66,10 @@ class Grid:
     def mirrored(self) -> bool:
         return bool(np.linalg.det(self.matrix) < 0)
 
+    def seen_from(self, other: "Grid", matrix: np.ndarray) -> np.ndarray:
+        """A physical `matrix` as one from the networks' coordinates on `other` to those here."""
+        return np.linalg.inv(self.frame) @ matrix @ other.frame
+
     def to_physical(self, indices: ArrayLike) -> np.ndarray:
         return move(self.matrix, indices)
 

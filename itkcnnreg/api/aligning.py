@@ -12,7 +12,7 @@ from ..pairwise.registry import Models, make_stages
 from ..preprocess.survey import survey
 from ..progress import Progress, counted, silent
 from ..stack.canvas import find_focus, output_grids
-from ..stack.distortion import find_distortions, tissue_grid
+from ..stack.distortion import FEWEST, find_corrections, tissue_grid
 from ..stack.place import place_sections
 from .checks import check_scales, check_sections
 from .results import AlignedStack
@@ -59,6 +59,10 @@ def align_stack(
     if len(series) < 2:
         hint = f" with {series.components} channels" if series.components > 1 else ""
         raise InputError(f"{name}: is a single image{hint}; a stack needs at least two sections")
+    if deformable and len(series) < FEWEST:
+        raise InputError(
+            f"{name}: a deformable stack needs {FEWEST} sections; for two, use register"
+        )
     if reference is not None and not 0 <= reference < len(series):
         raise InputError(f"reference {reference}: sections count from 0 to {len(series) - 1}")
     if (strategy, drift) == ("middle-out", "keep"):
@@ -88,7 +92,7 @@ def align_stack(
     if stages.deformable:
         canvas, _ = output_grids(series, placed.poses, reference)
         grid = tissue_grid(canvas, find_focus(surveys, placed.poses))
-        bent = find_distortions(
+        bent = find_corrections(
             series, channel, placed, grid, stages.deformable, reference, progress
         )
         if refine and bent.reach > min(grid.spacing):  # distortion had made the poses less exact

@@ -42,7 +42,7 @@ def register(
 
     The other arguments are those of `align_stack`.
     """
-    pair = _open_pair(fixed, moving, spacing)
+    pair, slices = _open_pair(fixed, moving, spacing)
     grid = pair[0].grids[0]
     dimension = len(grid.size)
     if initial is not None and (initial := as_transform(initial)).GetDimension() != dimension:
@@ -50,9 +50,8 @@ def register(
             f"initial: is a {initial.GetDimension()}D transform, but the images are {dimension}D"
         )
     files = [series.sources[0].path for series in pair]
-    if pair[0].calibrated != pair[1].calibrated and (bare := files[pair[0].calibrated]):
-        raise InputError(f"{bare}: has no pixel size, but the other image has one; give --spacing")
     names = [files[0] or "the fixed image", files[1] or "the moving image"]
+    _check_calibration(pair, spacing)
     check_scales(names, [series.grids[0] for series in pair])
     # A grey image pairs with any channel of a colour one.
     coloured = any(series.components > 1 for series in pair)
@@ -82,6 +81,7 @@ def register(
             "channel": None if channel is None else int(channel),
             "search": search,
             "refine": refine,
+            "slices": slices,
         },
         sections=[
             Section(
@@ -99,7 +99,7 @@ def register(
         canvas=grid,
         output=grid,
         focus=(*grid.centre.tolist(), float(grid.extent.max()) / 2),
-        calibrated=pair[0].calibrated,
+        calibrated=pair[0].calibrated or (dimension == 3 and pair[1].calibrated),
         thickness_known=False,
         missing=[],
         skipped=[],
@@ -107,8 +107,11 @@ def register(
     return Registration(record, pair[1], pair[0])
 
 
-def _open_pair(fixed: ImageLike, moving: ImageLike, spacing: Spacing | None) -> list[Series]:
-    """Two series of one image each, both 2D or both 3D."""
+def _open_pair(
+    fixed: ImageLike, moving: ImageLike, spacing: Spacing | None
+) -> tuple[list[Series], dict[str, list[str]]]:
+    """Two series of one image each, both 2D or both 3D, and the files of a volume of slices."""
+    slices = {}
     pair = [open_series(image, spacing=spacing) for image in (fixed, moving)]
     for series, other, role in zip(pair, pair[::-1], ("fixed", "moving"), strict=True):
         name = series.sources[0].path or f"the {role} image"
@@ -118,4 +121,17 @@ def _open_pair(fixed: ImageLike, moving: ImageLike, spacing: Spacing | None) -> 
             )
         if len(series) > 1 and series.is_time:
             raise InputError(f"{name}: is a time series, not a volume; use align")
-    return [series.as_volume() for series in pair] if len(pair[0]) > 1 else pair
+        if len(paths := [s.path for s in series.sources if s.path and s.page is None]) > 1:
+            slices[role] = paths
+    return [series.as_volume() for series in pair] if len(pair[0]) > 1 else pair, slices
+
+
+def _check_calibration(pair: list[Series], spacing: Spacing | None) -> None:
+    """Spacing 1 means no calibration, but a volume of about the other's size really has 1 mm."""
+    bare, other = sorted(pair, key=lambda series: series.calibrated)
+    path, volumes = bare.sources[0].path, len(bare.grids[0].size) == 3
+    if volumes and spacing and not bare.calibrated:
+        raise InputError(f"{path or 'the volume'}: has no pixel size; give x and y with z")
+    ratio = bare.grids[0].extent.max() / other.grids[0].extent.max()
+    if path and other.calibrated and not bare.calibrated and not (volumes and 0.5 < ratio < 2):
+        raise InputError(f"{path}: has no pixel size, but the other image has one; give --spacing")

@@ -66,7 +66,7 @@ class Result:
         """
         record, replay = self.record, Replay.of_own(self.record, self._own())
         fixed_path = record.settings.get("fixed")
-        fixed = self._fixed or (self._reopened([fixed_path]) if fixed_path else None)
+        fixed = self._fixed or (self._reopened([fixed_path], "fixed") if fixed_path else None)
         inputs = {section.source.path for section in record.sections} | {fixed_path}
         with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
             previews = Previews(record, replay.series, fixed)
@@ -81,10 +81,14 @@ class Result:
             )
             write_page(staged / "report.html", record, previews)
             write_record(staged, record)
-            for index in range(len(record.sections) * fields):
-                path = staged / "fields" / f"{numbered(record, index)}{FORMATS[format]}"
-                path.parent.mkdir(exist_ok=True)
-                write_image(path, sitk.Cast(self.displacement(index), sitk.sitkVectorFloat32))
+            if fields:
+                self._write_fields(staged / "fields", "nii.gz" if format == "ome.tif" else format)
+
+    def _write_fields(self, folder: Path, format: str) -> None:
+        folder.mkdir()
+        for index in range(len(self.record.sections)):
+            vectors = sitk.Cast(self.displacement(index), sitk.sitkVectorFloat32)
+            write_image(folder / f"{numbered(self.record, index)}{FORMATS[format]}", vectors)
 
     def _own(self) -> Series:
         if self._series is None:
@@ -93,10 +97,11 @@ class Result:
                 raise InputError(
                     "this result was made from images in memory; pass them to resample"
                 )
-            self._series = self._reopened([path for path in paths if path])
+            self._series = self._reopened([path for path in paths if path], "moving")
         return self._series
 
-    def _reopened(self, paths: list[str]) -> Series:
+    def _reopened(self, paths: list[str], role: str) -> Series:
+        paths = self.record.settings.get("slices", {}).get(role, paths)
         if moved := next((path for path in paths if not Path(path).exists()), None):
             raise InputError(f"{moved}: is no longer there; pass the images to resample or apply")
         series = open_series(paths, spacing=self.record.settings["spacing"])

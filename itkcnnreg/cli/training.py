@@ -9,7 +9,7 @@ from typer import Argument, Option
 import itkcnnreg
 
 from ..options import FieldInput, Input, Loss, Motion, Network, Schedule, UNet
-from .arguments import Overwrite
+from .arguments import Channel, Overwrite
 from .terminal import progress_bar
 
 app = typer.Typer(help="Train a model, or fine-tune one.", no_args_is_help=True)
@@ -77,6 +77,7 @@ def deformable(
     dimension: Annotated[
         int | None, Option(help="By default 3 for several volumes, else 2.")
     ] = None,
+    channel: Channel = None,
     network: Annotated[UNet | None, Option(help="By default, voxelmorph.")] = None,
     start: Start = None,
     from_scratch: FromScratch = False,

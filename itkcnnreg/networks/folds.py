@@ -13,16 +13,16 @@ _LEAST = 0.05  # the smallest share of its area or volume that a cell may keep
 
 def unfold(field: Tensor) -> Tensor:
     """Smooth the field wherever a cell is nearly crushed, ever more widely, until none is."""
-    for attempt in range(200):
+    for attempt in range(300):
         crushed = _smallest_jacobian(field[0])[None, None] < _LEAST
         if not crushed.any():
-            break
+            return field
         width = 0.7 * 1.5 ** (attempt // 6)
         corners = F.pad(crushed.float(), (0, 1) * len(field[0]))
         for axis in range(2, field.ndim):
             corners = torch.maximum(corners, corners.roll(1, axis))
         field = field.lerp(blur(field, width), (2 * width * blur(corners, width)).clamp_max(0.6))
-    return field
+    raise RuntimeError("the field could not be unfolded")
 
 
 def fade(field: Tensor, margins: list[int]) -> Tensor:
@@ -41,20 +41,18 @@ def _smallest_jacobian(field: Tensor) -> Tensor:
     edges = [field.diff(dim=-1 - axis) for axis in range(dimension)]
     for axis, edge in enumerate(edges):
         edge[axis] += 1
-    cells = [side - 1 for side in field.shape[1:]]
     for corner in itertools.product((0, 1), repeat=dimension):
-        a, b, *rest = (
-            edge[
-                :,
-                *(
-                    slice(k * (m > n), k * (m > n) + n)
-                    for k, m, n in zip(corner, edge.shape[1:], cells, strict=True)
-                ),
-            ]
-            for edge in edges
-        )
+        a, b, *rest = (_at_corner(edge, axis, corner) for axis, edge in enumerate(edges))
         volume = (a[0] * b[1] - a[1] * b[0]) * (rest[0][2] if rest else 1)
         for c in rest:
             volume += (a[1] * b[2] - a[2] * b[1]) * c[0] + (a[2] * b[0] - a[0] * b[2]) * c[1]
         least = torch.minimum(least, volume)
     return least
+
+
+def _at_corner(edges: Tensor, axis: int, corner: tuple[int, ...]) -> Tensor:
+    """Of each cell's edges along `axis`, the one that meets `corner`."""
+    for other, side in enumerate(corner):
+        if other != axis:
+            edges = edges.narrow(-1 - other, side, edges.shape[-1 - other] - 1)
+    return edges

@@ -25,7 +25,7 @@ def working_grid(grid: Grid) -> Grid:
 
 def points_on(source: Grid, grid: Grid, matrix: np.ndarray) -> Tensor:
     """Where a physical `matrix` takes each pixel of `grid`, in the coordinates of `source`."""
-    between = torch.tensor(np.linalg.inv(source.frame) @ matrix @ grid.frame, dtype=torch.float32)
+    between = torch.tensor(source.seen_from(grid, matrix), dtype=torch.float32)
     centres = lattice(grid.size[::-1], between)
     return (between[:-1, :-1] @ centres.flatten(2) + between[:-1, -1:]).view(centres.shape)
 

@@ -16,7 +16,7 @@ _LEAST_LIKENESS = 0.7
 
 
 @torch.inference_mode()
-def polish(fixed: Window, moving: Window, matrix: np.ndarray) -> np.ndarray:
+def polish_pose(fixed: Window, moving: Window, matrix: np.ndarray) -> np.ndarray:
     """Refine `matrix` on ever finer copies, for as long as the two images agree on them."""
     pair = [(fixed, moving)]
     poses, zoom = to_poses(matrix[None], pair), zooms(pair)

@@ -43,7 +43,7 @@ def register_pair(
         moved = resample(images[1], wider, initial, background=background_of(images[1]))
         images, start, before = [images[0], moved], unmoved, [initial]
 
-    exact = not stages.deformable  # a field makes up for the last fraction of a pixel
+    exact = not stages.deformable
     match = match_rigidly(
         images, channels, stages, start, search=search, refine=refine, exact=exact
     )
@@ -83,5 +83,5 @@ def match_rigidly(
     pixel = min(working_grid(Grid.of(images[0])).spacing)
     fixed, moving = (Copy.of(*each, pixel) for each in pairs)
     return match_volumes(
-        fixed, moving, stages.method, start, searching=search, refine=refine and exact
+        fixed, moving, stages.method, start, searching=search, refine=refine, exact=exact
     )

@@ -6,7 +6,7 @@ import SimpleITK as sitk
 from ..geometry import gap
 from ..preprocess.survey import Survey
 from ..preprocess.window import Window
-from .intensities import polish
+from .intensities import polish_pose
 from .method import Match, Method, Proposals, centred_starts
 
 _TRIED = 3  # proposals that are refined
@@ -31,7 +31,7 @@ def match_planes(
     windows = [Window.around_tissue(*each, width) for each in zip(images, surveys, strict=True)]
     match = _best_match(windows, method, start, search, refine)
     if refine and polished:
-        return match._replace(matrix=polish(windows[0], windows[1], match.matrix))
+        return match._replace(matrix=polish_pose(windows[0], windows[1], match.matrix))
     return match
 
 

@@ -25,7 +25,7 @@ _shipped = cache(load_model)  # never handed out, so never changed
 
 class Stages(NamedTuple):
     method: MethodName
-    rigid: Method  # for 2D images
+    rigid: Method  # used in 2D; volumes have a search of their own
     deformable: Deformable | None
     settings: dict[str, str | float | bool | None]
 

@@ -12,7 +12,8 @@ from .method import Match
 from .volume_refinement import by_chamfer, by_mattes, descend, on_detail
 from .volume_search import detail, search
 
-_COARSE, _FINE = 20**3, 128**3  # pixels of the search, and the most for refinement
+_COARSE = 20**3  # pixels of the search
+_FINE, _MIDDLING = 128**3, 32**3  # the most for refinement, and where a field is to follow
 _TRIED = 3
 _RIVAL = 0.25  # another answer moves the corners by at least this share of their reach
 _UPRIGHT = 0.05  # of score: the given start, or the volumes as they lie, win a tie
@@ -28,14 +29,31 @@ def match_volumes(
     *,
     searching: bool,
     refine: bool,
+    exact: bool,
 ) -> Match | None:
     """The best rigid pose, or None if either volume is flat."""
     if not all(copy.maps[:, 0].std() > 0 for copy in (fixed, moving)):
         return None
+    fixed, moving = _specimen(fixed), _specimen(moving)
+    if fixed.grid.extent.prod() <= 1.5 * moving.grid.extent.prod():
+        return _match(fixed, moving, method, start, searching, refine, exact)
+    back = None if start is None else np.linalg.inv(start)  # look for the smaller in the larger
+    match = _match(moving, fixed, method, back, searching, refine, exact)
+    return match._replace(matrix=np.linalg.inv(match.matrix))
+
+
+def _match(
+    fixed: Copy,
+    moving: Copy,
+    method: MethodName,
+    start: np.ndarray | None,
+    searching: bool,
+    refine: bool,
+    exact: bool,
+) -> Match:
     grid = fixed.grid
-    coarse = max(_pixel(grid, _COARSE), _pixel(moving.grid, 27 * _COARSE), min(grid.spacing))
-    fixed, moving = _standardised(fixed, coarse), _standardised(moving, coarse)
-    small = [detail(copy.reduced(coarse), 0.6, 4) for copy in (fixed, moving)]
+    coarse = max(_pixel(grid, _COARSE), _pixel(moving.grid, 12 * _COARSE), min(grid.spacing))
+    small = [detail(copy.reduced(coarse), 0.6, 2) for copy in (fixed, moving)]
     usual = np.eye(4) if start is None else start
     starts = [usual]
     if searching:
@@ -55,7 +73,7 @@ def match_volumes(
     matrix, score = matrices[ranks.argmax()], scores[ranks.argmax()]
     rivals = [s for m, s in found if _apart(m, matrix, grid)]
     if refine:
-        finest = max(_pixel(grid, _FINE), min(grid.spacing))
+        finest = max(_pixel(grid, _FINE if exact else _MIDDLING), min(grid.spacing))
         for pixel in np.geomspace(coarse, finest, max(round(np.log2(coarse / finest)), 1) + 1)[1:]:
             matrix = _REFINERS[method](fixed.reduced(pixel), moving.reduced(pixel), matrix)
     return Match(matrix, float(score), float(score - max(rivals, default=0)))
@@ -67,16 +85,25 @@ def _pixel(grid: Grid, count: int) -> float:
     return float(max((extent.prod() / count) ** (1 / 3), (extent[1:].prod() / count) ** (1 / 2)))
 
 
-def _standardised(copy: Copy, coarse: float) -> Copy:
-    """From -2 to 2. Tissue on an even background is made bright, whatever its polarity."""
+def _specimen(copy: Copy) -> Copy:
+    """Greys from -2 to 2. Tissue on an even background is made bright, and cut out."""
     values, valid = copy.maps.split(1, 1)
-    small = copy.reduced(coarse).maps[0, 0].numpy()
-    edge = small[sides(small.shape)]
-    even = np.median(np.abs(edge - np.median(edge))) < 0.15 * small.std()
+    small = copy.reduced(_pixel(copy.grid, _MIDDLING))
+    greys = small.maps[0, 0].numpy()
+    edge = greys[sides(greys.shape)]
+    even = np.median(np.abs(edge - np.median(edge))) < 0.15 * greys.std()
     # `standardise` makes the longer tail the bright one, which says nothing of a full frame.
-    level = float(np.median(edge) if even else np.quantile(small, 0.01))
+    level = float(np.median(edge) if even else np.quantile(greys, 0.01))
     values = standardise((values - level).flatten(3), valid.flatten(3)).view(valid.shape)
-    return Copy(torch.cat([values, valid], 1), copy.grid)
+    maps, size = torch.cat([values, valid], 1), np.array(copy.grid.size)
+    if not even:
+        return Copy(maps, copy.grid)
+    signal = np.abs(greys - level)
+    bright = np.argwhere(signal >= 0.15 * np.quantile(signal, 0.9995))[:, ::-1]
+    ends = np.array([bright.min(0) - 2, bright.max(0) + 3]) * size / small.grid.size
+    low, high = np.clip([np.floor(ends[0]), np.ceil(ends[1])], 0, size).astype(int)
+    part = maps[:, :, *map(slice, low[::-1], high[::-1])].contiguous()
+    return Copy(part, copy.grid.window(low, tuple((high - low).tolist())))
 
 
 def _upright(matrices: np.ndarray, usual: np.ndarray) -> np.ndarray:

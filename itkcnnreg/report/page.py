@@ -27,8 +27,9 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
     for row, field in zip(rows, previews.fields, strict=False):
         row["moved"] = field["moved"]
         row["field"] = (
-            f"The field moves points by up to {length(field['moved'], record.calibrated)}, and its "
-            f"Jacobian runs from {field['least']:.2f} to {field['most']:.2f}."
+            f"In these pictures the field moves points by up to "
+            f"{length(field['moved'], record.calibrated)}, and its Jacobian runs from "
+            f"{field['least']:.2f} to {field['most']:.2f}."
         )
     page = _PAGES.get_template("report.html").render(
         stack=stack,

@@ -90,7 +90,9 @@ class Previews:
         """In 8 bits and, if 2D, no finer than the previews."""
         grid, channels = Grid.of(image), _channels(image)
         if len(grid.size) == 3:
-            pixels = np.stack([_display(np.nan_to_num(plane), limits) for plane in channels])
+            pixels = np.stack(
+                [_display(np.nan_to_num(plane, posinf=0, neginf=0), limits) for plane in channels]
+            )
             return grid.place(sitk.GetImageFromArray(pixels, isVector=True))
         wanted = grid.extent / self.grid.spacing[0]
         small = grid.resized(tuple(np.clip(wanted, 1, grid.size).round().astype(int).tolist()))

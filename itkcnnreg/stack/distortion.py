@@ -23,9 +23,11 @@ from .own_parts import own_parts
 from .place import Placement
 
 _SIDE = 192  # the most pixels across the tissue
+_WIDEST_GAP = 4
+FEWEST = 3  # sections: between two, distortion cannot be told from anatomy
 
 
-class Distortions(NamedTuple):
+class Corrections(NamedTuple):
     fields: Tensor  # (n, 2, *nodes), over a grid of the aligned space
     grid: Grid
     poses: np.ndarray  # which follow the fields
@@ -49,18 +51,18 @@ class Distortions(NamedTuple):
 
         return series.mapped(undo)
 
-    def before(self, poses: np.ndarray) -> "Distortions":
+    def before(self, poses: np.ndarray) -> "Corrections":
         """The same corrections of the sections, as fields that other poses follow."""
         nodes, fields = self.grid.resized(self.fields.shape[:1:-1]), []
         for field, change in zip(self.fields, np.linalg.inv(self.poses) @ poses, strict=True):
-            back = np.linalg.inv(np.linalg.inv(nodes.frame) @ change @ nodes.frame)[:2, :2]
+            back = np.linalg.inv(nodes.seen_from(nodes, change))[:2, :2]
             seen = sample(field[None], points_on(nodes, nodes, change))[0]
             fields.append(torch.tensordot(torch.from_numpy(back).float(), seen, 1))
-        return Distortions(torch.stack(fields), self.grid, poses)
+        return Corrections(torch.stack(fields), self.grid, poses)
 
 
 @torch.inference_mode()
-def find_distortions(
+def find_corrections(
     series: Series,
     channel: int | None,
     placement: Placement,
@@ -68,7 +70,7 @@ def find_distortions(
     stage: Deformable,
     reference: int | None,
     progress: Progress,
-) -> Distortions:
+) -> Corrections:
     """Match neighbours with the network; to refine, match them again, corrected and reversed.
 
     Optimising on each pair would only follow the anatomy more closely. Sections that were not
@@ -83,16 +85,21 @@ def find_distortions(
             copy = Copy.of(series[index], channel, min(grid.spacing))
             yield warp(copy.on(grid, placement.poses[index]), fields[index, None])
 
-    for again in (False, True)[: (1 + stage.refine) * (len(order) > 1)]:
+    # Across a gap anatomy changes more, so share that step among the sections that are missing.
+    spans = torch.from_numpy(np.diff(np.array(series.planes)[order]).clip(1, _WIDEST_GAP))
+    present = [0, *spans.cumsum(0).tolist()]
+    passes = 0 if len(order) < FEWEST else 2 if stage.refine else 1
+    for again in range(passes):
         steps, weights = [], []
         for first, second in itertools.pairwise(views("Refining fields" if again else "Unbending")):
             step = -stage.predict(second, first) if again else stage.predict(first, second)
             steps.append(resize(step, nodes, 0.8))
             weights.append(torch.minimum(_structure(first, nodes), _structure(second, nodes)))
-        whole = torch.cat(steps) + fields[order].diff(dim=0)
-        fields[order] = own_parts(whole, torch.cat(weights), stage.stiffness)
+        whole = (torch.cat(steps) + fields[order].diff(dim=0)) / spans.view(-1, 1, 1, 1)
+        joints = (each.repeat_interleave(spans, 0) for each in (whole, torch.cat(weights)))
+        fields[order] = own_parts(next(joints), next(joints), stage.stiffness)[present]
     fields = integrate(fields if reference is None else fields - fields[reference])
-    return Distortions(fields, grid, placement.poses)
+    return Corrections(fields, grid, placement.poses)
 
 
 def tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:

@@ -20,7 +20,7 @@ _PERSISTENCES = (0.0, 0.6, 0.9)  # of anatomy's step, from one joint to the next
 _BENDS = 12  # across the field of view, at a stiffness of 1
 _MOST_WAVES = 28  # along an axis
 _NOISE = 0.2  # a node's variance beside that of a distortion
-_FEW = 5  # joints; below this the strengths cannot be fitted
+_FEW = 5  # joints; below this, only one kind of anatomy can be fitted
 
 
 def own_parts(steps: Tensor, weights: Tensor, stiffness: float) -> Tensor:
@@ -49,9 +49,8 @@ def _differencing(joints: int) -> np.ndarray:
 def _shares(steps: Tensor) -> np.ndarray:
     """How much of each frequency along z is distortion."""
     gains = _differencing(len(steps)) ** 2
-    if len(steps) < _FEW:
-        return gains / (gains + 0.1)
-    shapes = np.transpose([gains, *(1 / ((1 - p) ** 2 + p * gains) for p in _PERSISTENCES)])
+    kinds = _PERSISTENCES if len(steps) >= _FEW else _PERSISTENCES[:1]
+    shapes = np.transpose([gains, *(1 / ((1 - p) ** 2 + p * gains) for p in kinds)])
     power = np.square(dst(steps.numpy(), 1, axis=0)).sum((1, 2, 3), dtype=float)
     fitted = power = power / (power.max() + 1e-30) + 1e-9
     for _ in range(4):  # least squares on relative errors, which tends to maximum likelihood

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import SimpleITK as sitk
 
+from ..displacement import parts_of
 from ..errors import InputError
 from ..geometry import Grid
 from ..io.record import Record, Section
@@ -113,8 +114,10 @@ class Replay:
 
     def _move(self, index: int) -> tuple[Grid, sitk.Transform, int]:
         """The grid that an image goes onto, the transform from there, and its plane."""
-        record = self.record
-        return record.canvas, record.transforms[index], record.sections[index].plane
+        record, transform = self.record, self.record.transforms[index]
+        if index == record.settings.get("reference"):  # its field is zero; spare it interpolation
+            transform = parts_of(transform)[0]
+        return record.canvas, transform, record.sections[index].plane
 
     def _background(self, section: Section, image: sitk.Image) -> tuple[float, ...]:
         if self.labels and self.series.components == 1:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,16 +16,14 @@ from ..errors import InputError
 from ..geometry import Grid, affine
 from ..networks.fields import sample
 from ..pairwise.copies import Copy, points_on, working_grid
-from ..pairwise.pair import match_rigidly
-from ..pairwise.registry import make_stages
-from ..progress import Progress, counted
+from ..progress import Progress
 from ..resample import resample
 from .examples import Example
+from .placing import Placed, place
 
 _MOST_PIXELS = {2: 256**2, 3: 80**3}  # of a pair; a larger one gives a part, or a reduced copy
 _CACHE = 400e6  # bytes
 _MOST_LABELS = 32  # of one pair
-_NEIGHBOURS = 2  # how far apart serial sections pair
 
 
 class Batch(NamedTuple):
@@ -40,32 +38,39 @@ class _Loaded(NamedTuple):
     names: np.ndarray  # the values that they take, but for 0
 
     def masks(self, names: np.ndarray, grid: Grid, matrix: np.ndarray) -> Tensor:
-        masks = torch.from_numpy(np.equal.outer(names, self.labels))[None].float()
-        return sample(masks, points_on(self.copy.grid, grid, matrix))
+        points, masks = points_on(self.copy.grid, grid, matrix), []
+        for some in np.array_split(
+            names, min(len(names) * self.labels.size // 10**7 + 1, len(names))
+        ):
+            masks.append(
+                sample(torch.from_numpy(np.equal.outer(some, self.labels))[None].float(), points)
+            )
+        return torch.cat(masks, 1)
 
 
 class Collection:
-    """Images pair within their group: with the atlas, with near sections, or else with any."""
-
     def __init__(
-        self, groups: list[list[Example]], atlas: Example | None, progress: Progress
+        self,
+        groups: list[list[Example]],
+        atlas: Example | None,
+        channel: int | None,
+        progress: Progress,
     ) -> None:
         examples = [example for group in groups for example in group]
         largest = max(math.prod(working_grid(each.image.grids[0]).size) for each in examples)
-        self._load = lru_cache(max(int(_CACHE / 12 / largest), 2))(_load)
-        self.stages = make_stages("learned", None, dimension=len(examples[0].image.grids[0].size))
-        self.atlas, self.poses = atlas, dict[Example, np.ndarray]()
-        self.partners: dict[Example, list[Example]] = {}
+        self._load = lru_cache(max(int(_CACHE / 12 / largest), 2))(partial(_load, channel=channel))
+        self.placed: dict[Example, Placed] = {}
         for group in [examples] if atlas else groups:
-            self._place([each for each in group if each is not atlas], progress)
-        usable = [each for each in examples if self.partners.get(each)]
+            self.placed |= place(group, atlas, channel, progress)
+        self.usable = usable = [each for each in examples if self._mates(each, set())]
         if not usable:
             raise InputError(
                 "training needs at least two images with tissue that match one another; "
                 "--loss supervised can learn from one"
             )
-        held = len(usable) // 10
-        self.held_out = set(usable[len(usable) - held :])
+        scarce = sum(each.labels is not None for each in usable) < 10
+        spare = [each for each in usable if not (scarce and each.labels)]
+        self.held_out = set(spare[len(spare) - len(spare) // 10 :])
         self.training = [each for each in usable if self._mates(each, self.held_out)]
         self.labelled = [
             each
@@ -86,65 +91,27 @@ class Collection:
         return _padded(pairs)
 
     def validation(self, count: int) -> list[Batch]:
-        """Each pair holds an image that is not trained on, if there are ten images or more."""
+        """Pairs with a held-out image. Scarce labels are all trained on, and serve here too."""
+        held = [each for each in self.usable if each in self.held_out]
+        choices = [each for each in held if each.labels] or self.labelled or held or self.training
         rng, pairs = np.random.default_rng(0), []
-        choices = [each for each in self.partners if each in self.held_out] or self.training
-        for first in itertools.islice(
-            itertools.cycle([e for e in choices if e.labels] or choices), count
-        ):
-            mates = [mate for mate in self.partners[first] if mate is not first]
+        for first in itertools.islice(itertools.cycle(choices), count):
+            mates = self._mates(first, set())
             mates = [mate for mate in mates if mate.labels] or mates
             pairs.append(self._cut(first, mates[rng.integers(len(mates))], rng, jitter=False))
         return pairs
 
     def _mates(self, example: Example, barred: set[Example]) -> list[Example]:
-        if example in barred:
+        if example in barred or example not in self.placed:
             return []
-        return [
-            each for each in self.partners[example] if each is not example and each not in barred
-        ]
-
-    def _place(self, group: list[Example], progress: Progress) -> None:
-        """Find each image's pose in one space, and its partners. Blank images are left out."""
-        serial, placed = not self.atlas and self._is_serial(group), list[Example]()
-        unmoved = np.eye(len(group[0].image.grids[0].size) + 1) if group else np.eye(0)
-        if self.atlas:
-            self.poses[self.atlas] = unmoved
-        for example in counted(group, "Placing", len(group), progress):
-            anchor = self.atlas or (placed[-1 if serial else 0] if placed else example)
-            matrix, score = self._match(anchor, example)
-            if score > 0.15:
-                self.poses[example] = matrix @ self.poses.get(anchor, unmoved)
-                placed.append(example)
-        for index, example in enumerate(placed):
-            near = placed[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
-            if self.atlas or len(placed) > 1:
-                self.partners[example] = [self.atlas] if self.atlas else near if serial else placed
-
-    def _is_serial(self, group: list[Example]) -> bool:
-        """Whether each image is steadily more like the next than like a distant one."""
-        if len(group) < 8:
-            return False
-        half = len(group) // 2
-        leads = [
-            self._match(group[k], group[k + 1])[1]
-            - self._match(group[k], group[(k + half) % len(group)])[1]
-            for k in np.unique(np.linspace(0, len(group) - 2, 10).astype(int))
-        ]
-        return bool(np.mean(leads) > max(float(np.std(leads)), 0.05))
-
-    def _match(self, fixed: Example, moving: Example) -> tuple[np.ndarray, float]:
-        images = [fixed.image[0], moving.image[0]]
-        match = match_rigidly(
-            images, [None, None], self.stages, None, search=True, refine=True, exact=False
-        )
-        return (match.matrix, match.score) if match else (np.eye(0), 0.0)
+        partners = self.placed[example].partners
+        return [each for each in partners if each is not example and each not in barred]
 
     def _cut(
         self, fixed: Example, moving: Example, rng: np.random.Generator, jitter: bool
     ) -> Batch:
         grid = _window(working_grid(fixed.image.grids[0]), rng)
-        matrix = self.poses[moving] @ np.linalg.inv(self.poses[fixed])
+        matrix = self.placed[moving].pose @ np.linalg.inv(self.placed[fixed].pose)
         first, second = self._load(fixed), self._load(moving)
         placed = (
             (first, np.eye(len(matrix))),
@@ -158,10 +125,10 @@ class Collection:
         return Batch(views[0], views[1], [(masks[0] * views[0][:, 1:], masks[1] * views[1][:, 1:])])
 
 
-def _load(example: Example) -> _Loaded:
+def _load(example: Example, channel: int | None) -> _Loaded:
     image = example.image[0]
     grid = Grid.of(image)
-    copy = Copy.of(image, None, min(working_grid(grid).spacing))
+    copy = Copy.of(image, channel, min(working_grid(grid).spacing))
     if example.labels is None:
         return _Loaded(copy, np.empty(0), np.empty(0))
     identity = sitk.Transform(len(grid.size), sitk.sitkIdentity)

@@ -13,7 +13,7 @@ from ..networks.unets import FieldNetwork
 from ..options import FieldInput, Loss, UNet, check_choices
 from ..progress import Progress, silent
 from .collection import Collection
-from .distortions import Distortions
+from .distortions import DistortedPairs
 from .examples import Example, attach_labels, open_groups
 from .known_fields import KnownFields
 from .likeness import Likeness
@@ -34,6 +34,7 @@ def train_deformable(
     labels: SeriesLike | Sequence[SeriesLike | None] | None = None,
     atlas: ImageLike | None = None,
     dimension: int | None = None,
+    channel: int | None = None,
     network: UNet | None = None,
     start: ModelLike = None,
     from_scratch: bool = False,
@@ -61,15 +62,21 @@ def train_deformable(
         raise InputError("smoothness, dice and seed cannot be negative, nor batch below 1")
     if dimension not in (None, 2, 3) or not 0 <= generated <= 1:
         raise InputError("dimension must be 2 or 3, and generated lie between 0 and 1")
-    if loss == "supervised" and not (labels is None and atlas is None):
-        raise InputError("the supervised loss makes its own pairs, so takes no labels or atlas")
+    if loss == "supervised" and not (labels is None and atlas is None and channel is None):
+        raise InputError(
+            "the supervised loss makes its own pairs: give no labels, atlas or channel"
+        )
     labelling = [] if labels is None else _listed(labels)
     label_stacks = open_stacks([item for item in labelling if item is not None], labels=True)
-    label_files = {source.path for stack in label_stacks for source in stack.sources} - {None}
-    stacks = [s for s in open_stacks(_listed(data)) if s.sources[0].path not in label_files]
+    label_files = {
+        Path(s.path).resolve() for stack in label_stacks for s in stack.sources if s.path
+    }
+    stacks = open_stacks(_listed(data), without=label_files)
     if not stacks:
         raise InputError("the training data holds no image")
     atlases = [] if atlas is None else [open_series(atlas)]
+    if short := next((s for s in stacks + atlases if not 0 <= (channel or 0) < s.components), None):
+        raise InputError(f"{short.sources[0].name}: has no channel {channel}")
     run = Run(output, stacks + label_stacks + atlases, steps, minutes, rate, resume, overwrite)
 
     start = None if start is None else load_model(start)
@@ -111,14 +118,16 @@ def train_deformable(
         "smoothness": _SMOOTHNESS[loss] if smoothness is None else smoothness,
         "dice": dice if labelling else 0.0,
         "atlas": template is not None,
+        "channel": channel,
     }
     model = run.begin(model, settings)
-    images = Collection(groups, template, progress)
+    images = Collection(groups, template, channel, progress)
     if settings["dice"] and not images.labelled:
         raise InputError(
-            "no two labelled images form a training pair; label more, or the atlas too"
+            "no two labelled images form a training pair; label more, or the atlas too, "
+            "and give --labels a folder or repeat it for each file"
         )
-    model.training["used"] = {"images": len(images.partners), "labelled": len(images.labelled)}
+    model.training["used"] = {"images": len(images.usable), "labelled": len(images.labelled)}
     assert isinstance(model.network, FieldNetwork)
     weights = (settings[name] for name in ("batch", "rate", "loss", "smoothness", "dice"))
     return run.train(model, Likeness(model.network, model.inputs, images, *weights), progress)
@@ -134,7 +143,7 @@ def _dimension(stacks: list[Series], atlases: list[Series]) -> int:
         len(s) > 1 and s.sources[0].path == s.sources[-1].path and not s.is_time
         for s in stacks + atlases
     ]
-    return 3 if len(volumes) > 1 and all(volumes) else 2
+    return 3 if sum(volumes) > 1 else 2
 
 
 def _atlas_among(examples: list[Example], atlas: list[Example]) -> Example:
@@ -142,20 +151,22 @@ def _atlas_among(examples: list[Example], atlas: list[Example]) -> Example:
     source = atlas[0].image.sources[0]
     if len(atlas) > 1:
         raise InputError(f"{source.path or 'the atlas'}: is a stack, but the model is to be 2D")
-    own = (
-        e
-        for e in examples
-        if source.path and Path(e.image.sources[0].path or "") == Path(source.path)
-    )
+    own = (each for each in examples if _same_file(each.image.sources[0].path, source.path))
     return next(own, atlas[0])
+
+
+def _same_file(first: str | None, second: str | None) -> bool:
+    return bool(first and second and Path(first).samefile(second))
 
 
 def _known_fields(model: Model, stacks: list[Series], progress: Progress) -> Task:
     settings, parts = model.training["settings"], hold_out(load_specimens(stacks, progress))
     training, validation = (
-        Distortions(part, model.dimension, settings["generated"], (settings["seed"], k))
+        DistortedPairs(part, model.dimension, settings["generated"], (settings["seed"], k))
         for k, part in enumerate(parts)
     )
+    if not training.real and settings["generated"] < 1:
+        raise InputError("the data holds no volume of 20 planes or more whose planes are aligned")
     assert isinstance(model.network, FieldNetwork)
     return KnownFields(
         model.network, model.inputs, training, validation, settings["batch"], settings["rate"]

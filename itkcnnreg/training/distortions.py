@@ -31,7 +31,7 @@ class Distorted(NamedTuple):
 
 
 @dataclass
-class Distortions:
+class DistortedPairs:
     """Draws from real specimens and from generated scenes, which are made when first drawn."""
 
     real: list[Specimen]

@@ -1,13 +1,18 @@
 """The user's images for deformable training, each with its labels if it has any."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import InputError
 from ..io.series import Series, SeriesLike
 from .specimens import open_stacks
+
+Keys = Callable[[Path], list[object]]
 
 
 @dataclass(eq=False)
@@ -19,7 +24,7 @@ class Example:
 def open_groups(stacks: list[Series], dimension: int) -> list[list[Example]]:
     """Images that may pair with one another: all volumes, or the planes of each stack."""
     if dimension == 3:
-        if flat := next((stack for stack in stacks if len(stack) == 1), None):
+        if flat := next((s for s in stacks if len(s) == 1), None):
             raise InputError(f"{flat.sources[0].name}: is 2D, but the model is to be 3D")
         return [[Example(stack.as_volume()) for stack in stacks]]
     groups = [[Example(stack.take([k])) for k in range(len(stack))] for stack in stacks]
@@ -33,47 +38,85 @@ def attach_labels(
     labels: Sequence[SeriesLike | None],
     dimension: int,
 ) -> None:
-    """By file name, else by the numbers in it, else by position: the atlas last, None to skip."""
+    """By name or, where no name fits at all, by position: None skips, and the atlas is last."""
     examples = images + ([atlas] if atlas and atlas not in images else [])
     found: list[Series | None] = []
     for item in labels:
         groups = [] if item is None else open_groups(open_stacks([item], labels=True), dimension)
         found += [each.image for group in groups for each in group] or [None]
-    given = [series for series in found if series is not None]
-    owners = _by_key(examples, given, _stem) or _by_key(examples, given, _numbers)
-    if owners is None:
-        if not given or len(found) not in (len(images), len(examples)):
+    owners = _by_name(examples, [series for series in found if series])
+    if not owners:
+        if len(found) not in (len(images), len(examples)):
             raise InputError(
-                f"there are {len(given)} label images for {len(examples)} images; give each the "
+                f"there are {len(found)} label images for {len(examples)} images; give each the "
                 "file name of its image"
             )
-        owners = [each for each, series in zip(examples, found, strict=False) if series is not None]
-    for example, series in zip(owners, given, strict=True):
-        size, wanted = series.grids[0].size, example.image.grids[0].size
-        if size != wanted or series.components > 1:
-            raise InputError(
-                f"{series.sources[0].name}: must be a label image of one channel and the size of "
-                f"{example.image.sources[0].name} ({'×'.join(map(str, wanted))})"
-            )
+        owners = {each: series for each, series in zip(examples, found, strict=False) if series}
+    for example, series in owners.items():
+        _check_fit(series, example.image)
         example.labels = series
 
 
-def _by_key(
-    examples: list[Example], labels: list[Series], key: Callable[[str], object]
-) -> list[Example] | None:
-    def keys(all_series: list[Series]) -> list[object]:
-        sources = [series.sources[0] for series in all_series]
-        return [source.path and (key(source.path), source.page) for source in sources]
+def _by_name(examples: list[Example], labels: list[Series]) -> dict[Example, Series]:
+    """By the first rule that finds every label's image. Equal names may leave labels over."""
+    partial: list[Series] = []
+    for image_keys, label_keys in (
+        (_stem, _stem),
+        (_beginnings, _stem),  # case_01_0000 and case_01
+        (_stem, _beginnings),  # anna and anna_mask
+        (_numbers, _numbers),
+        (_folder, _folder),
+    ):
+        index = defaultdict(list)
+        for example in examples:
+            for key in _keys(example.image, image_keys):
+                index[key].append(example)
+        owners = [[each for key in _keys(s, label_keys) for each in index[key]] for s in labels]
+        matched = {o[0]: s for o, s in zip(owners, labels, strict=True) if len(o) == 1}
+        if len(matched) == len(labels) or (matched and image_keys is label_keys is _stem):
+            return matched
+        if matched and not partial:
+            partial = [series for series in labels if series not in matched.values()]
+    if partial:
+        name = partial[0].sources[0].path
+        raise InputError(f"{name}: belongs to no one image; give it the file name of its image")
+    return {}
 
-    theirs, ours = keys(labels), keys([each.image for each in examples])
-    if not labels or any(not name or ours.count(name) != 1 for name in theirs):
-        return None
-    return [examples[ours.index(name)] for name in theirs]
+
+def _keys(series: Series, keys: Keys) -> list[object]:
+    source = series.sources[0]
+    return [(key, source.page) for key in keys(Path(source.path))] if source.path else []
 
 
-def _stem(path: str) -> str:
-    return Path(re.sub(r"\.gz$", "", path, flags=re.IGNORECASE)).stem
+def _stem(path: Path) -> list[object]:
+    return [Path(re.sub(r"\.gz$", "", path.name, flags=re.IGNORECASE)).stem]
 
 
-def _numbers(path: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", _stem(path))))
+def _beginnings(path: Path) -> list[object]:
+    stem = str(*_stem(path))
+    return [stem[: mark.start()] for mark in re.finditer(r"[-_. ]", stem)]
+
+
+def _numbers(path: Path) -> list[object]:
+    numbers = tuple(map(int, re.findall(r"\d+", str(*_stem(path)))))
+    return [numbers] if numbers else []
+
+
+def _folder(path: Path) -> list[object]:
+    return [path.parent.name]
+
+
+def _check_fit(labels: Series, image: Series) -> None:
+    name, owner = labels.sources[0].name, image.sources[0].name
+    given, wanted = labels.grids[0], image.grids[0]
+    if given.size != wanted.size or labels.components > 1:
+        size = "×".join(map(str, wanted.size))
+        raise InputError(
+            f"{name}: must be a label image of one channel and the size of {owner} ({size})"
+        )
+    turned = not np.allclose(given.axes, wanted.axes, atol=1e-3)
+    bare = not any(given.origin) and np.array_equal(given.axes, np.eye(len(given.size)))
+    if turned and not bare:
+        raise InputError(
+            f"{name}: is stored in another orientation than {owner}; save both with the same axes"
+        )

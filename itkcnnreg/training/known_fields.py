@@ -13,7 +13,7 @@ from ..networks.filters import resize
 from ..networks.inputs import Inputs
 from ..networks.pyramid import average, build_pyramid
 from ..networks.unets import FieldNetwork
-from .distortions import Distorted, Distortions
+from .distortions import Distorted, DistortedPairs
 from .orthogonal import optimisers_for
 
 _VALIDATION_BATCHES = 12
@@ -23,8 +23,8 @@ _VALIDATION_BATCHES = 12
 class KnownFields:
     network: FieldNetwork
     inputs: Inputs
-    training: Distortions
-    validation: Distortions
+    training: DistortedPairs
+    validation: DistortedPairs
     batch: int
     rate: float
 

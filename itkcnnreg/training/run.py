@@ -63,7 +63,8 @@ class Run:
             raise InputError(f"{self.checkpoint}: no checkpoint to resume from")
         saved, self.state = read_model_file(self.checkpoint)
         before, now = (
-            {"network": m.architecture, "input": m.inputs} | m.training["settings"]
+            {"network": m.architecture, "dimension": m.dimension, "input": m.inputs}
+            | m.training["settings"]
             for m in (saved, model)
         )
         if changed := [name for name in now if before.get(name) != now[name]]:

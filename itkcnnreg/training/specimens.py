@@ -1,7 +1,7 @@
 """The specimens to train on: the user's stacks at a working size, and generated ones."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,17 +55,24 @@ class Pool:
         return self.made[index]
 
 
-def open_stacks(data: Sequence[SeriesLike], labels: bool = False) -> list[Series]:
-    """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one."""
-    return [stack for item in data for stack in _stacks_in(item, labels)]
+def open_stacks(
+    data: Sequence[SeriesLike], labels: bool = False, without: Container[Path] = ()
+) -> list[Series]:
+    """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one.
+
+    Files whose resolved paths are in `without` are passed over.
+    """
+    return [stack for item in data for stack in _stacks_in(item, labels, without)]
 
 
-def _stacks_in(item: SeriesLike, labels: bool) -> Iterator[Series]:
+def _stacks_in(item: SeriesLike, labels: bool, without: Container[Path]) -> Iterator[Series]:
+    if isinstance(item, str | os.PathLike) and Path(item).resolve() in without:
+        return
     if not (isinstance(item, str | os.PathLike) and Path(item).is_dir()):
         yield open_series(item, labels=labels)
         return
     entries = sorted(path for path in Path(item).iterdir() if not path.name.startswith("."))
-    paths = [path for path in entries if path.is_file() and is_image_file(path)]
+    paths = [p for p in entries if p.is_file() and is_image_file(p) and p.resolve() not in without]
     files = {path: open_series(path, labels=labels) for path in paths}
     yield from (stack for stack in files.values() if len(stack) > 1)
     loose = [path for path, stack in files.items() if len(stack) == 1]
@@ -74,7 +81,7 @@ def _stacks_in(item: SeriesLike, labels: bool) -> Iterator[Series]:
             loose = order_files(loose)
         yield open_series(loose, labels=labels)
     for folder in filter(Path.is_dir, entries):
-        yield from _stacks_in(folder, labels)
+        yield from _stacks_in(folder, labels, without)
 
 
 def load_specimens(stacks: list[Series], progress: Progress) -> list[Specimen]:

@@ -204,11 +204,11 @@ def test_sparse_spots_that_do_not_overlap_are_found():
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (9, 300), (2, 20, 24), (30, 8, 9)], ids=str)
-def test_any_size_gives_a_finite_field(shape):
+def test_at_any_size_an_image_lands_on_itself_whole(shape):
     image = ndi.gaussian_filter(np.random.default_rng(0).normal(size=shape), 1)
-    found = register(image, np.roll(image, 1, -1), deformable=True)
-    assert np.isfinite(pixels(found.displacement())).all()
-    assert np.isfinite(found.inverse.TransformPoint([1.0] * len(shape))).all()
+    found = register(image, image, deformable=True)
+    assert np.abs(pixels(found.displacement())).max() < 0.3
+    np.testing.assert_allclose(found.inverse.TransformPoint([1.0] * len(shape)), 1, atol=0.3)
 
 
 @pytest.mark.parametrize("shape", [(40, 50), (12, 20, 24)], ids=str)

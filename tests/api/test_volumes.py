@@ -6,11 +6,21 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
-from support import bent_pair, errors_on_tissue, oblique_volume, pixels, refused, turn_about_slices
+from support import (
+    assert_pixels,
+    bent_pair,
+    errors_on_tissue,
+    oblique_volume,
+    pixels,
+    refused,
+    texture,
+    turn_about_slices,
+)
 
 import itkcnnreg
 from itkcnnreg import register
 from itkcnnreg.geometry import Grid, to_euler
+from itkcnnreg.resample import resample
 
 
 def turned(degrees, tilt=0.0, grid=None):
@@ -75,3 +85,36 @@ def test_folders_of_slices_are_volumes_and_their_result_reopens(tmp_path):
     assert np.abs(pixels(again) - pixels(images[0])).mean() < 0.02
     with refused("is 2D, but the result is 3D"):
         itkcnnreg.apply(tmp_path / "out", tmp_path / "b/0.tif", tmp_path / "x.mha")
+
+
+@pytest.mark.parametrize("deformable", [False, True])
+def test_a_part_of_a_volume_is_found_in_the_whole(deformable):
+    whole = sitk.GetImageFromArray(texture((56, 60, 64)))
+    part = whole[10:42, 22:52, 14:34]
+    part.SetOrigin((0, 0, 0))
+    found = register(whole, part, deformable=deformable)
+    assert found.status == "ok"
+    np.testing.assert_allclose(found.transform.TransformPoint((26, 37, 24)), (16, 15, 10), atol=0.2)
+
+
+def test_a_list_of_slices_reopens_in_its_own_order(tmp_path):
+    fixed, moving, _ = turned(20, grid=Grid.plain((40, 36, 20)))
+    files = [tmp_path / f"{30 - index}.tif" for index in range(20)]
+    for file, plane in zip(files, pixels(moving), strict=True):
+        tifffile.imwrite(file, plane)
+    found = register(fixed, files)
+    found.save(tmp_path / "out")
+    assert_pixels(itkcnnreg.load(tmp_path / "out").resample(), pixels(found.resample()))
+    finer = pixels(moving).repeat(2, 1).repeat(2, 2)
+    assert found.resample(finer).GetSize() == (80, 72, 20)
+
+
+def test_a_volume_of_one_millimetre_pairs_with_a_finer_one(tmp_path):
+    fixed, moving, truth = turned(30, grid=Grid.plain((40, 36, 24)))
+    finer = Grid.of(moving).with_pixel(0.8)
+    sitk.WriteImage(fixed, tmp_path / "atlas.mha")
+    sitk.WriteImage(resample(moving, finer, sitk.Euler3DTransform()), tmp_path / "scan.mha")
+    found = register(tmp_path / "atlas.mha", tmp_path / "scan.mha")
+    assert errors_on_tissue(found.transform, truth, fixed).mean() < 0.1
+    with refused("has no pixel size; give x and y with z"):
+        register(fixed, moving, spacing=(None, None, 0.02))

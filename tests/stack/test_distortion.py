@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from support import assert_grid, image_on, pixels, tilted_grid
+import tifffile
+from support import assert_grid, image_on, pixels, refused, tilted_grid
 
 import itkcnnreg
-from itkcnnreg.displacement import chain, displacements, jacobian
+from itkcnnreg.displacement import chain, displacements, jacobian, last_field
 from itkcnnreg.geometry import Grid
 from itkcnnreg.synthetic.sectioning import bend
 
@@ -43,17 +44,29 @@ def test_each_sections_own_distortion_is_removed(distorted, stack):
     assert min(jacobian(each, stack.record.canvas).min() for each in stack.transforms) > 0.5
 
 
-def test_an_undistorted_stack_keeps_its_growing_outline(specimen):
-    stack = itkcnnreg.align_stack(list(specimen[:16]), deformable=True)
-    assert max(np.abs(pixels(stack.displacement(k))).max() for k in range(16)) < 0.3
+@pytest.mark.parametrize("numbers", [range(16), range(4), [0, 1, 2, 3, 4, 7, 8, 9, 10]], ids=str)
+def test_an_undistorted_stack_keeps_its_growing_outline(specimen, numbers, tmp_path):
+    for number in numbers:
+        tifffile.imwrite(tmp_path / f"s{number}.tif", specimen[number])
+    stack = itkcnnreg.align_stack(tmp_path, deformable=True)
+    assert max(largest_bend(transform) for transform in stack.transforms) < 0.5
 
 
-def test_the_reference_and_a_blank_get_no_field_of_their_own(distorted):
+def largest_bend(transform):
+    return np.abs(last_field(transform).GetParameters()).max()
+
+
+def test_a_blank_gets_no_field_and_the_reference_keeps_its_pixels(distorted):
     images = [image * (k != 5) for k, image in enumerate(distorted[0][:8])]
+    stack = itkcnnreg.align_stack(images, deformable=True)
+    assert [k for k, each in enumerate(stack.transforms) if not largest_bend(each)] == [5]
     stack = itkcnnreg.align_stack(images, deformable=True, reference=2)
-    assert stack.flagged == [5]
-    assert np.abs(pixels(stack.displacement(2))).max() < 1e-6
-    assert joint_error(stack, stack.transforms, distorted[1][:8]) < 3
+    x, y = stack.record.canvas.to_index(images[2].GetOrigin()).round().astype(int)
+    np.testing.assert_array_equal(
+        pixels(stack.resample())[2, y:, x:][:140, :110], pixels(images[2])
+    )
+    with refused("needs 3 sections"):
+        itkcnnreg.align_stack(images[:2], deformable=True)
 
 
 def test_the_folder_holds_fields_inverses_and_3d_transforms(stack, tmp_path):

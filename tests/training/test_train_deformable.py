@@ -3,7 +3,7 @@ import pytest
 import SimpleITK as sitk
 import tifffile
 import torch
-from support import refused, texture
+from support import pixels, refused, texture
 
 import itkcnnreg
 from itkcnnreg import train_deformable
@@ -11,7 +11,7 @@ from itkcnnreg.geometry import Grid
 from itkcnnreg.progress import silent
 from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.training import collection, likeness
-from itkcnnreg.training.examples import open_groups
+from itkcnnreg.training.examples import attach_labels, open_groups
 from itkcnnreg.training.specimens import open_stacks
 
 
@@ -69,7 +69,7 @@ def test_with_an_atlas_every_pair_holds_it(planes, tmp_path, monkeypatch):
     cut, seen = collection.Collection._cut, []
 
     def watched(self, fixed, moving, *rest, **options):
-        seen.append(self.atlas in (fixed, moving))
+        seen.append(any(np.array_equal(pixels(e.image[0]), planes[0][0]) for e in (fixed, moving)))
         return cut(self, fixed, moving, *rest, **options)
 
     monkeypatch.setattr(collection.Collection, "_cut", watched)
@@ -83,8 +83,8 @@ def test_with_an_atlas_every_pair_holds_it(planes, tmp_path, monkeypatch):
 
 def test_serial_sections_pair_with_their_neighbours_at_any_angle(specimen):
     turned = [np.rot90(plane, k) for k, plane in enumerate(specimen[:20:2])]
-    images = collection.Collection(open_groups(open_stacks(turned), 2), None, silent)
-    assert max(map(len, images.partners.values())) == 5
+    images = collection.Collection(open_groups(open_stacks(turned), 2), None, None, silent)
+    assert max(len(each.partners) for each in images.placed.values()) == 5
     batch = images.draw(6, np.random.default_rng(0))
     assert np.corrcoef(batch.fixed[:, 0].flatten(), batch.moving[:, 0].flatten())[0, 1] > 0.8
 
@@ -92,7 +92,7 @@ def test_serial_sections_pair_with_their_neighbours_at_any_angle(specimen):
 def test_only_a_few_images_are_held_and_large_ones_are_cut(planes, monkeypatch):
     monkeypatch.setattr(collection, "_CACHE", 1)
     monkeypatch.setitem(collection._MOST_PIXELS, 2, 30**2)
-    images = collection.Collection(open_groups(open_stacks(planes[0]), 2), None, silent)
+    images = collection.Collection(open_groups(open_stacks(planes[0]), 2), None, None, silent)
     assert images.draw(8, np.random.default_rng(0)).fixed[0, 0].numel() < 33**2
     assert images._load.cache_info().currsize == 2
 
@@ -138,3 +138,47 @@ def test_what_cannot_be_trained_on_is_named(planes, tmp_path):
     ):
         with refused(message):
             train_deformable(data, tmp_path / "m", steps=1, **options)
+
+
+def owners_of(folder, images, labels):
+    """Each labelled image's file, with the file of its labels."""
+    for name in images + labels:
+        (folder / name).parent.mkdir(exist_ok=True)
+        tifffile.imwrite(folder / name, np.zeros((9, 9), np.uint8))
+    stacks = open_stacks([folder], without={folder / name for name in labels})
+    examples = [each for group in open_groups(stacks, 2) for each in group]
+    attach_labels(examples, None, [folder / name for name in labels], 2)
+    pairs = [(each.image, each.labels) for each in examples if each.labels]
+    return dict([s.sources[0].path.removeprefix(f"{folder}/") for s in pair] for pair in pairs)
+
+
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [
+        (["c2.tif", "c3.tif", "c1.tif"], ["l/c2.tif", "l/c3.tif", "l/c4.tif"]),
+        (["c_02_0000.tif", "c_03_0000.tif", "c_01_0000.tif"], ["l/c_02.tif", "l/c_03.tif"]),
+        (["bea.tif", "anna.tif", "carl.tif"], ["bea_mask.tif", "anna_mask.tif"]),
+        (["scan10.tif", "scan2.tif", "scan1.tif"], ["seg010.tif", "seg002.tif"]),
+        (["s2/t1.tif", "s10/t1.tif", "s1/t1.tif"], ["s2/seg.tif", "s10/seg.tif"]),
+    ],
+)
+def test_labels_find_their_own_images(images, labels, tmp_path):
+    assert owners_of(tmp_path, images, labels) == dict(zip(images[:2], labels[:2], strict=True))
+
+
+def test_labels_numbered_from_another_start_are_refused(tmp_path):
+    with refused("seg0.tif: belongs to no one image"):
+        owners_of(tmp_path, ["scan1.tif", "scan2.tif"], ["seg0.tif", "seg1.tif"])
+
+
+def test_labels_stored_in_another_orientation_are_refused(planes, tmp_path):
+    labels = [sitk.Flip(sitk.GetImageFromArray(each), [True, False]) for each in planes[1]]
+    with refused("another orientation"):
+        train_deformable(planes[0], tmp_path / "m", labels=labels, steps=1)
+
+
+def test_a_stray_first_image_is_left_out(tmp_path):
+    images, _ = subjects((18, 22, 26), 4)
+    stray = np.random.default_rng(0).integers(4000, size=(18, 22, 26), dtype=np.uint16)
+    model = train_deformable([stray, *images], tmp_path / "m", steps=1)
+    assert model.training["used"]["images"] == 4

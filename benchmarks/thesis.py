@@ -8,6 +8,7 @@ import argparse
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import SimpleITK as sitk
@@ -20,6 +21,7 @@ from itkcnnreg.api.scoring import Similarity
 from itkcnnreg.geometry import gap, to_matrix
 from itkcnnreg.metrics import mse, ncc
 from itkcnnreg.networks.inputs import Inputs
+from itkcnnreg.options import Schedule
 from itkcnnreg.synthetic.sectioning import mount
 
 NETWORKS = ["vgg16", "vgg19", "resnet50", "fcn"]
@@ -105,6 +107,7 @@ def main() -> None:
         help="the networks whose loss, penalty and targets are varied too",
     )
     parser.add_argument("--sections", type=int, default=64, help="at most this many for testing")
+    parser.add_argument("--schedule", choices=get_args(Schedule), default="three-step")
     options = parser.parse_args()
 
     volume = load_volume(options.test, options.sections)
@@ -120,7 +123,9 @@ def main() -> None:
     for network in options.networks:
         test(network, "shipped", itkcnnreg.load_model(network))
     for network, variant, settings in variants(options.networks, options.varied):
-        name = "-".join([network, *variant.replace(",", "").split(), str(options.steps)])
+        name = "-".join(
+            [network, *variant.replace(",", "").split(), options.schedule, str(options.steps)]
+        )
         path = options.output / "models" / f"{name}.safetensors"
         if not path.exists():  # an interrupted run goes on where it stopped
             itkcnnreg.train_rigid(
@@ -130,6 +135,7 @@ def main() -> None:
                 from_scratch=True,
                 steps=options.steps,
                 generated=0,
+                schedule=options.schedule,
                 overwrite=True,
                 **settings,
             )

@@ -17,7 +17,7 @@ Input: TypeAlias = Literal["image", "edges", "edges-otsu"]
 FieldInput: TypeAlias = Literal["image", "edges"]
 Loss: TypeAlias = Literal["supervised", "ncc", "mse"]
 Motion: TypeAlias = Literal["uniform", "normal"]
-Schedule: TypeAlias = Literal["linear", "three-step"]
+Schedule: TypeAlias = Literal["linear", "three-step", "constant"]
 
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")

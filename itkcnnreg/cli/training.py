@@ -88,6 +88,7 @@ def deformable(
     smoothness: Annotated[float | None, Option(help="λ, the weight of the field's slope.")] = None,
     dice: Annotated[float, Option(help="The weight of the labels' overlap.")] = 4.0,
     rate: Rate = None,
+    schedule: Annotated[Schedule, Option(help="How the rate falls.")] = "linear",
     batch: Batch = None,
     generated: Annotated[
         float, Option(help="Under supervision, the share of generated pairs.")

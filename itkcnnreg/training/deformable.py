@@ -10,7 +10,7 @@ from ..io.images import ImageLike
 from ..io.series import Series, SeriesLike, open_series
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable
 from ..networks.unets import FieldNetwork
-from ..options import FieldInput, Loss, UNet, check_choices
+from ..options import FieldInput, Loss, Schedule, UNet, check_choices
 from ..progress import Progress, silent
 from .collection import Collection
 from .distortions import DistortedPairs
@@ -45,6 +45,7 @@ def train_deformable(
     smoothness: float | None = None,
     dice: float = 4.0,
     rate: float | None = None,
+    schedule: Schedule = "linear",
     batch: int | None = None,
     generated: float = 0.6,
     seed: int = 0,
@@ -100,7 +101,7 @@ def train_deformable(
     settings: dict[str, Any] = {
         "batch": batch or (_KNOWN_BATCH[dimension] if loss == "supervised" else _BATCH),
         "rate": rate or _RATE * (1 if from_scratch else _FINE_TUNING),
-        "schedule": "linear",
+        "schedule": schedule,
         "loss": loss,
         "seed": seed,
         "images": [len(stack) for stack in stacks],

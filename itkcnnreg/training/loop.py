@@ -57,8 +57,8 @@ def fit(
     Each step's batch depends only on the seed and the step, so a resumed run repeats a whole one.
     """
     network, optimisers = model.network, task.optimisers()
+    _restore(optimisers, state)  # which replaces their groups, so take those afterwards
     groups = [(group, group["lr"]) for optimiser in optimisers for group in optimiser.param_groups]
-    _restore(optimisers, state)
     curve = model.training["curve"]
     if not curve:
         network.eval()
@@ -68,7 +68,7 @@ def fit(
     network.train()
     while done < 1:
         for group, rate in groups:
-            group["lr"] = rate * _slowdown(schedule, done) * min((step + 1) / _WARM_UP, 1)
+            group["lr"] = rate * _share_of_rate(schedule, step, done)
         network.zero_grad()
         loss = task.loss(np.random.default_rng([seed, step]))
         loss.backward()
@@ -94,10 +94,11 @@ def fit(
     network.eval()
 
 
-def _slowdown(schedule: Schedule, done: float) -> float:
-    if schedule == "three-step":
-        return (1.0, 0.5, 0.1)[int(done * 3)]
-    return min((1 - done) / 0.7, 1)
+def _share_of_rate(schedule: Schedule, step: int, done: float) -> float:
+    if schedule == "constant":
+        return 1.0
+    falling = (1.0, 0.5, 0.1)[int(done * 3)] if schedule == "three-step" else (1 - done) / 0.7
+    return min(falling, 1) * min((step + 1) / _WARM_UP, 1)
 
 
 def _state(optimisers: list[Optimizer]) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ def register(
         deformable=deformable,
         stiffness=stiffness,
         refine=refine,
-        lone_pair=not deformable,
+        lone_pair=True,
     )
     search = method == "learned" or initial is None if search is None else search
 

@@ -1,6 +1,8 @@
 """A short optimisation of a field on the pair itself."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,26 +12,33 @@ from .filters import along, cosines, resize, slopes
 from .misfits import by_difference, by_information, opposition
 from .pyramid import Level, average
 
-_STEPS = (10, 10, 8)  # at each level, the finest first
-_STRETCHING = 0.01  # the weight of the field's slope beside the images' squared difference
 _OTHER_CONTRAST = 0.06  # the share of opposed edges from which greys are not compared directly
-_BENDING = 200.0  # for such images, the weight of curvature beside slope, times that share
 _MOMENTUM, _CAUTION = 0.75, 3.0
+
+
+class _Plan(NamedTuple):
+    misfit: Callable[[Tensor, Tensor, Tensor], Tensor]
+    steps: tuple[int, ...]  # at each level, the finest first
+    stretching: tuple[float, ...]  # the weight of the field's slope beside the misfit
+    bending: float  # of its curvature beside its slope, times the share of opposed edges
+
+
+_ALIKE = _Plan(by_difference, (10, 10, 8), (0.01, 0.02, 0.04), 0.0)
+_UNLIKE = _Plan(by_information, (15, 20, 20), (0.02, 0.03, 0.04), 25.0)
 
 
 def polish(levels: list[Level], field: Tensor, stiffness: float, trust: float) -> Tensor:
     """Improve the network's `field`, of whose roughness the share `trust` goes unpunished."""
     sampled = levels[:2][-1]  # where noise has been averaged
     opposed = opposition(sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0)))
-    alike, anchor = opposed < _OTHER_CONTRAST, trust * field
-    for coarseness in reversed(range(min(len(_STEPS), len(levels)))):
+    plan, anchor = _ALIKE if opposed < _OTHER_CONTRAST else _UNLIKE, trust * field
+    for coarseness in reversed(range(min(len(plan.steps), len(levels)))):
         level = levels[coarseness]
         before, held = (resize(each, level.nodes, coarseness) for each in (field, anchor))
         waves = _slope_of_waves(before)
-        bending = (0 if alike else _BENDING * opposed) + _excess(stiffness / 2**coarseness)
-        stretching = _STRETCHING * stiffness * (2**coarseness if alike else 1)
-        penalty = stretching * (waves + bending * waves**2)
-        after = _descend(level, before, held, penalty, _STEPS[coarseness], alike)
+        bending = plan.bending * opposed + _excess(stiffness / 2**coarseness)
+        penalty = plan.stretching[coarseness] * stiffness * (waves + bending * waves**2)
+        after = _descend(level, before, held, penalty, plan, plan.steps[coarseness])
         field = field + resize(after - before, field.shape[2:])
     return field
 
@@ -42,10 +51,10 @@ def stiffen(field: Tensor, stiffness: float) -> Tensor:
 
 
 def _descend(
-    level: Level, field: Tensor, anchor: Tensor, penalty: Tensor, steps: int, alike: bool
+    level: Level, field: Tensor, anchor: Tensor, penalty: Tensor, plan: _Plan, steps: int
 ) -> Tensor:
     """Descent with momentum. In the cosine domain each step balances pull and penalty exactly."""
-    fixed, misfit = level.fixed[:, :1], by_difference if alike else by_information
+    fixed, misfit = level.fixed[:, :1], plan.misfit
     edges = average(slopes(fixed).square().sum(1, keepdim=True), level.fixed[:, 1:])
     steepness, size, momentum = _CAUTION * edges + 1e-6, pixel(fixed), torch.zeros_like(field)
     for _ in range(steps):

@@ -41,14 +41,14 @@ class FieldNetwork(nn.Module):
             nn.init.zeros_(layers[-1].weight)
             nn.init.zeros_(layers[-1].bias)
 
-    def forward(self, levels: Sequence[Level], finest: int = 0) -> Iterator[Tensor]:
-        """The field after each level, from the coarsest down to `finest`, on that level's nodes."""
+    def forward(self, levels: Sequence[Level], passes: int = 1) -> Iterator[Tensor]:
+        """The field after each level, coarsest first. All but the finest get `passes` looks."""
         field = levels[0].fixed.new_zeros(len(levels[0].fixed), self.dimension, *levels[-1].nodes)
-        for coarseness in range(len(levels) - 1, finest - 1, -1):
-            level = levels[coarseness]
+        for coarseness, level in reversed(list(enumerate(levels))):
             field = resize(field.detach(), level.nodes)
-            velocity = self._velocity(evidence(level, field, coarseness)) * pixel(level.fixed)
-            field = compose(field, integrate(velocity))
+            for _ in range(passes if coarseness else 1):
+                velocity = self._velocity(evidence(level, field, coarseness)) * pixel(level.fixed)
+                field = compose(field, integrate(velocity))
             yield field
 
     def _velocity(self, seen: Tensor) -> Tensor:

@@ -29,7 +29,8 @@ class Deformable:
     def __call__(self, fixed: Tensor, moving: Tensor) -> Tensor:
         """The field, on half as many nodes a side, between maps (1, 2, *shape) on one grid."""
         levels = build_pyramid(fixed, moving, self.inputs)
-        field = stiffen(list(self.network(levels))[-1], self.stiffness)
+        passes = 2 if self.refine and not self.knows_labels else 1
+        field = stiffen(list(self.network(levels, passes))[-1], self.stiffness)
         if not self.refine:
             return field
         if self.knows_labels:

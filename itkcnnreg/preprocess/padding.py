@@ -28,7 +28,7 @@ class Scan:
 
 
 def find_scan(grey: np.ndarray) -> Scan | None:
-    """The rectangle of real pixels, if pure black or white surrounds it on some side.
+    """The rectangle of real pixels, if one flat value surrounds it on some side.
 
     A specimen on a clean background is no rectangle, and a drawn one is flat: neither counts.
     """
@@ -36,10 +36,14 @@ def find_scan(grey: np.ndarray) -> Scan | None:
     sample = grey[::step, ::step]
     sides = sample[0], sample[-1], sample[:, 0], sample[:, -1]
     low, high = float(sample.min()), float(sample.max())
-    for fill in (high, low):
+    corner = float(np.median(sample[[0, 0, -1, -1], [0, -1, 0, -1]]))
+    for fill in dict.fromkeys((high, low, corner)):
         if max(_longest_run(side == fill) / len(side) for side in sides) >= 0.15:
-            scan = _rectangle(sample, np.abs(sample - fill) > _RINGING * (high - low))
-            if scan is not None:
+            if fill in (high, low):
+                real = np.abs(sample - fill) > _RINGING * (high - low)
+            else:  # the scan holds this value too, but not in patches that reach the edge
+                real = ndi.binary_fill_holes(sample != fill)
+            if scan := _rectangle(sample, real):
                 return Scan(scan.axes, scan.low * step, scan.high * step)
     return None
 

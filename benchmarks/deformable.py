@@ -96,13 +96,15 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=SETS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--pairs", type=int, default=20, help="at most this many of a set")
-    parser.add_argument("--steps", type=int, default=400, help="of training for each variant")
+    parser.add_argument("--steps", type=int, default=300, help="of training for each variant")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
 
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
-    for name in options.sets or (list(SETS)[1:] if options.data else ["generated"]):
+    for name in options.sets or (
+        ["oasis", "hippocampus", "stains"] if options.data else ["generated"]
+    ):
         pairs, training = SETS[name](options.data)
         for method in options.methods:
             model = options.output / f"{name}-{method}-{options.steps}.safetensors"

@@ -70,4 +70,16 @@ def stains(data: Path) -> Cases:
     return Cases(pairs, [])
 
 
-SETS = {each.__name__: each for each in (generated, oasis, hippocampus, stains)}
+def large(data: Path | None) -> Cases:
+    """One generated pair the size of a whole head, 160×192×224."""
+    rng = np.random.default_rng(0)
+    coarse = sitk.GetImageFromArray(rng.normal(size=(56, 48, 40)).astype(np.float32))
+    moving = sitk.Expand(coarse, [4] * 3)
+    moving = Grid.plain(moving.GetSize()).place(moving)
+    truth = bend(Grid.of(moving), 3, rng)
+    points = rng.uniform(0.2, 0.8, (500, 3)) * moving.GetSize()
+    wanted = np.array([truth.TransformPoint(point) for point in points.tolist()])
+    return Cases([Pair((sitk.Resample(moving, truth), moving), landmarks=(points, wanted))], [])
+
+
+SETS = {each.__name__: each for each in (generated, oasis, hippocampus, stains, large)}

@@ -8,6 +8,7 @@ import torch
 from support import pixels
 
 import itkcnnreg
+from itkcnnreg.networks.pyramid import build_pyramid
 
 STORED = Path(__file__).parent / "stored"
 
@@ -26,3 +27,25 @@ def test_a_model_of_format_1():
     maps = model.network.encoder(torch.linspace(0, 40, 2 * 32 * 32).view(1, 2, 32, 32).sin())
     found = [*maps.coarse[0, :3, 4, 4].tolist(), *maps.fine[0, :2, 7, 9].tolist()]
     np.testing.assert_allclose(found, [0.00327, 0.00787, -0.00325, -0.06626, -0.03699], atol=1e-4)
+
+
+def test_a_deformable_result_of_format_1():
+    result = itkcnnreg.load(STORED / "result-1-deformable")
+    saved = sitk.ReadImage(STORED / "result-1-deformable/aligned.nii.gz")
+    np.testing.assert_array_equal(pixels(result.resample(STORED / "moving.png")), pixels(saved))
+    inverse = sitk.ReadTransform(STORED / "result-1-deformable/inverses/0000.h5")
+    there = result.transform.TransformPoint((20, 18))
+    for back in (inverse, result.inverse):
+        np.testing.assert_allclose(back.TransformPoint(there), (20, 18), atol=0.1)
+
+
+def test_a_deformable_model_of_format_1():
+    """Its weights mean nothing if the network's input changes, so this pins that input too."""
+    model = itkcnnreg.load_model(STORED / "model-1-deformable.safetensors")
+    y, x = torch.meshgrid(torch.arange(40.0), torch.arange(48.0), indexing="ij")
+    waves = [((x + shift * y / 40) / 4).sin() * (y / 3).cos() for shift in (0, 2)]
+    views = (torch.stack([wave, torch.ones_like(wave)])[None] for wave in waves)
+    *_, field = model.network(build_pyramid(*views, model.inputs))
+    np.testing.assert_allclose(
+        field[0, 0, [4, 10, 16], 12].tolist(), [-0.0213, -0.0441, -0.06875], atol=1e-4
+    )

@@ -30,7 +30,7 @@ class Source:
     @property
     def name(self) -> str:
         if self.path is None:
-            return "the image" if self.page is None else f"section {self.page}"
+            return "volume" if self.page is None else f"section {self.page}"
         return Path(self.path).name + ("" if self.page is None else f"[{self.page}]")
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from scipy import ndimage as ndi
+from skimage.transform import rotate
 from support import image_on, noise, tilted_grid
 
 from itkcnnreg.preprocess.labels import holds_labels
@@ -60,3 +61,11 @@ def test_labels_are_told_from_pictures(section):
     for picture in (section, section * 255, ndi.gaussian_filter(disc(50, 60, 20) * 255.0, 1)):
         picture = picture.astype(np.uint8) if picture.max() > 1 else picture
         assert not holds_labels([sitk.GetImageFromArray(picture)])
+
+
+def test_grey_corners_left_by_a_turn_are_padding():
+    turned = rotate(noise((150, 190)), 25, cval=200, preserve_range=True).astype(np.uint8)
+    scan = survey(sitk.GetImageFromArray(turned)).scan
+    inside = scan.holds(np.arange(190), np.arange(150), 2)
+    assert (turned[inside] == 200).mean() < 0.01
+    assert inside.mean() > 0.95 * (turned != 200).mean()

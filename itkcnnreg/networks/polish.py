@@ -21,17 +21,25 @@ class _Plan(NamedTuple):
     steps: tuple[int, ...]  # at each level, the finest first
     stretching: tuple[float, ...]  # the weight of the field's slope beside the misfit
     bending: float  # of its curvature beside its slope, times the share of opposed edges
+    trust: float  # the share of the network's own roughness that goes unpunished
 
 
-_ALIKE = _Plan(by_difference, (10, 10, 8), (0.01, 0.02, 0.04), 0.0)
-_UNLIKE = _Plan(by_information, (15, 20, 20), (0.02, 0.03, 0.04), 25.0)
+_ALIKE = {
+    2: _Plan(by_difference, (18, 8), (0.01, 0.02), 0.0, 0.7),
+    3: _Plan(by_information, (14, 8), (0.01, 0.02), 0.0, 0.7),
+}
+_UNLIKE = _Plan(by_information, (15, 20, 20), (0.02, 0.03, 0.04), 25.0, 0.3)
+_LIGHTLY = 10  # steps for a field that is trusted
 
 
-def polish(levels: list[Level], field: Tensor, stiffness: float, trust: float) -> Tensor:
-    """Improve the network's `field`, of whose roughness the share `trust` goes unpunished."""
+def polish(levels: list[Level], field: Tensor, stiffness: float, *, trusted: bool) -> Tensor:
+    """Improve the network's `field`. A `trusted` one is corrected only a little."""
     sampled = levels[:2][-1]  # where noise has been averaged
     opposed = opposition(sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0)))
-    plan, anchor = _ALIKE if opposed < _OTHER_CONTRAST else _UNLIKE, trust * field
+    plan = _ALIKE[len(field[0])] if opposed < _OTHER_CONTRAST else _UNLIKE
+    if trusted:
+        plan = plan._replace(steps=(_LIGHTLY,), trust=1.0)
+    anchor = plan.trust * field
     for coarseness in reversed(range(min(len(plan.steps), len(levels)))):
         level = levels[coarseness]
         before, held = (resize(each, level.nodes, coarseness) for each in (field, anchor))

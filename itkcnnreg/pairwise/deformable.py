@@ -33,9 +33,7 @@ class Deformable:
         field = stiffen(list(self.network(levels, passes))[-1], self.stiffness)
         if not self.refine:
             return field
-        if self.knows_labels:
-            return polish(levels[:1], field, self.stiffness, trust=1.0)
-        return polish(levels, field, self.stiffness, trust=0.3)
+        return polish(levels, field, self.stiffness, trusted=self.knows_labels)
 
     @torch.inference_mode()
     def predict(self, fixed: Tensor, moving: Tensor) -> Tensor:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..metrics import ncc
 from .fields import compose, pixel
 from .filters import along, cosines, resize, slopes
 from .misfits import by_difference, by_information, opposition
 from .pyramid import Level, average
 
 _OTHER_CONTRAST = 0.06  # the share of opposed edges from which greys are not compared directly
+_SAME = 0.98  # above this correlation, a joint histogram is too coarse to be exact
 _MOMENTUM, _CAUTION = 0.75, 3.0
 
 
@@ -24,10 +26,8 @@ class _Plan(NamedTuple):
     trust: float  # the share of the network's own roughness that goes unpunished
 
 
-_ALIKE = {
-    2: _Plan(by_difference, (18, 8), (0.01, 0.02), 0.0, 0.7),
-    3: _Plan(by_information, (14, 8), (0.01, 0.02), 0.0, 0.7),
-}
+_ALIKE = _Plan(by_difference, (18, 8), (0.01, 0.02), 0.0, 0.7)
+_SIMILAR_VOLUMES = _Plan(by_information, (14, 8), (0.01, 0.02), 0.0, 0.7)
 _UNLIKE = _Plan(by_information, (15, 20, 20), (0.02, 0.03, 0.04), 25.0, 0.3)
 _LIGHTLY = 10  # steps for a field that is trusted
 
@@ -35,8 +35,12 @@ _LIGHTLY = 10  # steps for a field that is trusted
 def polish(levels: list[Level], field: Tensor, stiffness: float, *, trusted: bool) -> Tensor:
     """Improve the network's `field`. A `trusted` one is corrected only a little."""
     sampled = levels[:2][-1]  # where noise has been averaged
-    opposed = opposition(sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0)))
-    plan = _ALIKE[len(field[0])] if opposed < _OTHER_CONTRAST else _UNLIKE
+    laid = sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0))
+    opposed, plan = opposition(*laid), _ALIKE
+    if opposed >= _OTHER_CONTRAST:
+        plan = _UNLIKE
+    elif len(field[0]) == 3 and ncc(*laid) < _SAME:
+        plan = _SIMILAR_VOLUMES
     if trusted:
         plan = plan._replace(steps=(_LIGHTLY,), trust=1.0)
     anchor = plan.trust * field

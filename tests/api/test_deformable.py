@@ -25,6 +25,7 @@ from itkcnnreg.networks.fields import targets
 from itkcnnreg.networks.filters import blur
 from itkcnnreg.pairwise.copies import working_grid
 from itkcnnreg.pairwise.deformable import export
+from itkcnnreg.synthetic.sectioning import bend
 
 
 def test_a_turn_and_a_distortion_are_recovered(bent):
@@ -227,3 +228,13 @@ def test_models_and_settings_that_do_not_fit_are_named(pair):
         register(*pair[:2], model=["fcn", "vgg16"])
     with refused("stiffness nan: give"):
         register(*pair[:2], deformable=True, stiffness=float("nan"))
+
+
+def test_on_a_clean_volume_the_optimisation_improves_on_the_network():
+    rng = np.random.default_rng(0)
+    moving = sitk.GetImageFromArray(ndi.gaussian_filter(rng.normal(size=(44, 48, 52)), 1.5) * 10)
+    truth = bend(Grid.of(moving), 0.8, rng)
+    fixed = sitk.Resample(moving, truth, sitk.sitkBSpline)
+    found = [register(fixed, moving, deformable=True, refine=r).transform for r in (True, False)]
+    polished, alone = (np.median(errors_on_tissue(each, truth, fixed)) for each in found)
+    assert polished < min(alone, 0.1)

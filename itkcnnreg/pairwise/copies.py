@@ -11,7 +11,7 @@ from torch import Tensor
 from ..geometry import Grid
 from ..networks.fields import lattice, sample
 from ..networks.filters import resize_axis
-from ..preprocess.grey import to_grey
+from ..preprocess.grey import to_grey, without_hot_pixels
 from ..preprocess.padding import find_scan
 
 _MOST_PIXELS = {2: 512 * 512, 3: 200**3}
@@ -38,13 +38,10 @@ class Copy:
     @classmethod
     def of(cls, image: sitk.Image, channel: int | None, pixel: float) -> Self:
         """No finer than `pixel`, with hot pixels cut down and padding masked."""
-        grid, grey = Grid.of(image), to_grey(image, channel)
+        grid, grey = Grid.of(image), without_hot_pixels(to_grey(image, channel))
         scan = find_scan(grey) if grey.ndim == 2 else None
-        some = grey.ravel()[:: grey.size // 200_000 | 1]
-        low, middle, high = np.quantile(some, [0.0002, 0.5, 0.9998])
-        grey -= middle
-        if reach := max(high - middle, middle - low):
-            grey = grey.clip(-3 * reach, 3 * reach) / reach
+        grey = grey - np.median(grey.ravel()[:: grey.size // 200_000 | 1])
+        grey /= np.abs(grey).max() or 1
         values, small = _reduce(torch.from_numpy(grey).float()[None, None], grid, pixel)
         valid = torch.ones_like(values)
         if scan is not None:

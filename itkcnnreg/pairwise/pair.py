@@ -7,6 +7,7 @@ import SimpleITK as sitk
 
 from ..displacement import chain
 from ..geometry import Grid, is_rigid, to_euler, to_matrix
+from ..preprocess.grey import to_grey, without_hot_pixels
 from ..preprocess.survey import background_of, survey
 from ..resample import resample
 from .copies import Copy, working_grid
@@ -76,7 +77,12 @@ def match_rigidly(
     """None if either image is flat. `exact` takes refinement on to the images' finest detail."""
     pairs = list(zip(images, channels, strict=True))
     if images[0].GetDimension() == 2:
-        surveys, polished = [survey(*each) for each in pairs], exact and stages.method == "learned"
+        greys = [sitk.GetImageFromArray(without_hot_pixels(to_grey(*each))) for each in pairs]
+        images = [Grid.of(image).place(grey) for image, grey in zip(images, greys, strict=True)]
+        surveys, polished = (
+            [survey(image) for image in images],
+            exact and stages.method == "learned",
+        )
         return match_planes(
             images, surveys, stages.rigid, start, search=search, refine=refine, polished=polished
         )

@@ -19,6 +19,14 @@ def to_grey(image: sitk.Image, channel: int | None = None) -> np.ndarray:
     return grey
 
 
+def without_hot_pixels(grey: np.ndarray) -> np.ndarray:
+    """Cut down what lies three times further from the median than nearly every pixel does."""
+    some = grey.ravel()[:: grey.size // 200_000 | 1]
+    low, middle, high = np.quantile(some, [0.0002, 0.5, 0.9998], method="nearest")
+    reach = 3 * max(high - middle, middle - low)
+    return grey.clip(middle - reach, middle + reach) if reach else grey
+
+
 def resize(
     grey: np.ndarray,
     size: tuple[int, ...],

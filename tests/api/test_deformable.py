@@ -144,9 +144,10 @@ def test_the_field_follows_any_rigid_stage(pair, options):
         lambda a: 1 - a,
         lambda a: np.interp(a, [0, 0.3, 0.6, 1], [0, 0.9, 0.3, 0.6]),
         lambda a: (a.clip(0) * 900 + 60000).astype(np.uint16),
+        lambda a: np.where(np.arange(a.size).reshape(a.shape) == 6400, 1e4, a),
         lambda a: a[:90, :120],
     ],
-    ids=["inverted", "other stain", "raw 16 bits", "other size"],
+    ids=["inverted", "other stain", "raw 16 bits", "hot pixel", "other size"],
 )
 def test_the_images_need_not_look_the_same(pair, change):
     assert error(pair, change(pixels(pair[1]))) < 0.5

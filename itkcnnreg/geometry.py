@@ -226,8 +226,8 @@ def lift(plane: Grid, volume: Grid) -> np.ndarray:
 
 def to_3d(matrix: np.ndarray, plane: Grid, volume: Grid) -> np.ndarray:
     """A matrix of `plane` as one of the `volume` whose planes have that grid."""
-    lifted = np.eye(4)
-    lifted[np.ix_([0, 1, 3], [0, 1, 3])] = np.linalg.inv(plane.matrix) @ matrix @ plane.matrix
+    lifted, kept = np.eye(4), np.array([0, 1, 3])
+    lifted[kept[:, None], kept] = np.linalg.inv(plane.matrix) @ matrix @ plane.matrix
     return volume.matrix @ lifted @ np.linalg.inv(volume.matrix)
 
 

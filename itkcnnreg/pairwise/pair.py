@@ -79,10 +79,8 @@ def match_rigidly(
     if images[0].GetDimension() == 2:
         greys = [sitk.GetImageFromArray(without_hot_pixels(to_grey(*each))) for each in pairs]
         images = [Grid.of(image).place(grey) for image, grey in zip(images, greys, strict=True)]
-        surveys, polished = (
-            [survey(image) for image in images],
-            exact and stages.method == "learned",
-        )
+        surveys = [survey(image) for image in images]
+        polished = exact and stages.method == "learned"
         return match_planes(
             images, surveys, stages.rigid, start, search=search, refine=refine, polished=polished
         )

@@ -35,22 +35,10 @@ def match_volumes(
     if not all(copy.maps[:, 0].std() > 0 for copy in (fixed, moving)):
         return None
     fixed, moving = _specimen(fixed), _specimen(moving)
-    if fixed.grid.extent.prod() <= 1.5 * moving.grid.extent.prod():
-        return _match(fixed, moving, method, start, searching, refine, exact)
-    back = None if start is None else np.linalg.inv(start)  # look for the smaller in the larger
-    match = _match(moving, fixed, method, back, searching, refine, exact)
-    return match._replace(matrix=np.linalg.inv(match.matrix))
+    swapped = fixed.grid.extent.prod() > 1.5 * moving.grid.extent.prod()
+    if swapped:  # look for the smaller in the larger
+        fixed, moving, start = moving, fixed, None if start is None else np.linalg.inv(start)
 
-
-def _match(
-    fixed: Copy,
-    moving: Copy,
-    method: MethodName,
-    start: np.ndarray | None,
-    searching: bool,
-    refine: bool,
-    exact: bool,
-) -> Match:
     grid = fixed.grid
     coarse = max(_pixel(grid, _COARSE), _pixel(moving.grid, 12 * _COARSE), min(grid.spacing))
     small = [detail(copy.reduced(coarse), 0.6, 2) for copy in (fixed, moving)]
@@ -76,6 +64,7 @@ def _match(
         finest = max(_pixel(grid, _FINE if exact else _MIDDLING), min(grid.spacing))
         for pixel in np.geomspace(coarse, finest, max(round(np.log2(coarse / finest)), 1) + 1)[1:]:
             matrix = _REFINERS[method](fixed.reduced(pixel), moving.reduced(pixel), matrix)
+    matrix = np.linalg.inv(matrix) if swapped else matrix
     return Match(matrix, float(score), float(score - max(rivals, default=0)))
 
 

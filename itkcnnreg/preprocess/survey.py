@@ -33,7 +33,7 @@ class Survey:
     @property
     def half_width(self) -> float:
         """Of the square view that shows the tissue best."""
-        frame = float(np.max(np.multiply(self.grid.size, self.grid.spacing))) / 2
+        frame = float(self.grid.extent.max()) / 2
         return min(_MARGIN * self.radius, frame) if self.area else frame
 
     def background_at(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ class Survey:
 
 def survey(image: sitk.Image, channel: int | None = None) -> Survey:
     grid, grey = Grid.of(image), to_grey(image, channel)
-    extent = np.multiply(grid.size, grid.spacing)
+    extent = grid.extent
     size = np.clip(np.round(extent / extent.max() * _THUMBNAIL), SMALLEST_SIDE, None)
     small = grid.resized(tuple(int(n) for n in np.minimum(size, grid.size)))
     thumbnail = resize(grey, small.size)

@@ -128,8 +128,7 @@ def _load(stack: Series) -> Specimen | None:
 
 
 def _frame(found: Survey) -> View:
-    extent = np.multiply(found.grid.size, found.grid.spacing)
-    return View.along(found.grid, found.grid.centre, float(extent.max()) / 2)
+    return View.along(found.grid, found.grid.centre, float(found.grid.extent.max()) / 2)
 
 
 def _whole_frame(window: Window, side: int) -> Tensor:

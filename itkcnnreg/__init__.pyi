@@ -6,6 +6,8 @@ from .api.results import Registration as Registration
 from .api.results import load as load
 from .api.scoring import Score as Score
 from .api.scoring import score as score
+from .api.tracked import Tracking as Tracking
+from .api.tracking import track as track
 from .errors import InputError as InputError
 from .io.images import read_image as read_image
 from .io.interop import to_itk as to_itk

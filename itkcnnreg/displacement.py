@@ -1,6 +1,7 @@
 """Displacement fields as ITK transforms: building them, taking them apart and inverting them."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -12,6 +13,27 @@ from .geometry import Grid, lift, move, to_3d, to_euler, to_matrix, to_pixels, t
 _ROUND_TRIP = 0.07  # pixels; the inverse's grid is refined until it is this exact
 _FINEST, _MOST_NODES = 8, 2_000_000  # limits of that refinement: its factor, and the nodes in all
 _SOLVED = 1e-4  # nodes
+
+
+class Warp(NamedTuple):
+    """A field and then a rigid matrix, as arrays, which carry many points quicker than ITK does."""
+
+    matrix: np.ndarray
+    field: np.ndarray  # (dimension, *shape), in its own pixels
+    nodes: Grid
+
+    def forward(self, points: np.ndarray) -> np.ndarray:
+        indices = self.nodes.to_index(points).T
+        return move(self.matrix @ self.nodes.matrix, (indices + _at(self.field, indices)).T)
+
+    def back(self, points: np.ndarray) -> np.ndarray:
+        wanted = move(np.linalg.inv(self.matrix @ self.nodes.matrix), points).T
+        return self.nodes.to_physical(_solve(self.field, wanted)[0].T)
+
+
+def rounding_step(nodes: Grid) -> float:
+    """A power of two, under a hundredth of a node. Fields in such steps compress well."""
+    return float(2 ** np.floor(np.log2(min(nodes.spacing) / 100)))
 
 
 def chain(*transforms: sitk.Transform) -> sitk.CompositeTransform:
@@ -82,6 +104,18 @@ def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:
     return chain(*inverses) if len(inverses) > 1 else inverses[0]
 
 
+def invert_on_nodes(transform: sitk.Transform) -> sitk.Transform:
+    """A small, quick inverse of a rigid transform with a field that fades out at its edges."""
+    rigid, last = parts_of(transform)
+    field, grid = field_of(last)
+    step = rounding_step(grid)
+    inverse, moving = np.zeros_like(field), field.any(0)
+    nodes = np.array(np.nonzero(moving)[::-1], float)
+    inverse[:, moving] = _solve(field, nodes, step / max(grid.spacing))[0] - nodes
+    vectors = sitk.GetImageFromArray(np.rint(to_vectors(inverse, grid) / step) * step, True)
+    return chain(sitk.DisplacementFieldTransform(grid.place(vectors)), rigid.GetInverse())
+
+
 def carry_back(transform: sitk.Transform, points: np.ndarray) -> np.ndarray:
     """The physical points that `transform` takes to `points`, solved for and not interpolated."""
     for part in parts_of(transform):
@@ -135,27 +169,27 @@ def _at(field: np.ndarray, points: np.ndarray) -> np.ndarray:
     return np.stack([ndi.map_coordinates(c, points[::-1], order=1, mode="nearest") for c in field])
 
 
-def _solve(field: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, bool]:
+def _solve(field: np.ndarray, wanted: np.ndarray, near: float = _SOLVED) -> tuple[np.ndarray, bool]:
     """The indices that the field takes to `wanted`, and whether all were found."""
-    points, unsolved = _newton(field, wanted, wanted - _at(field, wanted))
+    points, unsolved = _newton(field, wanted, wanted - _at(field, wanted), near)
     if len(unsolved):  # start again from the node that lands nearest
         nodes = np.indices(field.shape[1:])[::-1].reshape(len(field), -1)
         tree = KDTree((nodes + field.reshape(nodes.shape)).T, balanced_tree=False)
         starts = nodes[:, tree.query(wanted[:, unsolved].T)[1]].astype(float)
-        points[:, unsolved] = _newton(field, wanted[:, unsolved], starts)[0]
+        points[:, unsolved] = _newton(field, wanted[:, unsolved], starts, near)[0]
     missed = points[:, unsolved] + _at(field, points[:, unsolved]) - wanted[:, unsolved]
     return points, bool(np.abs(missed).max(initial=0) < 0.02)
 
 
 def _newton(
-    field: np.ndarray, wanted: np.ndarray, points: np.ndarray
+    field: np.ndarray, wanted: np.ndarray, points: np.ndarray, near: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Improve `points` in place, and say which remain unsolved. A step that fails is halved."""
     unit, active = np.eye(len(field)), np.arange(wanted.shape[1])
     there, strides = _at(field, points), np.ones(len(active))
     for _ in range(25):
         misses = points[:, active] + there - wanted[:, active]
-        open_ = np.linalg.norm(misses, axis=0) > _SOLVED
+        open_ = np.linalg.norm(misses, axis=0) > near
         active, strides = active[open_], strides[open_]
         there, misses = there[:, open_], misses[:, open_]
         if not len(active):

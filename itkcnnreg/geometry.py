@@ -76,6 +76,11 @@ class Grid:
     def to_index(self, points: ArrayLike) -> np.ndarray:
         return move(np.linalg.inv(self.matrix), points)
 
+    def holds(self, indices: ArrayLike) -> np.ndarray:
+        """Whether each index (..., dimension) lies on a pixel."""
+        indices = np.asarray(indices) + 0.5
+        return ((indices >= 0) & (indices < self.size)).all(-1)
+
     def resized(self, size: tuple[int, ...]) -> Self:
         """The same field of view, edge to edge, in another number of pixels."""
         ratio = np.divide(self.size, size)

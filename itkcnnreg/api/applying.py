@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import InputError
+from ..io.movies import open_movie
 from ..io.record import read_record
-from ..io.series import SeriesLike
+from ..io.series import SeriesLike, section_grid
 from ..io.staging import REPORT, staged_file
+from ..io.stored import to_image
+from ..io.table import SUFFIXES as TABLES
 from ..io.table import read_table, write_table
-from ..io.volume import check_writable, write_image, write_volume
+from ..io.volume import check_writable, write_image, write_movie, write_volume
+from ..movie.replay import registered_movie
+from ..preprocess.labels import holds_labels
 from ..progress import Progress, counted, silent
 from ..stack.points import table_to_aligned, table_to_source
 from ..stack.replay import Replay, ReplayBack
-
-_TABLES = (".csv", ".tsv", ".txt")
 
 
 def apply(
@@ -36,16 +39,33 @@ def apply(
         Path(result, REPORT),
         *(Path(s.source.path) for s in record.sections if s.source.path),
     }
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _TABLES:
-        if output.suffix.lower() not in _TABLES:
+    if inverse and record.kind == "movie":
+        raise InputError(
+            f"{result}: to carry labels or points of the atlas through a movie, give them to track"
+        )
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in TABLES:
+        if output.suffix.lower() not in TABLES:
             raise InputError(f"{output}: points are written as .csv or .tsv")
         table = (table_to_source if inverse else table_to_aligned)(record, read_table(source))
         with staged_file(output, overwrite=overwrite, inputs=[source, *protected]) as staged:
             write_table(staged, table)
         return "points"
 
-    if output.suffix.lower() in _TABLES:
+    if output.suffix.lower() in TABLES:
         raise InputError(f"{output}: a table can only be made from a .csv, .tsv or .txt of points")
+    if record.kind == "movie":
+        movie, count = open_movie(source, labels=bool(labels)), len(record.sections)
+        if labels is None:
+            frame = movie.read(min(record.settings["atlas"], len(movie) - 1))
+            slices = frame.reshape(-1, *frame.shape[-3:])
+            labels = holds_labels(to_image(each, section_grid(movie.grid)) for each in slices)
+        protected |= {Path(each.path) for each in movie.sources if each.path}
+        frames = counted(registered_movie(record, movie, labels), "Writing", count, progress)
+        with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
+            pixel = movie.dtype, movie.components, record.calibrated
+            write_movie(staged, frames, count, record.canvas, *pixel)
+        return "labels" if labels else "intensities"
+
     check_writable(output, png=len(record.output.size) == 2)
     replay = (ReplayBack if inverse else Replay).of_other(record, source, labels)
     series = replay.series

@@ -21,6 +21,7 @@ from ..report.page import write_page
 from ..report.previews import Previews
 from ..stack.points import to_aligned, to_source
 from ..stack.replay import Replay, ReplayBack
+from .tracked import Tracking
 
 
 class Result:
@@ -112,7 +113,7 @@ class AlignedStack(Result):
     @property
     def transforms(self) -> list[sitk.Transform]:
         """One for each section, in order."""
-        return self.record.transforms
+        return list(self.record.transforms)
 
     @cached_property
     def inverses(self) -> list[sitk.Transform]:
@@ -178,7 +179,9 @@ class Registration(Result):
         return self.record.sections[0].status
 
 
-def load(folder: str | os.PathLike[str]) -> AlignedStack | Registration:
+def load(folder: str | os.PathLike[str]) -> AlignedStack | Registration | Tracking:
     """Open a result folder."""
     record = read_record(Path(folder))
+    if record.kind == "movie":
+        return Tracking.stored(record, Path(folder))
     return AlignedStack(record) if record.kind == "stack" else Registration(record)

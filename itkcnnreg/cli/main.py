@@ -6,10 +6,10 @@ import sys
 import typer
 
 from ..errors import InputError
-from . import demo, registering, scoring, training
+from . import demo, registering, scoring, tracking, training
 
 app = typer.Typer(
-    help="Align serial sections and register images, with ITK transforms as the result.",
+    help="Align sections, register images and track neurons, with ITK transforms as the result.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -19,6 +19,7 @@ for command in (
     demo.demo,
     registering.align,
     registering.register,
+    tracking.track,
     registering.apply,
     scoring.score,
 ):

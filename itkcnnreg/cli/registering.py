@@ -86,7 +86,7 @@ def register(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Register one 2D or 3D image to another."""
-    from ..io.record import read_transform
+    from ..io.transforms import read_transform
 
     sizes = shared.parse_spacing(spacing)
     inputs = filter(None, (fixed, moving, initial))

@@ -46,6 +46,8 @@ def summarise(record: "Record", folder: Path, format: str) -> None:
     size, sections = "×".join(map(str, record.output.size)), record.sections
     if record.kind == "stack":
         print(f"Aligned {len(sections)} sections.")
+    elif record.kind == "movie":
+        print(f"Registered {len(sections)} frames to frame {record.settings['atlas']}.")
     else:
         print(f"Registered with confidence {sections[0].confidence:.2f}.")
     for note in notes(record):

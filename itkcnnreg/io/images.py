@@ -56,7 +56,7 @@ def is_image_file(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES)
 
 
-def open_file(path: Path, labels: bool) -> list[Stored]:
+def open_file(path: Path, labels: bool, *, movie: bool = False) -> list[Stored]:
     """Read a file's header. Only a TIFF of unlike pages holds more than one image."""
     with reading(path):
         if not path.is_file():
@@ -69,6 +69,11 @@ def open_file(path: Path, labels: bool) -> list[Stored]:
         reader = next(r for suffixes, r in _READERS.items() if path.name.lower().endswith(suffixes))
         parts = reader(path.absolute(), labels)
     for part in parts:
+        if part.frames > 1 and not movie:
+            raise InputError(
+                f"{path}: holds several volumes, {part.frames} of {part.depth} planes; "
+                "export one of them, or give the movie to track"
+            )
         matrix = part.grid.matrix
         usable = np.isfinite(matrix).all() and np.linalg.det(matrix) != 0
         if not usable or min(*part.grid.size, *part.grid.spacing) <= 0:

@@ -30,14 +30,15 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     header: Any = nibabel.Nifti1Header(block, check=False)
     shape: list[int] = list(header.get_data_shape())
     width, height, slices, frames, channels, *rest = [*shape, 1, 1, 1, 1]
-    if (slices > 1 and frames > 1) or max(rest, default=1) > 1:
-        raise InputError(f"{path}: holds several volumes, of sizes {shape}; export one of them")
-    depth = slices * frames
+    if max(rest, default=1) > 1:
+        raise InputError(f"{path}: has more than five axes, of sizes {shape}; export one image")
+    is_time = frames > 1 and slices == 1
+    depth, frames = (frames, 1) if is_time else (slices, frames)
 
     whole = Grid.of(itk_header(path, "NiftiImageIO"))
     n = 3 if depth > 1 else min(len(whole.size), 3)
     direction = np.reshape(whole.direction, (len(whole.size), -1))[:n, :n].ravel().tolist()
-    spacing = (*whole.spacing[:2], whole.spacing[0]) if frames > 1 else whole.spacing[:n]
+    spacing = (*whole.spacing[:2], whole.spacing[0]) if is_time else whole.spacing[:n]
     grid = Grid((width, height, depth)[:n], spacing, whole.origin[:n], tuple(direction))
 
     stored = header.get_data_dtype()
@@ -48,14 +49,14 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     if scaled:
         dtype = np.promote_types(dtype, np.float32)
     # Each channel is a whole volume, so each gets its own place in the stream.
-    count, skip = depth * channels, max(header.get_data_offset(), 352)
+    count, skip = frames * depth * channels, max(header.get_data_offset(), 352)
     streams = [
         RawPlanes(path, stored, (height, width), count, compressed=compressed, skip=skip)
         for _ in range(channels)
     ]
 
     def read(index: int) -> np.ndarray:
-        planes = [stream(c * depth + index) for c, stream in enumerate(streams)]
+        planes = [stream(c * frames * depth + index) for c, stream in enumerate(streams)]
         if is_colour:
             planes = [plane[colour] for plane in planes for colour in "RGB"]
         pixels = np.stack(planes, axis=-1)
@@ -64,9 +65,9 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     calibrated, thickness_known = stated_calibration(grid)
     if header["xyzt_units"] & 7 and any(grid.origin):  # a scan that really has 1 mm voxels
         calibrated, thickness_known = True, n == 3
-    components, is_time = channels * (3 if is_colour else 1), frames > 1
+    components = channels * (3 if is_colour else 1)
     thickness_known &= not is_time
-    return [Stored(grid, dtype, components, read, calibrated, thickness_known, is_time)]
+    return [Stored(grid, dtype, components, read, calibrated, thickness_known, is_time, frames)]
 
 
 def write_nifti(
@@ -76,8 +77,9 @@ def write_nifti(
     dtype: np.dtype,
     components: int,
     calibrated: bool,
+    frames: int | None = None,
 ) -> None:
-    if max(grid.size) > _LONGEST_SIDE:
+    if max(*grid.size, frames or 1) > _LONGEST_SIDE:
         raise InputError(f"{path}: NIfTI holds {_LONGEST_SIDE} pixels a side; use .mha or .ome.tif")
     is_rgb = components == 3 and dtype == np.uint8
     is_vector = components > 1 and not is_rgb
@@ -88,7 +90,8 @@ def write_nifti(
 
     header: Any = nibabel.Nifti1Header(endianness="<")
     header.set_data_dtype(_RGB24 if is_rgb else dtype)
-    header.set_data_shape((*(*grid.size, 1, 1)[:4], components) if is_vector else grid.size)
+    shape = (*(*grid.size, 1)[:3], frames or 1)
+    header.set_data_shape((*shape, components) if is_vector else shape if frames else grid.size)
     header.set_intent("vector" if is_vector else "none")
     header.set_qform(affine, "scanner")
     header.set_sform(affine, "scanner")

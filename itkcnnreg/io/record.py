@@ -1,18 +1,21 @@
 """What a result folder says about itself: report.json and the transform files."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import SimpleITK as sitk
 
-from ..displacement import in_volume, invert
+from ..displacement import in_volume, invert, invert_on_nodes
 from ..errors import InputError
 from ..geometry import Grid
+from ..progress import Progress, counted, silent
 from .series import Source
 from .staging import REPORT
+from .transforms import Transforms, read_transform, write_transform
 
 FORMAT = 1
 
@@ -35,17 +38,18 @@ class Section:
 class Record:
     """A registration without its pixels."""
 
-    kind: Literal["stack", "pair"]
+    kind: Literal["stack", "pair", "movie"]
     settings: dict[str, Any]
     sections: list[Section]
-    transforms: list[sitk.Transform]
+    transforms: Sequence[sitk.Transform]
     canvas: Grid  # one plane of the output, in the space that the transforms map from
-    output: Grid  # the written image: 3D for a stack, the canvas for a pair
+    output: Grid  # the written image: 3D for a stack, else the canvas
     focus: tuple[float, ...]  # the tissue's centre on the canvas, and its reach
     calibrated: bool
     thickness_known: bool
     missing: list[float]
     skipped: list[str]
+    validation: dict[str, Any] = field(default_factory=dict)  # of a movie, on held-out labels
 
     @property
     def dimension(self) -> int:
@@ -58,6 +62,8 @@ class Record:
         return "deformable" in self.settings
 
     def inverse(self, index: int) -> sitk.Transform:
+        if self.kind == "movie":
+            return invert_on_nodes(self.transforms[index])
         try:
             return invert(self.transforms[index], self.canvas)
         except RuntimeError as error:
@@ -74,9 +80,9 @@ def numbered(record: Record, index: int) -> str:
     return f"{index:0{max(4, len(str(len(record.sections) - 1)))}}"
 
 
-def write_record(folder: Path, record: Record) -> None:
-    rows = []
-    for index, section in enumerate(record.sections):
+def write_record(folder: Path, record: Record, progress: Progress = silent) -> None:
+    rows, count = [], len(record.sections)
+    for index, section in enumerate(counted(record.sections, "Saving transforms", count, progress)):
         transform = record.transforms[index]
         name = f"{numbered(record, index)}.{'tfm' if transform.IsLinear() else 'h5'}"
         files = {"transforms": transform}
@@ -87,7 +93,7 @@ def write_record(folder: Path, record: Record) -> None:
                 files["inverses"] = record.inverse(index)
         for place, each in files.items():
             (folder / place).mkdir(exist_ok=True)
-            sitk.WriteTransform(each, folder / place / name)
+            write_transform(folder / place / name, each)
         source = section.source
         origin = {
             "source": source.path or source.name,
@@ -117,19 +123,9 @@ def read_record(folder: Path) -> Record:
         raise InputError(f"{path}: is damaged, or was not written by itkcnnreg") from error
     if version > FORMAT:
         raise InputError(f"{path}: result format {version} needs a newer itkcnnreg")
-    record.transforms.extend(read_transform(folder / name) for name in names)
-    return record
-
-
-def read_transform(path: Path) -> sitk.Transform:
-    if not path.is_file():
-        cause = "is a folder, not a transform file" if path.is_dir() else "no such file"
-        raise InputError(f"{path}: {cause}")
-    try:
-        transform = sitk.ReadTransform(path)
-    except RuntimeError as error:
-        raise InputError(f"{path}: is damaged, or is not an ITK transform file") from error
-    return transform.Downcast()
+    paths = [(folder / name).absolute() for name in names]
+    transforms = Transforms(len(paths), lambda index: read_transform(paths[index]))
+    return replace(record, transforms=transforms if record.kind == "movie" else list(transforms))
 
 
 def _grid(fields: dict[str, list[Any]]) -> Grid:

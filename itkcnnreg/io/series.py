@@ -122,11 +122,7 @@ def open_series(
 
     `spacing` is (x, y, z) in mm and overrides the files'; z, or both x and y, may be None.
     """
-    if spacing is not None and np.shape(np.array(spacing, object)) != (3,):
-        raise InputError(f"spacing {spacing!r}: give three lengths in mm, as (x, y, z)")
-    x, y, z = (None, None, None) if spacing is None else spacing
-    if (x is None) != (y is None) or not all(s is None or 0 < s < np.inf for s in (x, y, z)):
-        raise InputError(f"spacing {spacing}: sizes must be positive, with x and y given together")
+    x, y, z = check_spacing(spacing)
     series = source if isinstance(source, Series) else _open(source, labels, x is not None)
     if x and y:
         grids = [replace(grid, spacing=(float(x), float(y))) for grid in series.grids]
@@ -141,8 +137,17 @@ def open_series(
     return series
 
 
+def check_spacing(spacing: Spacing | None) -> Spacing:
+    if spacing is not None and np.shape(np.array(spacing, object)) != (3,):
+        raise InputError(f"spacing {spacing!r}: give three lengths in mm, as (x, y, z)")
+    x, y, z = (None, None, None) if spacing is None else spacing
+    if (x is None) != (y is None) or not all(s is None or 0 < s < np.inf for s in (x, y, z)):
+        raise InputError(f"spacing {spacing}: sizes must be positive, with x and y given together")
+    return x, y, z
+
+
 def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
-    items, skipped = _items(source)
+    items, skipped = list_items(source)
     sections: list[tuple[Source, Stored, int]] = []
     for position, item in enumerate(items):
         path = str(item.absolute()) if isinstance(item, Path) else None
@@ -169,10 +174,10 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
     planes, missing = list(range(len(sections))), list[float]()
     if len(items) > 1 and all(isinstance(item, Path) for item in items):
         planes, missing = find_gaps(items)
-    dtype, components = _common_pixel(images, labels)
+    dtype, components = common_pixel(images, labels)
     return Series(
         sources=[source for source, _, _ in sections],
-        grids=[_section_grid(part.grid) for _, part, _ in sections],
+        grids=[section_grid(part.grid) for _, part, _ in sections],
         planes=planes,
         missing=missing,
         skipped=skipped,
@@ -187,7 +192,7 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
     )
 
 
-def _items(source: Any) -> tuple[list[Any], list[str]]:
+def list_items(source: Any) -> tuple[list[Any], list[str]]:
     """The files or images to open, in order, and the names of stray files."""
     given = list(source) if isinstance(source, list | tuple) else [source]
     items = [Path(item) if isinstance(item, str | os.PathLike) else item for item in given]
@@ -213,7 +218,7 @@ def _items(source: Any) -> tuple[list[Any], list[str]]:
     return kept, skipped
 
 
-def _common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, int]:
+def common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, int]:
     """The type and component count that hold every section without changing its meaning."""
     widest = max(images, key=lambda source: images[source].components)
     model = images[widest]
@@ -235,7 +240,7 @@ def _common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype,
     return dtype, model.components
 
 
-def _section_grid(grid: Grid) -> Grid:
+def section_grid(grid: Grid) -> Grid:
     if len(grid.size) == 2:
         return grid
     block = np.reshape(grid.direction, (3, 3))[:2, :2]

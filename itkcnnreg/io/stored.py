@@ -36,6 +36,7 @@ class Stored:
     calibrated: bool = False
     thickness_known: bool = False
     is_time: bool = False
+    frames: int = 1  # above 1 in a movie of volumes, whose planes count on from frame to frame
 
     @property
     def depth(self) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import InputError
 
+SUFFIXES = (".csv", ".tsv", ".txt")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 reads two ways
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([., '\u2019\xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
@@ -59,6 +60,11 @@ class Table:
             for row, value in zip(rows, values, strict=True):
                 row[index : index + 1] = [_format(value, mark)]
         return replace(self, columns=names, rows=rows)
+
+    def rows_with(self, names: Sequence[str]) -> Self:
+        """A copy without the rows in which all these columns are empty."""
+        kept = [k for k, cells in enumerate(zip(*map(self.text, names), strict=True)) if any(cells)]
+        return replace(self, rows=[self.rows[k] for k in kept], lines=[self.lines[k] for k in kept])
 
     def without(self, prefix: str) -> Self:
         """A copy without the columns that are named this prefix and x, y or z."""

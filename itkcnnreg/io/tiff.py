@@ -49,6 +49,7 @@ def write_tiff(
     dtype: np.dtype,
     components: int,
     calibrated: bool,
+    frames: int | None = None,
 ) -> None:
     if dtype.kind != "f" and dtype.itemsize == 8:
         raise InputError(f"{path}: OME-TIFF cannot hold 64-bit integers; use .nii.gz or .mha")
@@ -56,7 +57,7 @@ def write_tiff(
     geometry = json.dumps({k: getattr(grid, k) for k in ("spacing", "origin", "direction")})
     is_rgb = components == 3 and dtype == np.uint8
     metadata: dict[str, Any] = {
-        "axes": "ZYXS" if is_rgb else "ZCYX",
+        "axes": "TZYXS" if is_rgb else "TZCYX",
         "Description": _MARK + geometry,
         "UUID": str(uuid.uuid5(uuid.NAMESPACE_OID, f"{grid}{dtype}{components}")),
     }
@@ -66,12 +67,16 @@ def write_tiff(
     tifffile.imwrite(
         path,
         iter(planes) if is_rgb else (p[..., c] for p in planes for c in range(components)),
-        shape=(depth, height, width, 3) if is_rgb else (depth, components, height, width),
+        shape=(
+            frames or 1,
+            depth,
+            *((height, width, 3) if is_rgb else (components, height, width)),
+        ),
         dtype=dtype,
         photometric="rgb" if is_rgb else "minisblack",
         ome=True,
         metadata=metadata,
-        bigtiff=math.prod(grid.size) * components * dtype.itemsize > 3.5e9,
+        bigtiff=(frames or 1) * math.prod(grid.size) * components * dtype.itemsize > 3.5e9,
         compression="zlib",
         compressionargs={"level": 1},
     )
@@ -101,9 +106,12 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
     kept = [(a, n) for a, n in zip(series.axes, series.shape, strict=True) if n > 1 or a in "YX"]
     axes, shape = "".join(a for a, _ in kept), tuple(n for _, n in kept)
     stacked = [i for i, axis in enumerate(axes) if axis not in "YXCS"]
-    if len(stacked) > 1 or not {"X", "Y"} <= set(axes):
+    if len(stacked) == 2 and (axes[stacked[1]] == "T" or axes[stacked[0]] == "Z"):
+        stacked.reverse()  # time, and then depth
+    if len(stacked) > 2 or not {"X", "Y"} <= set(axes):
         raise InputError(
-            f"{path}: has axes {axes} of sizes {shape}, and only one axis of sections is supported"
+            f"{path}: has axes {axes} of sizes {shape}; save it as a hyperstack, which says what "
+            "each axis is"
         )
     jpeg = first.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
     decodes_to_rgb = jpeg and first.photometric == PHOTOMETRIC.YCBCR
@@ -129,15 +137,14 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
     split = next(i for i in range(len(shape) + 1) if math.prod(shape[i:]) == first.size)
     numbers = np.arange(math.prod(shape[:split])).reshape(shape[:split])
     read_page = _page_reader(path, tiff, series, numbers.size)
-    plane_axes = [axis for axis in axes if axis in "YXCS"]
+    plane_axes, counts = [axis for axis in axes if axis in "YXCS"], [shape[i] for i in stacked]
 
     def read(index: int) -> np.ndarray:
-        by_page = bool(stacked) and stacked[0] < split
-        wanted = numbers.take(index, stacked[0]) if by_page else numbers
+        at = dict(zip(stacked, np.unravel_index(index, counts or (1,)), strict=False))
+        place = [at.get(axis, slice(None)) for axis in range(len(shape))]
+        wanted = np.asarray(numbers[tuple(place[:split])])
         pixels = np.stack([read_page(int(number)) for number in wanted.flat])
-        pixels = pixels.reshape(wanted.shape + shape[split:])
-        if stacked and not by_page:
-            pixels = pixels.take(index, stacked[0])
+        pixels = pixels.reshape(wanted.shape + shape[split:])[(..., *place[split:])]
         pixels = pixels.transpose([plane_axes.index(a) for a in "YXCS" if a in plane_axes])
         if len(samples) < sides.get("S", 1):
             pixels = pixels[..., samples]
@@ -146,21 +153,22 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
         return upright(pixels.reshape(sides["Y"], sides["X"], -1), orientation)
 
     (dx, dy, dz), geometry = _calibration(tiff, first)
-    is_time = "T" in axes
+    is_time = "T" in axes and len(stacked) == 1
     calibrated, thickness_known = bool(dx and dy), bool(dx and dy and dz and not is_time)
     size, spacing = (sides["X"], sides["Y"]), (dx, dy) if calibrated else (1.0, 1.0)
     if 5 <= orientation <= 8:
         size, spacing = size[::-1], spacing[::-1]
     grid = Grid.plain(size, spacing)
     if stacked or len(geometry.get("origin", ())) == 3:
-        depth = shape[stacked[0]] if stacked else 1
+        depth = counts[-1] if stacked else 1
         grid = Grid.plain((*size, depth), (*spacing, dz if thickness_known else spacing[0]))
     if len(geometry.get("origin", ())) == len(grid.size):
         # Another program may have changed the pixel size since.
         stated = not calibrated or np.allclose(geometry["spacing"], grid.spacing, 1e-9, 0)
         fields = ("origin", "direction", "spacing")[: 3 if stated else 2]
         grid = replace(grid, **{field: tuple(geometry[field]) for field in fields})
-    return Stored(grid, dtype, components, read, calibrated, thickness_known, is_time)
+    frames = math.prod(counts[:-1])
+    return Stored(grid, dtype, components, read, calibrated, thickness_known, is_time, frames)
 
 
 def _page_reader(

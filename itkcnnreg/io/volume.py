@@ -1,7 +1,7 @@
 """Write images, a plane at a time, in the format that the file name asks for."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from .tiff import write_tiff
 
 FORMATS: dict[str, str] = {name: f".{name}" for name in ("nii.gz", "nii", "mha", "nrrd", "ome.tif")}
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[..., None]] = {
     ".nii.gz": write_nifti,
     ".nii": write_nifti,
     ".mha": write_meta,
@@ -51,6 +51,24 @@ def write_volume(
     pixel = itk_dtype(np.dtype(dtype), path).newbyteorder("<")
     writer = next(w for suffix, w in _WRITERS.items() if path.name.lower().endswith(suffix))
     writer(path, _checked(planes, grid, pixel, components), grid, pixel, components, calibrated)
+
+
+def write_movie(
+    path: Path,
+    frames: Iterable[np.ndarray],
+    count: int,
+    grid: Grid,
+    dtype: np.dtype,
+    components: int,
+    calibrated: bool,
+) -> None:
+    """Write ([z,] y, x[, component]) arrays on `grid`, holding one at a time."""
+    writer = write_tiff if path.name.lower().endswith((".tif", ".tiff")) else write_nifti
+    if writer is write_nifti and not path.name.lower().endswith((".nii", ".nii.gz")):
+        raise InputError(f"{path}: a movie is written as .nii.gz, .nii or .ome.tif")
+    pixel, shape = dtype.newbyteorder("<"), (-1, grid.size[1], grid.size[0], components)
+    planes = (p for frame in frames for p in frame.astype(pixel, copy=False).reshape(shape))
+    writer(path, planes, grid, pixel, components, calibrated, count)
 
 
 def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:

@@ -1,6 +1,7 @@
 """The deformable stage: a field between two images that have been laid on one another."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import SimpleITK as sitk
@@ -12,6 +13,7 @@ from ..geometry import Grid
 from ..networks.fields import pixel
 from ..networks.folds import fade, unfold
 from ..networks.inputs import Inputs
+from ..networks.model import Model
 from ..networks.polish import polish, stiffen
 from ..networks.pyramid import build_pyramid
 from ..networks.unets import FieldNetwork
@@ -24,6 +26,12 @@ class Deformable:
     stiffness: float
     refine: bool
     knows_labels: bool  # then the network sees more than the greys do, and is corrected less
+
+    @classmethod
+    def of(cls, model: Model, stiffness: float, refine: bool) -> Self:
+        assert isinstance(model.network, FieldNetwork)
+        knows_labels = bool(model.training.get("settings", {}).get("dice"))
+        return cls(model.network, model.inputs, stiffness, refine, knows_labels)
 
     @torch.inference_mode()
     def __call__(self, fixed: Tensor, moving: Tensor) -> Tensor:
@@ -41,9 +49,14 @@ class Deformable:
         return list(self.network(build_pyramid(fixed, moving, self.inputs)))[-1]
 
 
-@torch.inference_mode()
 def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTransform:
-    """A field over `grid` as an ITK transform that is one-to-one everywhere.
+    """A field over `grid` as an ITK transform."""
+    return to_transform(*one_to_one(field, grid, canvas))
+
+
+@torch.inference_mode()
+def one_to_one(field: Tensor, grid: Grid, canvas: Grid) -> tuple[np.ndarray, Grid]:
+    """A field over `grid` as one in its own pixels that folds nowhere, with its nodes.
 
     ITK's displacement jumps to zero off the field's grid, so the grid is made to reach past
     `canvas`, which lies along the same axes, and the field fades out on the way.
@@ -54,4 +67,4 @@ def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTra
         beyond = max(-indices[:, axis].min(), indices[:, axis].max() - side + 1)
         across = field[0, axis].movedim(-1 - axis, 0)[[0, -1]].abs().max()
         margins.append(int(np.ceil(max(beyond + 1, 2.5 * float(across) + 3))))
-    return to_transform(unfold(fade(field, margins))[0].numpy(), nodes.padded(margins))
+    return unfold(fade(field, margins))[0].numpy(), nodes.padded(margins)

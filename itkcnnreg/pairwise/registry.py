@@ -8,7 +8,6 @@ from ..errors import InputError
 from ..networks.correlation import CorrelationNetwork
 from ..networks.model import DEFAULT, Model, ModelLike, load_model, shipped_deformable
 from ..networks.regressors import Regressor
-from ..networks.unets import FieldNetwork
 from ..options import MethodName
 from .chamfer import Chamfer
 from .correlation import Correlation
@@ -40,7 +39,7 @@ def make_stages(
     refine: bool = True,
     lone_pair: bool = False,
 ) -> Stages:
-    chosen = _by_kind(models, dimension)
+    chosen = models_by_kind(models, dimension)
     if "rigid" in chosen and method != "learned":
         raise InputError(f"a rigid model is for the learned method, not for {method}")
     if not deformable and ("deformable" in chosen or stiffness != 1):
@@ -61,14 +60,12 @@ def make_stages(
     if not deformable:
         return Stages(method, rigid, None, settings)
     model = chosen.get("deformable") or _shipped(shipped_deformable(dimension))
-    assert isinstance(model.network, FieldNetwork)
-    knows_labels = bool(model.training.get("settings", {}).get("dice"))
-    stage = Deformable(model.network, model.inputs, stiffness, refine, knows_labels)
+    stage = Deformable.of(model, stiffness, refine)
     settings |= {"deformable": model.name, "stiffness": float(stiffness)}
     return Stages(method, rigid, stage, settings)
 
 
-def _by_kind(models: Models, dimension: int) -> dict[str, Model]:
+def models_by_kind(models: Models, dimension: int) -> dict[str, Model]:
     chosen: dict[str, Model] = {}
     for given in models if isinstance(models, list | tuple) else [models]:
         if given is None:

@@ -12,7 +12,7 @@ from ..io.record import Record
 from .previews import STAGES, Previews
 from .wording import advice, length, notes
 
-_PAGES = jinja2.Environment(
+PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader("itkcnnreg.report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
@@ -31,7 +31,7 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
             f"{length(field['moved'], record.calibrated)}, and its Jacobian runs from "
             f"{field['least']:.2f} to {field['most']:.2f}."
         )
-    page = _PAGES.get_template("report.html").render(
+    page = PAGES.get_template("report.html").render(
         stack=stack,
         record=record,
         rows=rows,
@@ -39,7 +39,7 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
         voxel=" × ".join(length(size, record.calibrated) for size in record.output.spacing),
         unit="mm" if record.calibrated else "px",
         cuts=_cuts(record, previews, extent) if stack else [],
-        bar=_scale_bar(previews.size[0] * previews.grid.spacing[0], record.calibrated),
+        bar=scale_bar(previews.size[0] * previews.grid.spacing[0], record.calibrated),
         plots=_plots(rows, "mm" if record.calibrated else "px") if stack else [],
         viewer={"rows": rows, "fixed": previews.fixed, "size": previews.size} | previews.pictures,
     )
@@ -80,14 +80,14 @@ def _cuts(record: Record, previews: Previews, extent: np.ndarray) -> list[dict[s
                 # Without a thickness there is no true aspect, and a sliver would show nothing.
                 "aspect": aspect if known else min(max(aspect, 0.7), 2.0),
                 "to_scale": known,
-                "bar": _scale_bar(extent[axis], record.calibrated),
+                "bar": scale_bar(extent[axis], record.calibrated),
                 "pictures": {stage: previews.cut(stage, axis) for stage in STAGES},
             }
         )
     return cuts
 
 
-def _scale_bar(width: float, calibrated: bool) -> dict[str, Any]:
+def scale_bar(width: float, calibrated: bool) -> dict[str, Any]:
     """A round length of at most a quarter of `width`."""
     power = 10 ** np.floor(np.log10(width / 4))
     size = max(step * power for step in (1, 2, 5) if step * power <= width / 4 * 1.001)

@@ -37,7 +37,7 @@ class Previews:
         self.fixed = None
         if fixed is not None:
             shown = self._shrunk(record.canvas.place(fixed[0]), _limits(fixed))
-            self.fixed = _encoded(_side_by_side(self._drawn(shown, self._unmoved, None)))
+            self.fixed = encoded(_side_by_side(self._drawn(shown, self._unmoved, None)))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -53,7 +53,7 @@ class Previews:
         transforms = self._as_laid(section.grid), self.record.transforms[index]
         for stage, transform in zip(STAGES, transforms, strict=True):
             drawn = self._drawn(shown, transform, fill.tolist())
-            self.pictures[stage].append(_encoded(_side_by_side(drawn)))
+            self.pictures[stage].append(encoded(_side_by_side(drawn)))
             self._lines[stage].append(
                 (drawn[0][self.cut_at[1]].copy(), drawn[0][:, self.cut_at[0]].copy())
             )
@@ -61,8 +61,8 @@ class Previews:
             field = last_field(transforms[1])
             views = [draw_field(field, *each) for each in zip(self.planes, drawn, strict=True)]
             meshes, changes, moves, jacobians = zip(*views, strict=True)
-            self.pictures["mesh"].append(_encoded(_side_by_side(meshes)))
-            self.pictures["change"].append(_encoded(_side_by_side(changes)))
+            self.pictures["mesh"].append(encoded(_side_by_side(meshes)))
+            self.pictures["change"].append(encoded(_side_by_side(changes)))
             least, most = np.quantile(jacobians, [0, 1]).tolist()
             self.fields.append({"moved": max(moves), "least": least, "most": most})
         return image
@@ -73,7 +73,7 @@ class Previews:
         pixels = np.zeros((self.record.output.size[2], lines.shape[1], 4), np.uint8)
         planes = [section.plane for section in self.record.sections]
         pixels[planes, :, :3], pixels[planes, :, 3] = lines.reshape(*lines.shape[:2], -1), 255
-        return _encoded(pixels, "png")
+        return encoded(pixels, "png")
 
     @property
     def _unmoved(self) -> sitk.Transform:
@@ -178,7 +178,7 @@ def _display(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return scaled[..., [0, 1, 0]] if scaled.shape[-1] == 2 else scaled
 
 
-def _encoded(pixels: np.ndarray, kind: str = "jpeg") -> str:
+def encoded(pixels: np.ndarray, kind: str = "jpeg") -> str:
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, kind, quality=80)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -3,18 +3,25 @@
 from ..io.record import Record
 
 _ADVICE = {
-    "blank": "holds little or no tissue, so it was left as it lay",
-    "unmatched": "matches no neighbour, so it was left as it lay",
-    "doubtful": "another placement fits nearly as well; check it against the section before",
-}
-_PAIR_ADVICE = {
-    "blank": "one of the images is blank, so nothing was moved",
-    "doubtful": "the images are little alike, or another placement fits nearly as well",
+    "stack": {
+        "blank": "holds little or no tissue, so it was left as it lay",
+        "unmatched": "matches no neighbour, so it was left as it lay",
+        "doubtful": "another placement fits nearly as well; check it against the section before",
+    },
+    "pair": {
+        "blank": "one of the images is blank, so nothing was moved",
+        "doubtful": "the images are little alike, or another placement fits nearly as well",
+    },
+    "movie": {
+        "empty": "shows little or no marker, so nothing was measured in it",
+        "smeared": "is much less sharp than the other frames; its values may mix neighbours",
+        "doubtful": "fits the atlas poorly, or in more than one way, so nothing was measured in it",
+    },
 }
 
 
 def advice(record: Record, status: str) -> str:
-    return (_ADVICE if record.kind == "stack" else _PAIR_ADVICE)[status]
+    return _ADVICE[record.kind][status]
 
 
 def length(value: float, calibrated: bool) -> str:
@@ -29,7 +36,9 @@ def length(value: float, calibrated: bool) -> str:
 def notes(record: Record) -> list[str]:
     """Facts about the whole run."""
     lines = []
-    if record.missing:
+    if record.missing and record.kind == "movie":
+        lines.append(f"Missing from the numbering: {_some(record.missing)} (frames count on).")
+    elif record.missing:
         kept = record.output.size[2] > len(record.sections)
         fate = "kept as a gap in z" if kept else "z is not spaced by the numbers, which are uneven"
         lines.append(f"Missing from the numbering: {_some(record.missing)} ({fate}).")
@@ -39,6 +48,8 @@ def notes(record: Record) -> list[str]:
         unknown = "section thickness" if record.calibrated else "pixel size"
         example = "--spacing 5um,5um,20um"
         lines.append(f"The {unknown} is unknown, so the volume is not to scale; give {example}.")
+    if untracked := record.settings.get("untracked"):
+        lines.append(f"Labels that the atlas lacks stay in their own frames: {_some(untracked)}.")
     slow = max(section.kept_motion for section in record.sections)
     if slow > 2 * min(record.canvas.spacing):
         lines.append(

@@ -46,7 +46,8 @@ def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray
 
 def table_to_aligned(record: Record, table: Table) -> Table:
     """x, y and z become the output's coordinates; the pixels move to source_x and source_y."""
-    placed = record.dimension == 3 or any(map(table.has, (*_SOURCE_COLUMNS, "section")))
+    table = table.rows_with("xy") if record.kind == "movie" else table  # traces have empty rows
+    placed = record.dimension == 3 or any(map(table.has, (*_SOURCE_COLUMNS, "section", "frame")))
     if table.has("voxel_x") or (table.has("z") and not placed):
         why = "voxel_x" if placed else "z but no source or section column"
         raise InputError(f"{table.path}: has {why}; pass --inverse if its points are in the volume")
@@ -96,19 +97,18 @@ def _sections_of(record: Record, table: Table) -> np.ndarray:
     count = len(record.sections)
     column = next(filter(table.has, _SOURCE_COLUMNS), None)
     paged = record.sections[0].source.page is not None
-    if table.has("section") and (column is None or paged):
-        numbers = table.numbers("section")
+    unit = "frame" if record.kind == "movie" else "section"
+    if table.has(unit) and (column is None or paged):
+        numbers = table.numbers(unit)
         for number, line in zip(numbers, table.lines, strict=True):
             if number not in range(count):
                 raise InputError(
-                    f"{table.path}, line {line}: section {number:g} is not one of 0 to {count - 1}"
+                    f"{table.path}, line {line}: {unit} {number:g} is not one of 0 to {count - 1}"
                 )
         return numbers.astype(int)
     if column is None:
         if count > 1:
-            raise InputError(
-                f"{table.path}: needs a source column (file names) or a section column"
-            )
+            raise InputError(f"{table.path}: needs a source column (file names) or a {unit} column")
         return np.zeros(len(table.rows), int)
 
     owners: dict[str, set[int]] = {}

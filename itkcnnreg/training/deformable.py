@@ -16,13 +16,12 @@ from .collection import Collection
 from .distortions import DistortedPairs
 from .examples import Example, attach_labels, open_groups
 from .known_fields import KnownFields
-from .likeness import Likeness
+from .likeness import SMOOTHNESS, Likeness
 from .loop import Task
 from .run import Run, given, starting_model
 from .specimens import hold_out, load_specimens, open_stacks
 
 _RATE, _FINE_TUNING = 4e-3, 0.5  # the learning rate, and its share for a trained start
-_SMOOTHNESS = {"ncc": 0.5, "mse": 0.1}
 _KNOWN_BATCH, _BATCH = {2: 6, 3: 2}, 2
 
 
@@ -116,7 +115,7 @@ def train_deformable(
     if labelling:
         attach_labels(examples, template, labelling, dimension)
     settings |= {
-        "smoothness": _SMOOTHNESS[loss] if smoothness is None else smoothness,
+        "smoothness": SMOOTHNESS[loss] if smoothness is None else smoothness,
         "dice": dice if labelling else 0.0,
         "atlas": template is not None,
         "channel": channel,

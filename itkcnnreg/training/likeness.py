@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,19 +17,26 @@ from ..networks.inputs import Inputs
 from ..networks.pyramid import Level, average, build_pyramid
 from ..networks.unets import FieldNetwork
 from ..options import Loss
-from .collection import Batch, Collection
+from .collection import Batch
 from .orthogonal import optimisers_for
 
+SMOOTHNESS = {"ncc": 0.5, "mse": 0.1}
 _VALIDATION_PAIRS = 16
 _COARSER = 0.5  # each level's weight beside the next finer one's
 _DICE = DiceLoss(squared_pred=True, smooth_nr=0.1, smooth_dr=0.1)
+
+
+class Pairs(Protocol):
+    def draw(self, count: int, rng: np.random.Generator) -> Batch: ...
+
+    def validation(self, count: int) -> list[Batch]: ...
 
 
 @dataclass
 class Likeness:
     network: FieldNetwork
     inputs: Inputs
-    images: Collection
+    images: Pairs
     batch: int
     rate: float
     objective: Loss

@@ -16,7 +16,6 @@ from ..networks.model import Model
 from ..options import Schedule
 from ..progress import Progress
 
-_CHECKS = 20  # validations in a run, each with a checkpoint
 _WARM_UP = 30  # steps
 _MOST_FAILURES = 50  # non-finite steps in a row
 
@@ -48,16 +47,18 @@ def fit(
     budget: Budget,
     schedule: Schedule,
     seed: int,
-    checkpoint: Path,
-    state: dict[str, Tensor],
     progress: Progress,
+    checks: int = 20,
+    checkpoint: Path | None = None,
+    state: dict[str, Tensor] | None = None,
 ) -> None:
     """Train in place, going on from the last row of `model.training["curve"]` and from `state`.
 
     Each step's batch depends only on the seed and the step, so a resumed run repeats a whole one.
+    It is validated `checks` times, each with a checkpoint.
     """
     network, optimisers = model.network, task.optimisers()
-    _restore(optimisers, state)  # which replaces their groups, so take those afterwards
+    _restore(optimisers, state or {})  # which replaces their groups, so take those afterwards
     groups = [(group, group["lr"]) for optimiser in optimisers for group in optimiser.param_groups]
     curve = model.training["curve"]
     if not curve:
@@ -82,12 +83,13 @@ def fit(
 
         step, seconds = step + 1, time.monotonic() - started
         before, done = done, min(budget.share(step, seconds), 1)
-        if int(done * _CHECKS) > int(before * _CHECKS) and (len(losses) >= 10 or done == 1):
+        if int(done * checks) > int(before * checks) and (len(losses) >= 10 or done == 1):
             network.eval()
             mean = float(np.mean(losses)) if losses else None
             curve.append({"step": step, "seconds": seconds, "loss": mean} | task.validate())
-            with staged_file(checkpoint, overwrite=True, inputs=[]) as staged:
-                model.save(staged, _state(optimisers))
+            if checkpoint:
+                with staged_file(checkpoint, overwrite=True, inputs=[]) as staged:
+                    model.save(staged, _state(optimisers))
             losses = []
             network.train()
         progress("Training", round(done * 1000), 1000)

@@ -1,0 +1,166 @@
+"""What `track` returns, and `load` reads back."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..errors import InputError
+from ..io.marks import Marks, draw_marks, regions_of
+from ..io.movies import Movie, open_movie
+from ..io.record import Record, Section, write_record
+from ..io.staging import staged_folder
+from ..io.stored import to_image
+from ..io.table import Table, read_table, write_table
+from ..io.volume import FORMATS, write_movie
+from ..movie.frames import Frames
+from ..movie.replay import registered_frame
+from ..networks.model import Model, load_model
+from ..options import MovieFormat, check_choices
+from ..progress import Progress, counted, silent
+from ..report.movie import Projections, write_movie_page
+
+_MODEL, _LABELS, _TRACES = "model.safetensors", "labels.nii.gz", "traces.csv"
+
+
+class Tracking:
+    """A registered movie, with the labels and traces of each frame."""
+
+    def __init__(
+        self,
+        record: Record,
+        model: Model,
+        traces: dict[str, np.ndarray],
+        marks: Callable[[int], Marks],
+        movie: Movie | None = None,
+    ) -> None:
+        self.record, self._marks, self._movie = record, marks, movie
+        self.model = model
+        """The network that was used, which `track(model=...)` takes for another movie."""
+        self.traces = traces
+        """The columns of traces.csv, with NaN for an empty cell."""
+
+    @classmethod
+    def stored(cls, record: Record, folder: Path) -> Self:
+        model = load_model((folder / _MODEL).absolute())
+        if not record.settings["labelled"]:
+            return cls(record, model, {"frame": np.zeros(0, int), "label": np.zeros(0, int)}, _none)
+        table, labels = read_table(folder / _TRACES), open_movie(folder / _LABELS, labels=True)
+        kinds = {"frame": int, "label": int, "name": str}
+        traces: dict[str, np.ndarray] = {
+            name: np.array([text or "nan" for text in table.text(name)], kinds.get(name, float))
+            for name in table.columns
+        }
+        return cls(record, model, traces, lambda index: regions_of(labels.read(index)[..., 0]))
+
+    @property
+    def atlas(self) -> int:
+        return self.record.settings["atlas"]
+
+    @property
+    def transforms(self) -> Sequence[sitk.Transform]:
+        """For each frame, from physical points of the atlas to its own."""
+        return self.record.transforms
+
+    @property
+    def frames(self) -> list[Section]:
+        """Each frame's source, status and confidence."""
+        return self.record.sections
+
+    @property
+    def confidence(self) -> np.ndarray:
+        return np.array([frame.confidence for frame in self.frames])
+
+    @property
+    def flagged(self) -> list[int]:
+        """The indices of the frames that need a look."""
+        return [index for index, frame in enumerate(self.frames) if frame.status != "ok"]
+
+    @property
+    def validation(self) -> dict[str, Any]:
+        """Dice and NCC on the labelled frames that were held out; empty if there are none."""
+        return self.record.validation
+
+    def trace(self, label: int, column: str = "ratio") -> np.ndarray:
+        """One label's values in each frame, with NaN where it was lost."""
+        if label not in self.traces["label"] or column not in self.traces:
+            raise InputError(f"there is no {column} for a label {label}")
+        return self.traces[column][self.traces["label"] == label]
+
+    def labels(self, frame: int) -> sitk.Image:
+        """The labels on a frame's own pixels."""
+        grid = self.frames[frame].grid
+        return to_image(draw_marks(self._marks(frame), grid, self._label_type), grid)
+
+    def resample(self, frame: int) -> sitk.Image:
+        """A frame with all its channels, registered to the atlas."""
+        frames = self._frames()
+        pixels = frames.shown(frames.movie.read(frame), self.record.settings["mask"])
+        return to_image(registered_frame(self.record, frame, pixels), self.record.canvas)
+
+    @check_choices
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        format: MovieFormat = "nii.gz",
+        overwrite: bool = False,
+        progress: Progress = silent,
+    ) -> None:
+        """Write the movie, labels, traces, transforms, model and report, whole or not at all."""
+        record, frames = self.record, self._frames()
+        inputs = {*(frame.source.path for frame in self.frames), *record.settings["labels"]}
+        count, pictures = len(frames), Projections(record, frames.channel)
+
+        def registered() -> Iterator[np.ndarray]:
+            for index in counted(range(count), "Writing", count, progress):
+                pixels = frames.shown(frames.movie.read(index), record.settings["mask"])
+                yield (moved := registered_frame(record, index, pixels))
+                pictures.add(index, pixels, moved, self._marks)
+
+        with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
+            path, movie = staged / f"aligned{FORMATS[format]}", frames.movie
+            pixel = movie.dtype, movie.components, record.calibrated
+            write_movie(path, registered(), count, record.canvas, *pixel)
+            if record.settings["labelled"]:
+                drawn = (
+                    draw_marks(self._marks(k), frames.grid, self._label_type) for k in range(count)
+                )
+                pixel = self._label_type, 1, record.calibrated
+                write_movie(staged / _LABELS, drawn, count, frames.grid, *pixel)
+                write_table(staged / _TRACES, self._table())
+            self.model.save(staged / _MODEL)
+            write_movie_page(staged / "report.html", record, self.traces, pictures)
+            write_record(staged, record, progress)
+
+    @property
+    def _label_type(self) -> np.dtype:
+        return np.min_scalar_type(int(self.traces["label"].max(initial=0)))
+
+    def _table(self) -> Table:
+        """To 7 figures, which is more than any camera gives."""
+        columns = [
+            ["" if np.isnan(v) else f"{v:.7g}" for v in values.tolist()]
+            if values.dtype.kind == "f"
+            else values.astype(str).tolist()
+            for values in self.traces.values()
+        ]
+        return Table(list(self.traces), list(map(list, zip(*columns, strict=True))))
+
+    def _frames(self) -> Frames:
+        settings = self.record.settings
+        if self._movie is None:
+            paths = list(dict.fromkeys(frame.source.path for frame in self.frames))
+            if moved := next(
+                (p or "the movie" for p in paths if not p or not Path(p).exists()), None
+            ):
+                raise InputError(f"{moved}: is no longer there; give the movie to apply")
+            self._movie = open_movie([path for path in paths if path], spacing=settings["spacing"])
+        return Frames(self._movie, settings["channel"], settings["project"])
+
+
+def _none(index: int) -> Marks:
+    return {}

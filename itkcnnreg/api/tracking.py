@@ -1,0 +1,233 @@
+"""Tracking labels through a movie."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..geometry import Grid
+from ..io.marks import LabelsLike, Marks, Region, draw_marks, read_labelling
+from ..io.movies import Movie, MovieLike, open_movie
+from ..io.record import Record, Section
+from ..io.series import Spacing
+from ..io.transforms import Transforms
+from ..movie.atlas import Atlas, choose_atlas, make_atlas, with_masks
+from ..movie.frames import Frames
+from ..movie.inspection import inspect
+from ..movie.poses import Pose, by_images, by_spots
+from ..movie.registration import Registrar, names_in
+from ..movie.store import Store
+from ..movie.traces import columns_of
+from ..movie.validation import Comparison, hold_out, summarise
+from ..movie.warping import Warper
+from ..networks.model import load_model, shipped_deformable
+from ..options import MethodName, MovieLoss, check_choices
+from ..pairwise.deformable import Deformable
+from ..pairwise.registry import Models, make_stages, models_by_kind
+from ..preprocess.survey import SMALLEST_SIDE
+from ..progress import Progress, counted, silent
+from ..training.movie import Laid, fit_to_movie
+from .tracked import Tracking
+
+DEFAULT_STEPS = 150
+_FITTED, _FITTED_LABELLED = 48, 96  # the most frames that the network is fitted on
+_CANVAS = 256  # pixels a side that the registered movie keeps at least
+
+
+@check_choices
+def track(
+    movie: MovieLike,
+    *,
+    atlas: int | None = None,
+    labels: LabelsLike | None = None,
+    channel: int = 0,
+    activity: int | None = None,
+    spacing: Spacing | None = None,
+    project: bool = False,
+    mask: bool = False,
+    crop: bool = True,
+    spots: bool | None = None,
+    method: MethodName = "learned",
+    model: Models = None,
+    steps: int | None = None,
+    loss: MovieLoss = "ncc",
+    smoothness: float | None = None,
+    refine: bool = True,
+    progress: Progress = silent,
+) -> Tracking:
+    """Register every frame to one, carry its labels through the movie and measure them.
+
+    Args:
+        movie: A hyperstack, 4D NIfTI or HDF5 file, a folder or list of frames, or an array
+            (t, [z,] y, x[, channel]).
+        atlas: The frame to register to, from 0. By default the best of the labelled frames or,
+            with no labels, a typical one.
+        labels: A label image or a table of points for the atlas; files named by frame number, or
+            their folder; or a dictionary by frame. By default, those that the movie has.
+        channel: The marker, which is matched on.
+        activity: The channel that `ratio` divides by the marker. By default the first other one.
+        spacing: (x, y, z) in mm, in place of the file's.
+        project: Whether to work in 2D, on maximum projections along z.
+        mask: Whether the registered movie shows other channels only where the marker is.
+        crop: Whether the registered movie of large frames is cut down around the animal.
+        spots: Whether to match the frames' spots, or the frames as images. By default the
+            marker decides.
+        method: How frames are turned onto the atlas where they are matched as images.
+        model: A deformable model, such as an earlier movie's, and perhaps a rigid one.
+        steps: Of fitting the network to this movie; by default 150, or 0 with a deformable `model`.
+        loss, smoothness: Of that fit, as in `train_deformable`.
+        refine: Whether to improve on the network's field in each frame.
+        progress: Called with a stage's name, how much is done and its total.
+    """
+    opened = open_movie(movie, spacing=spacing)
+    _check(opened, atlas, channel, activity)
+    if min(steps or 0, smoothness or 0) < 0:
+        raise InputError("steps and smoothness cannot be negative")
+    if activity is None:
+        activity = next((k for k in range(opened.components) if k != channel), None)
+    frames = Frames(opened, channel, project and len(opened.grid.size) == 3)
+    grid, dimension = frames.grid, len(frames.grid.size)
+    given = models_by_kind(model, dimension)
+    stages = make_stages(method, given.get("rigid"), dimension=dimension)
+    labelling = read_labelling(labels, opened, atlas)
+    if labelling.frames and atlas is not None and atlas not in labelling.frames:
+        some = ", ".join(map(str, sorted(labelling.frames)[:8]))
+        raise InputError(f"atlas {atlas}: has no labels; counting from 0, frames {some} have")
+
+    seen = inspect(frames, atlas, progress)
+    labelled = {
+        index: with_masks(_flattened(marks) if frames.projected else marks, seen.width, grid)
+        for index, marks in labelling.frames.items()
+    }
+    if atlas is None:
+        usable = {k: marks for k, marks in labelled.items() if seen.statuses[k] == "ok"}
+        atlas = choose_atlas(usable or labelled, grid) if labelled else seen.typical
+    reference = make_atlas(seen, atlas, labelled.get(atlas, {}), spots)
+    held_out = hold_out(list(labelled), atlas)
+    taught = {k: marks for k, marks in labelled.items() if k not in {atlas, *held_out}}
+    spotted = bool(len(reference.spots.points))
+    if spotted:
+        poses = by_spots(seen, reference, taught, progress)
+    else:
+        poses = by_images(seen, reference, stages, progress)
+
+    warper = Warper(reference, grid, seen.width)
+    network = given.get("deformable") or load_model(shipped_deformable(dimension))
+    steps = steps if steps is not None else 0 if "deformable" in given else DEFAULT_STEPS
+    sound = [k for k, pose in enumerate(poses) if pose.confidence >= 0.5 and k != atlas]
+    sound = [k for k in sound if seen.statuses[k] == "ok" and k not in held_out]
+    start = network.name
+    if steps := steps * bool(sound):
+        laid = _laid(seen.frames, reference, warper, poses, sound, taught)
+        network = fit_to_movie(
+            network,
+            laid[0],
+            laid[1:],
+            steps=steps,
+            loss=loss,
+            smoothness=smoothness,
+            progress=progress,
+        )
+    # Pinning the spots does the work of the optimisation on the images, in a tenth of its time.
+    deformable = Deformable.of(network, 1.0, refine and not spotted)
+    registrar = Registrar(seen, reference, warper, deformable, refine, activity)
+
+    canvas = _canvas(grid, reference.work) if crop else grid
+    store, sections, marks, rows, comparisons = Store(canvas), [], [], [], dict[int, Comparison]()
+    registered = registrar.frames(poses, labelled, held_out)
+    for index, each in enumerate(counted(registered, "Registering", len(opened), progress)):
+        store.add(each.warp)
+        figures = each.status, each.confidence, each.similarity, 0.0, each.background
+        sections.append(Section(opened.sources[index], grid, 0, *figures))
+        marks.append(each.marks)
+        rows.append(each.traces)
+        comparisons |= {index: each.comparison} if each.comparison else {}
+
+    settings: dict[str, Any] = stages.settings | {
+        "deformable": start,
+        "atlas": int(atlas),
+        "labels": labelling.files,
+        "labelled": sorted(labelled),
+        "untracked": sorted(set(names_in(labelled)) - set(reference.marks)),
+        "channel": int(channel),
+        "activity": None if activity is None else int(activity),
+        "spacing": None if spacing is None else [s and float(s) for s in spacing],
+        "project": frames.projected,
+        "mask": bool(mask or frames.projected),
+        "spots": spotted,
+        "steps": int(steps),
+        "loss": loss,
+        "smoothness": smoothness,
+        "refine": refine,
+    }
+    record = Record(
+        kind="movie",
+        settings=settings,
+        sections=sections,
+        transforms=Transforms(len(sections), store.transform),
+        canvas=canvas,
+        output=canvas,
+        focus=(*reference.work.centre.tolist(), float(reference.work.extent.max()) / 2),
+        calibrated=opened.calibrated,
+        thickness_known=False,
+        missing=opened.missing,
+        skipped=opened.skipped,
+        validation=summarise(comparisons),
+    )
+    names = names_in(labelled)
+    traces = {"frame": np.arange(len(rows)).repeat(len(names)), "label": np.tile(names, len(rows))}
+    if labelling.names:
+        traces["name"] = np.tile([labelling.names.get(n, str(n)) for n in names], len(rows))
+    traces |= dict(zip(columns_of(opened.components), np.vstack(rows).T, strict=True))
+    return Tracking(record, network, traces, marks.__getitem__, opened)
+
+
+def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) -> None:
+    if len(movie) < 2:
+        raise InputError(f"{movie.name}: is a single frame; a movie needs at least two")
+    if min(movie.grid.size[:2]) < SMALLEST_SIDE:
+        size = "×".join(map(str, movie.grid.size))
+        raise InputError(
+            f"{movie.name}: its frames are {size}; x and y need {SMALLEST_SIDE} pixels"
+        )
+    if atlas is not None and not 0 <= atlas < len(movie):
+        raise InputError(f"atlas {atlas}: frames count from 0 to {len(movie) - 1}")
+    for each in (channel, activity or 0):
+        if not 0 <= each < movie.components:
+            raise InputError(
+                f"{movie.name}: has no channel {each}, only 0 to {movie.components - 1}"
+            )
+
+
+def _flattened(marks: Marks) -> Marks:
+    return {n: Region(r.centre[:2], np.unique(r.voxels[:, :2], axis=0)) for n, r in marks.items()}
+
+
+def _laid(
+    frames: Frames,
+    atlas: Atlas,
+    warper: Warper,
+    poses: list[Pose],
+    sound: list[int],
+    taught: dict[int, Marks],
+) -> list[Laid]:
+    """The atlas, and then frames from all through the movie, as the network will meet them."""
+    chosen: set[int] = set()
+    for group, most in ((sound, _FITTED), ([k for k in sound if k in taught], _FITTED_LABELLED)):
+        chosen |= {*group[:: len(group) // most + 1]}
+    indices, laid = [atlas.index, *sorted(chosen)], []
+    for index, marker in zip(indices, frames.markers(indices), strict=True):
+        matrix, bend = poses[index].matrix, warper.bend(poses[index])
+        marks = atlas.marks if index == atlas.index else taught.get(index)
+        labels = warper.labels(draw_marks(marks, frames.grid), matrix, bend) if marks else None
+        view = warper.view(warper.copy(marker), matrix, bend)
+        laid.append(Laid(view if index == atlas.index else view.half(), labels))
+    return laid
+
+
+def _canvas(frame: Grid, work: Grid) -> Grid:
+    """A window of the atlas frame around the animal, with all its planes."""
+    size = np.minimum(np.maximum(1.2 * work.extent / frame.spacing, _CANVAS), frame.size)
+    size = np.array([*np.ceil(size[:2]), *frame.size[2:]], int)
+    start = np.rint(frame.to_index(work.centre) - (size - 1) / 2).clip(0, frame.size - size)
+    return frame.window(start, tuple(size.tolist()))

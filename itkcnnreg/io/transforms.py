@@ -1,0 +1,53 @@
+"""ITK transform files."""
+
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import SimpleITK as sitk
+
+from ..errors import InputError
+
+
+class Transforms(Sequence[sitk.Transform]):
+    """Made when they are asked for, since a movie's would fill the memory."""
+
+    def __init__(self, count: int, make: Callable[[int], sitk.Transform]) -> None:
+        self._indices, self._make = range(count), make
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return list(map(self._make, chosen)) if isinstance(chosen, range) else self._make(chosen)
+
+
+def read_transform(path: Path) -> sitk.Transform:
+    if not path.is_file():
+        cause = "is a folder, not a transform file" if path.is_dir() else "no such file"
+        raise InputError(f"{path}: {cause}")
+    try:
+        transform = sitk.ReadTransform(path)
+    except RuntimeError as error:
+        raise InputError(f"{path}: is damaged, or is not an ITK transform file") from error
+    return transform.Downcast()
+
+
+def write_transform(path: Path, transform: sitk.Transform) -> None:
+    """As text or, in an .h5 file, with any field compressed, which SimpleITK cannot ask for."""
+    sitk.WriteTransform(transform, path)
+    if path.suffix != ".h5":
+        return
+    with h5py.File(io.BytesIO(path.read_bytes())) as old, h5py.File(path, "w") as new:
+        names: list[str] = []
+        old.visit(names.append)
+        for name in (name for name in names if isinstance(old[name], h5py.Dataset)):
+            if old[name].size > 1000:
+                packing = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
+                chunks = (min(old[name].size, 2**16),)
+                new.create_dataset(name, data=old[name][()], chunks=chunks, **packing)
+            else:
+                old.copy(name, new, name)

@@ -1,0 +1,1 @@
+"""Following an animal through a movie."""

@@ -1,0 +1,140 @@
+"""Carrying the atlas's labels into a frame, and saying how far each can be trusted there."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage as ndi
+
+from ..displacement import Warp
+from ..geometry import Grid
+from ..io.marks import Marks, Region
+from ..preprocess.marker import Marker
+from .atlas import Atlas
+from .poses import Pose
+
+FOUND = 0.5  # the confidence below which a label counts as lost
+_RIM = 3  # pixels around a label that are kept with it
+_PROBES = 600
+
+
+class _Shape(NamedTuple):
+    """A label in the atlas."""
+
+    corner: np.ndarray  # the index of the first pixel of `soft`, x first
+    soft: np.ndarray  # its mask, smoothed so that it can be moved by part of a pixel
+    near: np.ndarray  # (n, dimension): the physical points of the mask and the pixels next to it
+    probes: np.ndarray  # some of those
+    marker: np.ndarray  # at the probes; empty if it shows nothing there
+
+
+class Carrier:
+    def __init__(self, atlas: Atlas, grid: Grid) -> None:
+        self.atlas, self.grid = atlas, grid
+        self.shapes = {name: _shape(r, atlas.marker, grid) for name, r in atlas.marks.items()}
+
+    def carry(
+        self, marker: Marker, pose: Pose, warp: Warp, confidence: float, pin: bool
+    ) -> tuple[Marks, dict[int, float]]:
+        """The labels that were found, and the confidence of all. `confidence` is the frame's."""
+        posture = pose.posture if pin else None
+        claims, chances, loose = {}, {}, []
+        for name in self.shapes:
+            spot = self.atlas.pinned.get(name)
+            if posture and spot is not None and posture.chances[spot] > FOUND:
+                claims[name] = self._on_spot(name, posture.points[spot], pose)
+                chances[name] = float(posture.chances[spot])
+            else:
+                loose.append(name)
+        taken = {tuple(v) for _, voxels, _ in claims.values() for v in voxels} if loose else set()
+        gain = self._gain(marker, warp) if loose else 1.0
+        for name in loose:
+            _, voxels, _ = claims[name] = self._by_field(name, warp)
+            free = np.mean([tuple(v) not in taken for v in voxels]) if taken and len(voxels) else 1
+            # A spot that the matching missed must look all the more like itself.
+            doubt = 0.7 if posture and name in self.atlas.pinned else 1
+            chances[name] = doubt * free * self._likeness(name, marker, warp, gain)
+        for name, (_, voxels, _) in claims.items():
+            shown = self.grid.holds(voxels).mean() if len(voxels) else 0
+            chances[name] = float(confidence * chances[name] * min(shown / 0.7, 1) ** 3)
+        marks = self._shared_out({n: c for n, c in claims.items() if chances[n] >= FOUND})
+        return marks, {n: c if n in marks else min(c, FOUND - 0.01) for n, c in chances.items()}
+
+    def _on_spot(
+        self, name: int, target: np.ndarray, pose: Pose
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A nucleus keeps its shape and volume, whatever the tissue around it does."""
+        shape, region = self.shapes[name], self.atlas.marks[name]
+        spot, turn = self.atlas.spots.points[self.atlas.pinned[name]], pose.matrix[:-1, :-1]
+        voxels = _around(self.grid.to_index((shape.near - spot) @ turn.T + target))
+        depths = self._depths(shape, (self.grid.to_physical(voxels) - target) @ turn + spot)
+        kept = np.argsort(-depths, kind="stable")[: len(region.voxels)]
+        centre = (self.grid.to_physical(region.centre) - spot) @ turn.T + target
+        return self.grid.to_index(centre), voxels[kept], depths[kept] + 1
+
+    def _by_field(self, name: int, warp: Warp) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        shape, region = self.shapes[name], self.atlas.marks[name]
+        voxels = _around(self.grid.to_index(warp.forward(shape.near)))
+        depths = self._depths(shape, warp.back(self.grid.to_physical(voxels)))
+        kept = depths >= min(0.5, max(depths.max(), 0.1))
+        centre = warp.forward(self.grid.to_physical(region.centre[None]))[0]
+        return self.grid.to_index(centre), voxels[kept], depths[kept]
+
+    def _depths(self, shape: _Shape, points: np.ndarray) -> np.ndarray:
+        indices = self.grid.to_index(points) - shape.corner
+        return ndi.map_coordinates(shape.soft, indices.T[::-1], order=1)
+
+    def _gain(self, marker: Marker, warp: Warp) -> float:
+        """How bright the labelled tissue is in this frame, beside the atlas."""
+        shapes = [shape for shape in self.shapes.values() if len(shape.marker)]
+        if not shapes:
+            return 1.0
+        seen = marker.at(warp.forward(np.vstack([shape.probes for shape in shapes])))
+        return max(float(seen.sum() / sum(shape.marker.sum() for shape in shapes)), 0.2)
+
+    def _likeness(self, name: int, marker: Marker, warp: Warp, gain: float) -> float:
+        """Whether the marker under a label has the pattern and the strength that it had."""
+        shape = self.shapes[name]
+        if not len(shape.marker):
+            return 1.0
+        seen, wanted = marker.at(warp.forward(shape.probes)), shape.marker
+        strength = seen @ wanted / (wanted @ wanted) / gain
+        pattern = seen @ wanted / (np.linalg.norm(seen) * np.linalg.norm(wanted) + 1e-30)
+        return float(np.clip(strength / 0.5, 0, 1) * np.clip((pattern - 0.3) / 0.6, 0, 1))
+
+    def _shared_out(self, claims: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Marks:
+        """A voxel that several labels claim goes to the one that it lies deepest in."""
+        if not claims:
+            return {}
+        voxels, depths = (np.concatenate([claim[k] for claim in claims.values()]) for k in (1, 2))
+        owners = np.repeat(list(claims), [len(claim[1]) for claim in claims.values()])
+        order = np.argsort(-depths, kind="stable")
+        order = order[self.grid.holds(voxels[order])]
+        flat = np.ravel_multi_index(tuple(voxels[order].T), self.grid.size)
+        won = order[np.unique(flat, return_index=True)[1]]
+        parts = {name: voxels[won[owners[won] == name]] for name in claims}
+        return {name: Region(claims[name][0], part) for name, part in parts.items() if len(part)}
+
+
+def _shape(region: Region, marker: Marker, grid: Grid) -> _Shape:
+    corner = region.voxels.min(0) - _RIM
+    mask = np.zeros((region.voxels.max(0) + _RIM + 1 - corner)[::-1], bool)
+    mask[tuple((region.voxels - corner).T[::-1])] = True
+    # Smoothing must leave every pixel on its own side of one half, or thin labels would vanish.
+    soft = ndi.gaussian_filter(mask.astype(float), 0.6)
+    soft = np.where(mask, np.maximum(soft, 0.5 + 0.2 * soft), np.minimum(soft, 0.49))
+    near = grid.to_physical(np.argwhere(ndi.binary_dilation(mask))[:, ::-1] + corner)
+    probes = near[:: -(-len(near) // _PROBES)]
+    values = marker.at(probes)
+    shown = values.mean() > max(marker.noise, 0.01 * marker.smooth.max())
+    return _Shape(corner, soft, near, probes, values if shown else values[:0])
+
+
+def _around(indices: np.ndarray) -> np.ndarray:
+    """The voxels at the corners of the cells that hold these points."""
+    low = np.floor(indices).astype(np.int32)
+    corner = low.min(0)
+    cells = np.zeros(low.max(0) + 2 - corner, bool)
+    cells[tuple((low - corner).T)] = True
+    for axis in range(cells.ndim):
+        cells |= np.roll(cells, 1, axis)
+    return np.argwhere(cells).astype(np.int32) + corner

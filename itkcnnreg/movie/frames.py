@@ -1,0 +1,72 @@
+"""A movie as the tracker sees it: the marker of each frame, in 3D or projected along z."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from scipy.special import ndtri
+
+from ..geometry import Grid
+from ..io.movies import Movie
+from ..io.series import section_grid
+from ..preprocess.marker import Marker, isolate
+
+_TOGETHER = 16  # frames that are read in the file's order, whatever the order asked for
+
+
+@dataclass(frozen=True)
+class Frames:
+    movie: Movie
+    channel: int
+    projected: bool
+    ceiling: float = np.inf  # of the marker; anything brighter is a fault of the camera
+
+    def __len__(self) -> int:
+        return len(self.movie)
+
+    @property
+    def grid(self) -> Grid:
+        return section_grid(self.movie.grid) if self.projected else self.movie.grid
+
+    def isolate(self, pixels: np.ndarray) -> Marker:
+        """In the movie's own dimension."""
+        marker = isolate(pixels[..., self.channel], self.movie.grid)
+        return Marker(np.minimum(marker.signal, self.ceiling), marker.grid, marker.noise)
+
+    def flatten(self, marker: Marker) -> Marker:
+        """In the dimension of the registration."""
+        if not self.projected:
+            return marker
+        depth = len(marker.signal)
+        highest = marker.noise * float(ndtri((depth - 0.375) / (depth + 0.25)))  # of pure noise
+        start = self.movie.grid.to_index(marker.grid.origin)[:2].round()
+        box = self.grid.window(start, marker.grid.size[:2])
+        return Marker(marker.signal.max(0) - highest, box, 0.6 * marker.noise)
+
+    def markers(self, indices: Iterable[int]) -> Iterator[Marker]:
+        remaining = iter(indices)
+        while some := list(islice(remaining, _TOGETHER)):
+            found = {k: self.flatten(self.isolate(self.movie.read(k))) for k in sorted(some)}
+            yield from (found[index] for index in some)
+
+    def mask(self, marker: Marker) -> np.ndarray:
+        """Of a whole frame, from what `isolate` gave."""
+        x, y = self.movie.grid.to_index(marker.grid.origin)[:2].round().astype(int)
+        whole = np.zeros(self.movie.grid.size[::-1], bool)
+        whole[..., y : y + marker.grid.size[1], x : x + marker.grid.size[0]] = marker.mask
+        return whole
+
+    def background(self, pixels: np.ndarray) -> tuple[float, ...]:
+        """Of each channel, to fill what a frame does not reach."""
+        some = np.nan_to_num(pixels.reshape(-1, pixels.shape[-1])[:: pixels.size // 20_000 | 1])
+        return tuple(np.sort(some, 0)[len(some) // 2].tolist())
+
+    def shown(self, pixels: np.ndarray, masked: bool) -> np.ndarray:
+        """A frame on `grid`. `masked` leaves other channels only where the marker is."""
+        if masked:
+            outside, pixels = ~self.mask(self.isolate(pixels)), pixels.copy()
+            for channel, level in enumerate(self.background(pixels)):
+                if channel != self.channel:
+                    pixels[outside, channel] = level
+        return np.fmax.reduce(pixels, 0) if self.projected else pixels

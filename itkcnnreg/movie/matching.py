@@ -1,0 +1,177 @@
+"""Which of a frame's spots is which of the body's, from several first guesses at once.
+
+Each round predicts every spot from all the others, weighs the frame's spots against those
+predictions, and fits the body's bends to the outcome.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from ..geometry import Grid
+from .body import Body, brightness_of, fit_rigid
+from .spots import Spots
+
+_BLURS = 0.9, 0.65, 0.5, 0.38, 0.29, 0.21, 0.13, 0.0, 0.0  # each round's, in gaps between spots
+_FIRST_NEAR = 3  # the round at which guesses that are already near begin
+_KEPT = {4: 6, 6: 3}  # how many guesses go on after these rounds
+_STRAYS = 0.03  # spots that are not the body's, in a cube whose side is the gap between spots
+_TAILS = 8  # degrees of freedom of Student's t
+
+
+class Posture(NamedTuple):
+    """The body in one frame."""
+
+    points: np.ndarray  # (n, dimension): where each spot is or, if not found, should be
+    smooth: np.ndarray  # the same without each spot's own jitter
+    matches: np.ndarray  # (n,): the index among the frame's spots, or -1
+    chances: np.ndarray  # (n,): that each match is right
+    evidence: float  # the log odds of this posture against chance
+
+
+class _Fit(NamedTuple):
+    """For each guess, in the body's space."""
+
+    shape: np.ndarray  # (s, n, dimension)
+    predicted: np.ndarray  # each spot from the others alone
+    variance: np.ndarray  # of that
+    cost: np.ndarray  # (s,): of the bends, in log odds
+
+
+def match(
+    body: Body, spots: Spots, frame: Grid, guesses: np.ndarray, *, near: bool = False
+) -> list[Posture]:
+    """The few best postures that `guesses` (s, n, dimension) lead to, the best first."""
+    differences = brightness_of(spots) - body.brightness[:, None]
+    likeness = _likeness(differences, body.flicker)
+    turns, shifts = fit_rigid(body.mean, guesses)
+    bent = (guesses - shifts) @ turns.mT - body.mean
+    predicted, variance = guesses, np.zeros_like(guesses)
+    smooth = guesses
+    for number, blur in list(enumerate(_BLURS))[_FIRST_NEAR * near :]:
+        turns, shifts = fit_rigid(body.mean, smooth)
+        points, centres = (spots.points - shifts) @ turns.mT, (predicted - shifts) @ turns.mT
+        seen = _seen(body, predicted, frame)
+        spread = body.jitter + variance + (blur * body.gap) ** 2
+        odds = _odds(body, centres, spread, points, seen) * likeness
+        chances = _chances(odds, 3 if blur else 8)
+        weights = chances.sum(2, keepdims=True) + 1e-9
+        middle = points.mean(1, keepdims=True)
+        targets = chances @ (points - middle) / weights
+        scatter = (chances @ np.square(points - middle) / weights - targets**2).clip(0)
+        noise = body.jitter + scatter + (0.7 * blur * body.gap) ** 2
+        base = body.mean + bent * min(max(3 - number / 2, 0), 1)
+        fit = _bend(body, base, targets + middle, weights / noise)
+        smooth, predicted = (each @ turns + shifts for each in fit[:2])
+        variance = fit.variance
+        if kept := _KEPT.get(number):
+            worth = (chances * np.log((odds + 1e-30) / (chances + 1e-30))).sum((1, 2))
+            best = _distinct(smooth, np.argsort(fit.cost - worth), 0.15 * body.gap)[:kept]
+            smooth, predicted, variance, bent = (
+                each[best] for each in (smooth, predicted, variance, bent)
+            )
+    postures = [
+        _settle(body, spots, frame, likeness, smooth[k], predicted[k], variance[k])
+        for k in _distinct(smooth, np.arange(len(smooth)), 0.05 * body.gap)
+    ]
+    return sorted(postures, key=lambda posture: -posture.evidence)
+
+
+def _settle(
+    body: Body,
+    spots: Spots,
+    frame: Grid,
+    likeness: np.ndarray,
+    smooth: np.ndarray,
+    predicted: np.ndarray,
+    variance: np.ndarray,
+) -> Posture:
+    """One spot for each, or none."""
+    turn, shift = fit_rigid(body.mean, smooth)
+    points, seen = (spots.points - shift) @ turn.T, _seen(body, predicted, frame)
+    centres = (predicted - shift) @ turn.T
+    for _ in range(2):
+        odds = _odds(body, centres, body.jitter + variance, points, seen) * likeness
+        rows, columns = linear_sum_assignment(np.log(odds.clip(1)), maximize=True)
+        rows, columns = (each[odds[rows, columns] > 1] for each in (rows, columns))
+        targets, precision = body.mean.copy(), np.zeros_like(body.mean)
+        targets[rows] = points[columns]
+        misses = (np.square(targets - centres) / (body.jitter + variance)).sum(1, keepdims=True)
+        precision[rows] = (np.minimum(1.5 * _TAILS / (_TAILS + misses), 1) / body.jitter)[rows]
+        shape, centres, variance, cost = (
+            each[0] for each in _bend(body, body.mean, targets[None], precision[None])
+        )
+    near = _odds(body, shape, body.jitter, points, seen) * likeness
+    evidence = np.log(near[rows, columns] + 1e-30).sum() + np.log(1 - seen).sum() - cost
+    smooth = shape @ turn + shift
+    found, matches, chances = smooth.copy(), np.full(len(shape), -1), np.zeros(len(shape))
+    found[rows], matches[rows] = spots.points[columns], columns
+    chances[rows] = _chances(odds, 15)[rows, columns]
+    return Posture(found, smooth, matches, chances, float(evidence))
+
+
+def _bend(body: Body, base: np.ndarray, targets: np.ndarray, precision: np.ndarray) -> _Fit:
+    """Bayesian least squares for the modes."""
+    freedoms, weights = body.freedoms, precision.reshape(len(targets), -1, 1)
+    wanted = (targets - base).reshape(weights.shape)
+    normal = freedoms.T @ (weights * freedoms) + np.eye(freedoms.shape[1])
+    gains = freedoms @ np.linalg.inv(normal)
+    amounts = gains.mT @ (weights * wanted)
+    moved, variance = freedoms @ amounts, np.einsum("sik,ik->si", gains, freedoms)[..., None]
+    others = (1 - weights * variance).clip(0.02)
+    alone = wanted + (moved - wanted) / others
+    cost = (np.square(amounts).sum((1, 2)) + np.linalg.slogdet(normal)[1]) / 2
+    shape, predicted = (base + each.reshape(targets.shape) for each in (moved, alone))
+    return _Fit(shape, predicted, (variance / others).reshape(targets.shape), cost)
+
+
+def _odds(
+    body: Body, centres: np.ndarray, variance: np.ndarray, points: np.ndarray, seen: np.ndarray
+) -> np.ndarray:
+    """(..., n, m): of each pair being one spot, against one being lost and the other a stray."""
+    dimension, unit = centres.shape[-1], body.gap
+    middle = body.mean.mean(0)
+    a, b = (((each - middle) / unit).astype(np.float32) for each in (centres, points))
+    sharpness = (unit**2 / variance).astype(np.float32)
+    squares = (
+        np.concatenate([sharpness, -2 * a * sharpness], -1) @ np.concatenate([b * b, b], -1).mT
+    )
+    squares += (a * a * sharpness).sum(-1, keepdims=True)
+    peak = np.sqrt((sharpness / (2 * np.pi)).prod(-1)) * seen / (1 - seen) / _STRAYS
+    falling = np.exp(np.log1p(squares.clip(0) / _TAILS) * (-(_TAILS + dimension) / 2))
+    return falling * peak[..., None].astype(np.float32)
+
+
+def _likeness(differences: np.ndarray, flicker: float) -> np.ndarray:
+    """How much likelier each brightness is for this spot than for any."""
+    alike = (1 + differences**2 / flicker / 5) ** -3
+    return (0.98 * alike / alike.mean(0).clip(0.1) + 0.02).astype(np.float32)
+
+
+def _chances(odds: np.ndarray, rounds: int) -> np.ndarray:
+    """The chance of each pair where no spot serves twice, by belief propagation."""
+    free = np.ones_like(odds)
+    for _ in range(rounds):
+        wishes = odds * free
+        claims = odds / np.maximum(wishes.sum(-1, keepdims=True) - wishes + 1, 1)
+        free = 1 / np.maximum(claims.sum(-2, keepdims=True) - claims + 1, 1)
+    wishes = odds * free
+    return wishes / (1 + wishes.sum(-1, keepdims=True))
+
+
+def _seen(body: Body, points: np.ndarray, frame: Grid) -> np.ndarray:
+    return np.where(in_view(points, frame), body.seen, 0.3 * body.seen)
+
+
+def in_view(points: np.ndarray, frame: Grid) -> np.ndarray:
+    return frame.holds(frame.to_index(points))
+
+
+def _distinct(shapes: np.ndarray, order: np.ndarray, distance: float) -> list[int]:
+    gaps = np.linalg.norm(shapes[:, None] - shapes, axis=3).mean(2)
+    kept: list[int] = []
+    for index in order:
+        if (gaps[index, kept] > distance).all():
+            kept.append(int(index))
+    return kept

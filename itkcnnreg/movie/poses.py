@@ -1,0 +1,102 @@
+"""Each frame's rough place beside the atlas: by its spots, or by matching it as an image."""
+
+from typing import NamedTuple
+
+import numpy as np
+import SimpleITK as sitk
+from scipy.interpolate import RBFInterpolator
+
+from ..geometry import affine
+from ..io.marks import Marks
+from ..pairwise.pair import match_rigidly
+from ..pairwise.registry import Stages
+from ..preprocess.marker import Marker
+from ..progress import Progress, counted
+from .atlas import Atlas
+from .body import fit_rigid
+from .inspection import Inspection
+from .matching import Posture, in_view
+from .postures import follow, outward
+
+_WEAK, _SHARE = (
+    0.8,
+    0.3,
+)  # evidence for a spot that is a toss-up: outright, and of the movie's usual
+_STEADY = np.radians(35)  # a turn from the last frame within which that frame vouches for this one
+
+
+class Pose(NamedTuple):
+    matrix: np.ndarray  # from the atlas to the frame
+    confidence: float
+    posture: Posture | None = None
+
+
+def by_spots(
+    seen: Inspection, atlas: Atlas, labelled: dict[int, Marks], progress: Progress
+) -> list[Pose]:
+    """The labels of other frames guide the search there, and so in the frames around them."""
+    grid, start = seen.frames.grid, atlas.spots.points
+    spots = [atlas.spots if k == atlas.index else each for k, each in enumerate(seen.spots)]
+    hints = {}
+    for index, marks in labelled.items():
+        if len(shared := [name for name in atlas.marks if name in marks]) >= 3:
+            ends = (grid.to_physical([m[n].centre for n in shared]) for m in (atlas.marks, marks))
+            hints[index] = _carried(start, *ends)
+    width = np.sqrt(np.square(grid.axes) @ np.square(seen.width * grid.spacing))
+    postures, sure = follow(spots, grid, atlas.index, width, hints, progress)
+
+    strengths = {
+        index: each.evidence / max(in_view(each.points, grid).sum(), len(start) / 3)
+        for index, each in enumerate(postures)
+        if each and index != atlas.index
+    }
+    weak = max(_WEAK, _SHARE * float(np.median([*strengths.values()] or [0])))
+    poses = {atlas.index: Pose(np.eye(len(grid.size) + 1), 1.0, postures[atlas.index])}
+    for index, strength in strengths.items():
+        posture = postures[index]
+        assert posture
+        turn, shift = fit_rigid(start, posture.points)
+        confidence = sure[index] * (1 - 0.5 ** ((max(strength, 0) / weak) ** 3))
+        poses[index] = Pose(affine(turn.T, shift[0]), float(confidence), posture)
+    return _with_gaps_filled(poses, len(spots))
+
+
+def by_images(seen: Inspection, atlas: Atlas, stages: Stages, progress: Progress) -> list[Pose]:
+    """Outward from the atlas, where the last frame's pose wins a tie."""
+    count, fixed = len(seen.frames), _image(atlas.marker)
+    poses = {atlas.index: Pose(np.eye(fixed.GetDimension() + 1), 1.0)}
+    order = [k for k in outward(atlas.index, count, count) if seen.statuses[k] != "empty"]
+    markers = counted(seen.frames.markers(order), "Turning the frames", len(order), progress)
+    for index, marker in zip(order, markers, strict=True):
+        trusted = [k for k, pose in poses.items() if pose.confidence >= 0.5]
+        last = poses[min(trusted, key=lambda k: abs(k - index))]
+        images = [fixed, _image(marker)]
+        found = match_rigidly(
+            images, [None, None], stages, last.matrix, search=True, refine=True, exact=False
+        )
+        if found:
+            apart = np.linalg.norm((found.matrix - last.matrix)[:-1, :-1]) / np.sqrt(8)
+            steady = 2 * np.arcsin(min(apart, 1)) < _STEADY
+            confidence = found._replace(lead=max(found.lead, 0.1 * steady)).confidence
+            poses[index] = Pose(found.matrix, confidence)
+    return _with_gaps_filled(poses, count)
+
+
+def _with_gaps_filled(poses: dict[int, Pose], count: int) -> list[Pose]:
+    known = np.array(list(poses))
+    return [
+        poses.get(index) or Pose(poses[known[np.abs(known - index).argmin()]].matrix, 0.0)
+        for index in range(count)
+    ]
+
+
+def _carried(points: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """`points` by a smooth map that takes `sources` near `targets`."""
+    (turn, shift), reach = fit_rigid(sources, targets), points.std(0).max()
+    rest = targets - sources @ turn - shift
+    bend = RBFInterpolator(sources, rest, None, 0.02, "gaussian", 0.8 / reach)
+    return points @ turn + shift + bend(points)
+
+
+def _image(marker: Marker) -> sitk.Image:
+    return marker.grid.place(sitk.GetImageFromArray(marker.signal))

@@ -1,0 +1,180 @@
+"""The body's posture in every frame. What the first frames teach of it serves for the rest."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+from scipy.special import logsumexp
+
+from ..geometry import Grid
+from ..progress import Progress
+from .body import Body, brightness_of, fit_rigid
+from .matching import Posture, in_view, match
+from .spots import Spots
+
+FEWEST = 3  # spots that make a posture
+_REACHES = 8, 24, 72  # frames on each side of the atlas, in the sweeps that come before all
+_HEADINGS, _SHAKES = 12, 20
+_TAUGHT = 0.8  # the share of frames, the best matched, that the body is learned from
+_TEMPER = 0.5  # spots do not err independently, so their evidence counts for this much
+
+
+def follow(
+    spots: Sequence[Spots],
+    frame: Grid,
+    atlas: int,
+    width: np.ndarray,
+    hints: Mapping[int, np.ndarray],
+    progress: Progress,
+) -> tuple[list[Posture | None], np.ndarray]:
+    """Each frame's posture, and the chance that it is no other.
+
+    `hints` say roughly where the atlas's spots lie in some frames. Lengths are physical.
+    """
+    first = body = Body.guess(spots[atlas], width)
+    count, start = len(spots), spots[atlas].points
+    known = Posture(start, start, np.arange(len(start)), np.ones(len(start)), 0.0)
+    postures: list[Posture | None] = [None] * count
+    postures[atlas], sure = known, np.zeros(count)
+    reaches = [reach for reach in _REACHES if 3 * reach < count] + [count] * 2
+    sweeps = [outward(atlas, count, reach) for reach in reaches]
+    done, total = 0, sum(map(len, sweeps))
+    for sweep in sweeps:
+        options, usual = {atlas: [known]}, _usual(postures, atlas)
+        for index in sweep:
+            if len(spots[index].points) >= FEWEST:
+                near = _neighbours(postures, index)
+                given = [hints[index]] if index in hints else []
+                earlier = [each.smooth for each in postures[index : index + 1] if each]
+                found = _search(body, spots[index], frame, near, given + earlier, usual)
+                options[index] = _agreeing(found, given, body.gap)
+                postures[index] = options[index][0]
+            progress("Following the spots", done := done + 1, total)
+        for index, (posture, chance) in _smoothest(body, options).items():
+            postures[index], sure[index] = posture, chance
+        body = _learn(first, body, spots, frame, postures, sure, atlas)
+    return postures, sure
+
+
+def outward(atlas: int, count: int, reach: int) -> list[int]:
+    later = range(atlas + 1, min(atlas + reach + 1, count))
+    return [*later, *range(atlas - 1, max(atlas - reach - 1, -1), -1)]
+
+
+def _neighbours(postures: Sequence[Posture | None], index: int) -> list[Posture]:
+    """The nearest on each side."""
+    sides = postures[:index][::-1], postures[index + 1 :]
+    return [found for side in sides if (found := next(filter(None, side), None))]
+
+
+def _usual(postures: Sequence[Posture | None], atlas: int) -> float:
+    """The evidence below which a frame is searched widely."""
+    values = [each.evidence for k, each in enumerate(postures) if each and k != atlas]
+    return 0.6 * float(np.median(values)) if len(values) > 10 and np.median(values) > 0 else np.inf
+
+
+def _search(
+    body: Body,
+    spots: Spots,
+    frame: Grid,
+    neighbours: list[Posture],
+    given: list[np.ndarray],
+    usual: float,
+) -> list[Posture]:
+    """From the neighbours' postures and end for end; failing that, from every side."""
+    middle = np.average(spots.points, 0, np.minimum(spots.heights, np.median(spots.heights)))
+    turn, _ = fit_rigid(body.mean, neighbours[0].smooth)
+    straight = (body.mean - body.mean.mean(0)) @ turn
+    guesses = [*given, *(straight @ _turns(frame, [0, np.pi]) + middle)]
+    for near in neighbours:
+        guesses += [near.smooth, near.smooth - near.smooth.mean(0) + middle]
+    found = match(body, spots, frame, np.array(guesses))
+    headings = _turns(frame, np.arange(_HEADINGS) * 2 * np.pi / _HEADINGS)
+    rng, (upright, *rolled) = np.random.default_rng(0), _rolled(straight)
+    for start in [upright, None, *rolled, None, None]:
+        if (best := max(found, key=lambda posture: posture.evidence)).evidence >= usual:
+            break
+        tries = _shaken(body, best, rng) if start is None else start @ headings + middle
+        found += match(body, spots, frame, tries, near=start is None)
+    return sorted(found, key=lambda posture: -posture.evidence)[:6]
+
+
+def _shaken(body: Body, posture: Posture, rng: np.random.Generator) -> np.ndarray:
+    """Bent at random by about the gap between spots, which frees a part that has slipped."""
+    bends = np.moveaxis(body.modes @ rng.normal(size=(body.modes.shape[2], _SHAKES)), 2, 0)
+    bends += 0.5 * bends.std() * rng.normal(size=(_SHAKES, 1, bends.shape[2]))
+    sizes = np.sqrt(np.square(bends).sum(2).mean(1)) / rng.uniform(0.6, 2, _SHAKES) / body.gap
+    return posture.smooth + bends / sizes[:, None, None] @ fit_rigid(body.mean, posture.smooth)[0]
+
+
+def _turns(frame: Grid, angles: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Within the frame's planes."""
+    dimension = len(frame.size)
+    turns = Rotation.from_rotvec(np.outer(angles, [0, 0, 1])).as_matrix()
+    return frame.axes @ turns[:, :dimension, :dimension] @ frame.axes.T
+
+
+def _rolled(shape: np.ndarray) -> list[np.ndarray]:
+    """About its long axis."""
+    if shape.shape[1] == 2:
+        return [shape]
+    axis = np.linalg.svd(shape, full_matrices=False)[2][0]
+    return [Rotation.from_rotvec(axis * np.pi * k / 2).apply(shape) for k in (0, 2, 1, 3)]
+
+
+def _agreeing(found: list[Posture], given: list[np.ndarray], gap: float) -> list[Posture]:
+    """Those that lie as the frame's own labels say, if any does."""
+    near = [
+        each
+        for each in found
+        if all(np.median(np.linalg.norm(each.points - hint, axis=1)) < gap / 2 for hint in given)
+    ]
+    return near or found
+
+
+def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple[Posture, float]]:
+    """Each frame's likeliest option and its chance, given that bodies seldom spin round at once."""
+    frames = sorted(options)
+    shapes = [np.array([each.smooth for each in options[k]]) for k in frames]
+    turns = [fit_rigid(body.mean, each)[0] for each in shapes]
+    own = [_TEMPER * np.array([each.evidence for each in options[k]]) for k in frames]
+    angles = [
+        2 * np.arcsin(np.minimum(np.linalg.norm(a[:, None] - b, axis=(2, 3)) / np.sqrt(8), 1))
+        for a, b in pairwise(turns)
+    ]
+    usual = max(float(np.median([each.min() for each in angles] or [0])), 0.1)
+    steps = [-3 * np.log1p(np.square(each / (2.5 * usual))) for each in angles]
+    ahead, behind = [own[0]], [np.zeros_like(own[-1])]
+    for k, step in enumerate(steps):
+        ahead.append(own[k + 1] + logsumexp(ahead[-1][:, None] + step, 0))
+        behind.append(logsumexp(steps[-1 - k] + own[-1 - k] + behind[-1], 1))
+    chosen = {}
+    for index, shape, a, b in zip(frames, shapes, ahead, behind[::-1], strict=True):
+        chances = np.exp(a + b - logsumexp(a + b))
+        best = int(chances.argmax())
+        alike = np.median(np.linalg.norm(shape - shape[best], axis=2), 1) < body.gap / 3
+        chosen[index] = options[index][best], float(chances[alike].sum())
+    return chosen
+
+
+def _learn(
+    first: Body,
+    body: Body,
+    spots: Sequence[Spots],
+    frame: Grid,
+    postures: Sequence[Posture | None],
+    sure: np.ndarray,
+    atlas: int,
+) -> Body:
+    usable = {k: p for k, p in enumerate(postures) if p and k != atlas and sure[k] > 0.8}
+    ranked = sorted(usable, key=lambda k: -usable[k].evidence)
+    taught = {k: usable[k] for k in ranked[: int(_TAUGHT * len(ranked))]}
+    if not taught:
+        return body
+    found = np.array([each.chances > 0.5 for each in taught.values()])
+    points, smooth = (np.array([each[part] for each in taught.values()]) for part in (0, 1))
+    points = np.where(found[..., None], points, smooth)
+    turns, shifts = fit_rigid(body.mean, points)
+    brightness = np.array([brightness_of(spots[k])[p.matches] for k, p in taught.items()])
+    return first.learned((points - shifts) @ turns.mT, brightness, found, in_view(points, frame))

@@ -1,0 +1,86 @@
+"""The last reading of a movie, which gives each frame its transform, labels and traces."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..displacement import Warp
+from ..io.marks import Marks
+from ..pairwise.deformable import Deformable, one_to_one
+from .atlas import Atlas
+from .carrying import Carrier
+from .inspection import Inspection
+from .poses import Pose
+from .traces import measure
+from .validation import Comparison, compare
+from .warping import Warper
+
+_UNLIKE = 0.4  # a frame that correlates this much with the atlas, once registered, is a toss-up
+
+
+class Registered(NamedTuple):
+    warp: Warp
+    status: str
+    confidence: float
+    similarity: float
+    background: tuple[float, ...]
+    marks: Marks
+    traces: np.ndarray
+    comparison: Comparison | None  # with the frame's own labels, if they were held out
+
+
+@dataclass(frozen=True)
+class Registrar:
+    seen: Inspection
+    atlas: Atlas
+    warper: Warper
+    deformable: Deformable
+    pin: bool
+    activity: int | None
+
+    def frames(
+        self, poses: list[Pose], labelled: dict[int, Marks], held_out: set[int]
+    ) -> Iterator[Registered]:
+        """A labelled frame keeps the labels that it was given."""
+        frames, warper = self.seen.frames, self.warper
+        carrier, names = Carrier(self.atlas, frames.grid), names_in(labelled)
+        for index, pose in enumerate(poses):
+            pixels, status = frames.movie.read(index), self.seen.statuses[index]
+            whole = frames.isolate(pixels)
+            marker = frames.flatten(whole)
+            copy, field = warper.copy(marker), warper.unbent
+            if index != self.atlas.index and status != "empty":
+                field = warper.field(copy, pose, self.deformable, self.pin)
+            warp = Warp(pose.matrix, *one_to_one(field, warper.work, warper.work))
+            similarity = warper.likeness(copy, pose.matrix, field) if status != "empty" else 0.0
+            confidence = min(pose.confidence, 1 - 0.5 ** ((max(similarity, 0) / _UNLIKE) ** 3))
+            marks, chances = carrier.carry(marker, pose, warp, confidence, self.pin)
+
+            comparison = None
+            if index in held_out:
+                matrices = np.eye(len(pose.matrix)), pose.matrix
+                before = [warper.likeness(copy, matrix, warper.unbent) for matrix in matrices]
+                comparison = compare(
+                    self.atlas.marks,
+                    labelled[index],
+                    marks,
+                    pose.matrix,
+                    frames.grid,
+                    [*before, similarity],
+                )
+            if index in labelled:
+                marks, chances = labelled[index], dict.fromkeys(labelled[index], 1.0)
+            chances = {name: chances.get(name, 0.0) for name in names}
+            mask = frames.mask(whole)
+            traces = measure(pixels, mask, marks, chances, frames.channel, self.activity)
+            status = "doubtful" if status == "ok" and confidence < 0.5 else status
+            background = frames.background(pixels)
+            yield Registered(
+                warp, status, confidence, similarity, background, marks, traces, comparison
+            )
+
+
+def names_in(labelled: dict[int, Marks]) -> list[int]:
+    return sorted({name for marks in labelled.values() for name in marks})

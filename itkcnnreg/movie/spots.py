@@ -1,0 +1,132 @@
+"""Finding the round, bright spots of a frame, such as nuclei, to a fraction of a pixel."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage as ndi
+
+from ..networks.filters import resize_axis
+from ..preprocess.marker import Marker, level_and_noise
+
+MOST = 300  # of a frame; the brightest are kept
+_FAINTEST = 0.08  # of a bright spot's height
+_SAMPLED = 1.3  # pixels to a spot's width, below which frames are not reduced
+
+
+class Spots(NamedTuple):
+    points: np.ndarray  # (n, dimension), physical
+    heights: np.ndarray
+
+
+def spot_width(marker: Marker) -> np.ndarray:
+    """The standard deviation of a typical bright spot along each axis, x first, in pixels."""
+    smooth = _blurred(marker.signal, np.full(marker.signal.ndim, 0.7))
+    peaks = _peaks(smooth, 0.3 * smooth.max())[:40]
+    widths = np.full((max(len(peaks), 1), smooth.ndim), np.inf)
+    for row, peak in zip(widths, peaks, strict=False):
+        for axis in range(smooth.ndim):
+            line = smooth[(*peak[:axis], slice(None), *peak[axis + 1 :])] / smooth[tuple(peak)]
+            sides = [_half_width(line[peak[axis] :: step]) for step in (1, -1)]
+            row[axis] = min(np.mean(sides), 1.3 * min(sides))  # a neighbour widens one side
+    sigma = np.minimum(np.median(widths, 0) / 1.177, np.divide(smooth.shape, 4))
+    return np.sqrt((sigma**2 - 0.7**2).clip(0.5**2))[::-1]
+
+
+class SpotFinder:
+    """One frame's marker, reduced as far as spots of this `width` allow."""
+
+    def __init__(self, marker: Marker, width: np.ndarray) -> None:
+        factors = np.maximum(width // _SAMPLED, 1)
+        size = tuple(np.maximum(marker.grid.size // factors, 1).astype(int).tolist())
+        self.grid, ratios = marker.grid.resized(size), np.divide(marker.grid.size, size)
+        blur = np.where(ratios > 1, ratios / 2, 0)
+        self.signal = _blurred(marker.signal, blur[::-1], size[::-1])
+        self.width = (np.hypot(width, blur) / ratios)[::-1]
+        self.noise = marker.noise / np.sqrt(ratios.prod())
+        self.smooth = _blurred(self.signal, 0.45 * self.width)
+
+    def find(self) -> Spots:
+        sharp = self.smooth - _blurred(self.signal, 1.1 * self.width)
+        least = max(5.5 * level_and_noise(sharp)[1], 0.3 * _FAINTEST * sharp.max())
+        peaks = _peaks(sharp, least)[: 2 * MOST]
+        if len(peaks):
+            strengths = sharp[tuple(peaks.T)]
+            bright = np.average(strengths, weights=strengths**2)
+            peaks = peaks[strengths > _FAINTEST * bright][:MOST]
+        spots = self.fit(self.grid.to_physical(peaks[:, ::-1]))
+        kept = spots.heights > 3 * self.noise
+        return Spots(spots.points[kept], spots.heights[kept])
+
+    def fit(self, points: np.ndarray, steps: int = 5) -> Spots:
+        """Gaussians from these starts, fitted together so that neighbours do not pull."""
+        if not len(points):
+            return Spots(points, np.zeros(0))
+        centres = self.grid.to_index(points)[:, ::-1]
+        voxels, flat, within = self._patches(centres)
+        values = self.signal.ravel()[flat]
+        _, shared = np.unique(flat, return_inverse=True)
+        heights, starts = np.zeros(len(points)), centres
+        for step in range(steps + 1):
+            offsets = (voxels - centres[:, None]) / self.width
+            shapes = np.exp(-np.einsum("nkd,nkd->nk", offsets, offsets) / 2) * within
+            weights = np.square(shapes).sum(1) + 1e-3
+            for _ in range(2):
+                drawn = np.bincount(shared.ravel(), (heights[:, None] * shapes).ravel())
+                misfit = (values - drawn[shared]) * shapes
+                heights = (heights + 0.8 * misfit.sum(1) / weights).clip(0)
+            if step < steps:
+                pulls = (misfit[:, None] @ offsets)[:, 0] / (weights * heights + 1e-30)[:, None]
+                centres = centres + (1.5 * pulls).clip(-0.5, 0.5) * self.width
+                centres = centres.clip(starts - 1.5 * self.width, starts + 1.5 * self.width)
+        return Spots(self.grid.to_physical(centres[:, ::-1]), heights)
+
+    def explained(self, spots: Spots) -> float:
+        """The share of the marker's power that these spots account for."""
+        if not len(spots.points):
+            return 0.0
+        centres = self.grid.to_index(spots.points)[:, ::-1]
+        voxels, flat, within = self._patches(centres)
+        shapes = np.exp(-np.square((voxels - centres[:, None]) / self.width).sum(2) / 2) * within
+        glow = (spots.heights[:, None] * shapes).ravel()
+        drawn = np.bincount(flat.ravel(), glow, self.signal.size).reshape(self.signal.shape)
+        whole, rest = (_blurred(a, self.width / 2) for a in (self.signal, self.signal - drawn))
+        return float(1 - np.square(rest).sum() / (np.square(whole).sum() + 1e-30))
+
+    def _patches(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The voxels (n, k, dimension) around each centre, their flat indices, and which exist."""
+        reach = np.ceil(2.4 * self.width + 0.5).astype(int)
+        offsets = np.indices(tuple(2 * reach + 1)).reshape(len(reach), -1).T - reach
+        offsets = offsets[np.square(offsets / (2.4 * self.width + 0.7)).sum(1) <= 1]
+        voxels = np.rint(centres).astype(int)[:, None] + offsets
+        flat = np.ravel_multi_index(tuple(np.moveaxis(voxels, 2, 0)), self.signal.shape, "clip")
+        return voxels, flat, ((voxels >= 0) & (voxels < self.signal.shape)).all(2)
+
+
+def _blurred(
+    values: np.ndarray, sigmas: np.ndarray, shape: tuple[int, ...] | None = None
+) -> np.ndarray:
+    maps = torch.from_numpy(values).float()[None, None]
+    for axis, (side, sigma) in enumerate(zip(shape or values.shape, sigmas, strict=True), 2):
+        if sigma:
+            maps = resize_axis(maps, axis, side, float(sigma))
+    return maps[0, 0].numpy()
+
+
+def _peaks(values: np.ndarray, least: float) -> np.ndarray:
+    """The array indices of local maxima above `least`, the highest first."""
+    indices = np.argwhere(values > least)
+    heights, padded = values[tuple(indices.T)], np.pad(values, 1, constant_values=-np.inf)
+    for step in np.argwhere(ndi.generate_binary_structure(values.ndim, 2)):
+        beside = padded[tuple((indices + step).T)]
+        kept = heights > beside if tuple(step) < (1,) * values.ndim else heights >= beside
+        indices, heights = indices[kept], heights[kept]
+    return indices[np.argsort(-heights, kind="stable")]
+
+
+def _half_width(line: np.ndarray) -> float:
+    """Where a line that starts at 1 first falls to one half."""
+    below = np.flatnonzero(line < 0.5)
+    if not len(below):
+        return np.inf
+    return float(below[0] - (0.5 - line[below[0]]) / (line[below[0] - 1] - line[below[0]]))

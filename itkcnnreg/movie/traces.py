@@ -1,0 +1,68 @@
+"""What each label's own pixels hold, frame by frame."""
+
+from typing import Any
+
+import numpy as np
+
+from ..io.marks import Marks
+from ..preprocess.marker import level_and_noise
+
+_AROUND = 12  # pixels beyond the labels within which the background is measured
+
+
+def columns_of(channels: int) -> list[str]:
+    levels = [f"{kind}_{k}" for kind in ("mean", "background") for k in range(channels)]
+    return ["x", "y", "z", *levels, "ratio", "confidence"]
+
+
+def measure(
+    pixels: np.ndarray,
+    mask: np.ndarray,
+    marks: Marks,
+    confidence: dict[int, float],
+    marker: int,
+    activity: int | None,
+) -> np.ndarray:
+    """A row of `columns_of` for each label in `confidence`; NaN for those not among `marks`.
+
+    `mask` is the marker's. A 2D label on a volume takes the voxels of the mask beneath it.
+    """
+    rows = np.full((len(confidence), len(columns_of(pixels.shape[-1]))), np.nan)
+    rows[:, -1] = list(confidence.values())
+    if not marks:
+        return rows
+    background = _background(pixels, mask, marks)
+    for row, name in zip(rows, confidence, strict=True):
+        if name not in marks:
+            continue
+        place, centre = tuple(marks[name].voxels.T[::-1]), [*marks[name].centre, 0.0][:3]
+        if len(place) < mask.ndim:
+            depths, columns = np.nonzero(mask[:, *place])
+            if not len(depths):
+                row[-1] = 0
+                continue
+            place, centre[2] = (depths, *(axis[columns] for axis in place)), depths.mean()
+        values = pixels[place].astype(float)
+        values = values[np.isfinite(values).all(1)]
+        means = values.mean(0) if len(values) else np.full(len(background), np.nan)
+        net = means - background
+        usable = activity is not None and net[marker] > 0
+        row[:-1] = [*centre, *means, *background, net[activity] / net[marker] if usable else np.nan]
+    return rows
+
+
+def _background(pixels: np.ndarray, mask: np.ndarray, marks: Marks) -> np.ndarray:
+    """Of each channel: near the labels, where there is neither a label nor the marker."""
+    voxels = np.vstack([region.voxels for region in marks.values()])
+    low, high = (voxels.min(0) - _AROUND).clip(0), voxels.max(0) + _AROUND + 1
+    box: Any = (..., *map(slice, low[::-1], high[::-1]))
+    free = ~mask[box]
+    free[(..., *(voxels - low).T[::-1])] = False
+    near = pixels[(*box, slice(None))]
+    values = near[free] if free.sum() > 20 else pixels.reshape(-1, pixels.shape[-1])
+    values = values[np.isfinite(values).all(1)]
+    # Zeros that pad an aligned frame are no background, where the camera's own is far above.
+    lit = values[values.any(1)]
+    level, noise = level_and_noise(lit[:, 0]) if len(lit) > 20 else (0, 0)
+    values = lit if 0 < 8 * noise < level else values
+    return np.array([level_and_noise(channel)[0] for channel in values.T])

@@ -1,0 +1,62 @@
+"""Holding carried labels against the user's own, on frames that the fit never saw."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..geometry import Grid, move
+from ..io.marks import Marks
+
+STAGES = "recorded", "rigid", "tracked"
+_HELD_OUT = 5  # one labelled frame in this many
+
+
+class Comparison(NamedTuple):
+    """Each list has a figure for each of `STAGES`."""
+
+    dice: dict[int, list[float]]
+    ncc: list[float]
+
+
+def hold_out(labelled: list[int], atlas: int) -> set[int]:
+    """A fifth of the other labelled frames, evenly spread, and at least one."""
+    others = sorted(set(labelled) - {atlas})
+    count = -(-len(others) // _HELD_OUT)
+    return {others[(2 * k + 1) * len(others) // (2 * count)] for k in range(count)}
+
+
+def compare(
+    atlas: Marks, given: Marks, found: Marks, matrix: np.ndarray, grid: Grid, ncc: list[float]
+) -> Comparison:
+    """A label that was lost scores 0."""
+    dice = {}
+    for name in atlas.keys() & given.keys():
+        wanted, start = given[name].voxels, atlas[name].voxels
+        back = np.rint(grid.to_index(move(np.linalg.inv(matrix), grid.to_physical(wanted))))
+        carried = _dice(found[name].voxels, wanted) if name in found else 0.0
+        dice[name] = [_dice(start, wanted), _dice(start, back.astype(int)), carried]
+    return Comparison(dice, ncc)
+
+
+def summarise(comparisons: dict[int, Comparison]) -> dict[str, Any]:
+    """Means over the frames, as report.json holds them."""
+    if not comparisons:
+        return {}
+
+    def staged(rows: list[list[float]]) -> dict[str, float]:
+        return dict(zip(STAGES, np.mean(rows or [[0] * 3], 0).tolist(), strict=True))
+
+    tables = [each.dice for each in comparisons.values()]
+    names = sorted({name for table in tables for name in table})
+    return {
+        "frames": sorted(comparisons),
+        "ncc": staged([each.ncc for each in comparisons.values()]),
+        "dice": staged([row for table in tables for row in table.values()]),
+        "labels": {str(n): staged([table[n] for table in tables if n in table]) for n in names},
+    }
+
+
+def _dice(first: np.ndarray, second: np.ndarray) -> float:
+    members = set(map(tuple, first.tolist()))
+    shared = sum(tuple(voxel) in members for voxel in second.tolist())
+    return min(2 * shared / (len(first) + len(second)), 1.0)

@@ -1,0 +1,119 @@
+"""The marker channel of a fluorescence frame, freed of outliers, background and empty space."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import ndimage as ndi
+
+from ..geometry import Grid
+
+_BLOCKS = 32  # along a side of the copy on which the background is found
+_OPENING = 13  # of those blocks: anything wider is background
+_CLEAR = 4.0  # times the noise
+
+
+@dataclass(frozen=True)
+class Marker:
+    signal: np.ndarray  # above the background, in the box around the animal
+    grid: Grid  # of that box
+    noise: float
+
+    @cached_property
+    def smooth(self) -> np.ndarray:
+        return ndi.gaussian_filter(self.signal, 0.7, truncate=2)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """Where the marker is clearly present."""
+        return self.smooth > min(max(self.noise, 0.04 * self.smooth.max()), 0.5 * self.smooth.max())
+
+    def at(self, points: np.ndarray) -> np.ndarray:
+        """The smooth signal at physical points (n, dimension)."""
+        indices = self.grid.to_index(points).T[::-1]
+        return ndi.map_coordinates(self.smooth, indices, order=1, mode="grid-constant")
+
+
+def isolate(values: np.ndarray, grid: Grid) -> Marker:
+    """From one channel of a 2D or 3D frame."""
+    block = -(-max(grid.size[:2]) // _BLOCKS)
+    values = _filled(values)
+    level, noise = level_and_noise(values)
+    rows = values.reshape(-1, grid.size[0])[:: values.size // 50_000 | 1]
+    noise = min(noise, level_and_noise(np.diff(rows))[1] / 1.3)  # texture is no noise
+    values = despeckle(values - np.float32(level), noise)
+    coarse = _block_means(values, block)
+    window = (1,) * (values.ndim - 2) + (_OPENING,) * 2
+    floor = ndi.grey_opening(coarse, window, mode="nearest")
+    floor += np.quantile(coarse - floor, 0.25)  # an opening follows the troughs of the noise
+    above = (coarse - floor).reshape(-1, *coarse.shape[-2:]).max(0)
+    rows, columns = np.nonzero(above > max(6 * noise / block, 0.02 * above.max()))
+    if not len(rows):
+        return Marker(np.zeros_like(values[..., :8, :8]), _box(grid, [0, 0], [8, 8]), noise)
+    low = np.maximum(np.array([columns.min(), rows.min()]) * block - block - 4, 0)
+    high = np.minimum(np.array([columns.max(), rows.max()]) * block + 2 * block + 4, grid.size[:2])
+    across, down = (
+        _spreading(np.arange(low[k], high[k]), block, coarse.shape[-1 - k]) for k in (0, 1)
+    )
+    signal = values[..., low[1] : high[1], low[0] : high[0]] - down @ floor @ across.T
+    return Marker(signal, _box(grid, low.tolist(), high.tolist()), noise)
+
+
+def level_and_noise(values: np.ndarray) -> tuple[float, float]:
+    """The mean and spread of the background, which most pixels are taken to show."""
+    some = values.flat[:: values.size // 20_000 | 1].astype(float)
+    low, middle = np.quantile(some, [0.16, 0.5])
+    near = some[np.abs(some - middle) <= _CLEAR * (middle - low)]
+    return (float(near.mean()), float(near.std())) if len(near) else (float(middle), 0.0)
+
+
+def despeckle(signal: np.ndarray, noise: float) -> np.ndarray:
+    """Give the 3×3 median to each pixel that no spot could explain; the rest stay sharp."""
+    median = _median(signal)
+    return np.where(np.abs(signal - median) > 2.5 * np.abs(median) + 6 * noise, median, signal)
+
+
+def _filled(values: np.ndarray) -> np.ndarray:
+    """As floats, with the background in place of NaN and of the zeros around an aligned frame."""
+    values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+    some = values.ravel()[:: values.size // 20_000 | 1]
+    if 0.1 < np.count_nonzero(some) / len(some) < 1:
+        level, noise = level_and_noise(some[some != 0])
+        if 0 < 8 * noise < level:
+            values[values == 0] = level
+    return values
+
+
+def _median(values: np.ndarray) -> np.ndarray:
+    """Of 3×3 pixels in each plane. SciPy's filter gives the same and takes 20 times as long."""
+
+    def ranked(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> list[np.ndarray]:
+        low, high = np.minimum(a, b), np.maximum(a, b)
+        return [np.minimum(low, c), np.maximum(low, np.minimum(high, c)), np.maximum(high, c)]
+
+    result = np.empty_like(values)
+    for index in np.ndindex(values.shape[:-2]):
+        plane = np.pad(values[index], 1, "edge")
+        columns = ranked(plane[:-2], plane[1:-1], plane[2:])
+        low, middle, high = (ranked(c[:, :-2], c[:, 1:-1], c[:, 2:]) for c in columns)
+        result[index] = ranked(low[2], middle[1], high[0])[1]
+    return result
+
+
+def _block_means(values: np.ndarray, block: int) -> np.ndarray:
+    def averaging(side: int) -> np.ndarray:
+        members = np.arange(side) // block == np.arange(-(-side // block))[:, None]
+        return (members / members.sum(1, keepdims=True)).astype(np.float32)
+
+    return averaging(values.shape[-2]) @ (values @ averaging(values.shape[-1]).T)
+
+
+def _spreading(pixels: np.ndarray, block: int, count: int) -> np.ndarray:
+    """The matrix that interpolates blocks at these pixels."""
+    places = ((pixels + 0.5) / block - 0.5).clip(0, count - 1)
+    return (1 - np.abs(places[:, None] - np.arange(count))).clip(0).astype(np.float32)
+
+
+def _box(grid: Grid, low: list[int], high: list[int]) -> Grid:
+    size = (high[0] - low[0], high[1] - low[1], *grid.size[2:])
+    return grid.window([*low, 0][: len(size)], size)

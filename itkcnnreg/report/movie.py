@@ -1,0 +1,160 @@
+"""The report of a movie: traces, labels over projections, and the frames that need a look."""
+
+import colorsys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..geometry import Grid
+from ..io.marks import Marks
+from ..io.record import Record
+from ..preprocess.grey import resize
+from .page import PAGES, scale_bar
+from .previews import encoded
+from .wording import advice, length, notes
+
+_SHOWN, _FLAGGED = 400, 100  # the most frames with pictures, and flagged ones beside those
+_SIDE, _GAP = 256, 3  # pixels of a picture
+
+
+class Projections:
+    """Pictures of the marker along each axis, gathered while the frames pass to disk."""
+
+    def __init__(self, record: Record, channel: int) -> None:
+        count, self.record, self.channel = len(record.sections), record, channel
+        flagged = [k for k, frame in enumerate(record.sections) if frame.status != "ok"]
+        regular = range(0, count, -(-count // _SHOWN))
+        self.wanted = {*regular, *flagged[:_FLAGGED], record.settings["atlas"]}
+        self.pictures: list[dict[str, Any]] = []
+        self._brightest = 0.0
+
+    def add(
+        self, index: int, pixels: np.ndarray, moved: np.ndarray, marks: Callable[[int], Marks]
+    ) -> None:
+        if index not in self.wanted:
+            return
+        grid, found = self.record.sections[index].grid, marks(index)
+        own, after = (
+            _views(np.nan_to_num(each[..., self.channel], posinf=0, neginf=0), on)
+            for each, on in ((pixels, grid), (moved, self.record.canvas))
+        )
+        # An empty frame is shown on the scale of those before it, so that it looks empty.
+        low = float(np.median(own[0]))
+        self._brightest = max(float(own[0].max()) - low, 0.7 * self._brightest, 1e-30)
+        greys = [
+            [(np.sqrt(((v - low) / self._brightest).clip(0, 1)) * 255) for v in views]
+            for views in (own, after)
+        ]
+        scale = _sides(grid) / grid.size
+        self.pictures.append(
+            {
+                "frame": index,
+                "own": encoded(_arranged(greys[0], 255)),
+                "after": encoded(_arranged(greys[1], 255)),
+                "labels": encoded(_arranged(_painted(found, grid), 0), "png"),
+                "centres": [
+                    [str(name), *((region.centre + 0.5) * scale)[:2].round(1).tolist()]
+                    for name, region in found.items()
+                ],
+            }
+        )
+
+
+def write_movie_page(
+    path: Path, record: Record, traces: dict[str, np.ndarray], pictures: Projections
+) -> None:
+    rows = [
+        {
+            "name": frame.source.name if frame.source.path else f"frame {index}",
+            "status": frame.status,
+            "advice": "" if frame.status == "ok" else advice(record, frame.status),
+            "confidence": round(frame.confidence, 3),
+        }
+        for index, frame in enumerate(record.sections)
+    ]
+    settings, lines = record.settings, []
+    column = f"mean_{settings['channel']}" if settings["activity"] is None else "ratio"
+    for label in np.unique(traces["label"]).tolist():
+        chosen = traces["label"] == label
+        lines.append(
+            {
+                "label": str(label),
+                "name": str(traces["name"][chosen][0] if "name" in traces else label),
+                "colour": "#" + bytes(_colour(label)).hex(),
+                "values": [
+                    float(f"{v:.4g}") if np.isfinite(v) else None for v in traces[column][chosen]
+                ],
+            }
+        )
+    grids = {"own": record.sections[0].grid, "after": record.canvas}
+    sizes = {
+        name: _arranged(_views(np.zeros(g.size[::-1]), g), 0).shape for name, g in grids.items()
+    }
+    page = PAGES.get_template("movie.html").render(
+        record=record,
+        rows=rows,
+        notes=notes(record),
+        voxel=" × ".join(length(size, record.calibrated) for size in record.output.spacing),
+        column=column,
+        lines=lines,
+        sizes=sizes,
+        bars={
+            name: scale_bar(g.extent[0] * sizes[name][1] / _sides(g)[0], record.calibrated)
+            for name, g in grids.items()
+        },
+        viewer={
+            "rows": rows,
+            "lines": lines,
+            "pictures": pictures.pictures,
+            "atlas": settings["atlas"],
+        },
+    )
+    path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _sides(grid: Grid) -> np.ndarray:
+    """Of the pictures along each axis, in square pixels."""
+    pixel = max(grid.extent[:2].max() / _SIDE, min(grid.spacing[:2]))
+    return np.rint(grid.extent / pixel).clip(4, _SIDE).astype(int)
+
+
+def _planes(grid: Grid) -> list[tuple[int, int]]:
+    """The axes that run across and down each view."""
+    return [(0, 1), (0, 2), (2, 1)] if len(grid.size) == 3 else [(0, 1)]
+
+
+def _views(values: np.ndarray, grid: Grid) -> list[np.ndarray]:
+    flat = [values] if values.ndim == 2 else [values.max(0), values.max(1), values.max(2).T]
+    sizes = [tuple(_sides(grid)[list(axes)].tolist()) for axes in _planes(grid)]
+    return [resize(view.astype(np.float32), size) for view, size in zip(flat, sizes, strict=True)]
+
+
+def _painted(marks: Marks, grid: Grid) -> list[np.ndarray]:
+    views = []
+    for across, down in _planes(grid):
+        view = np.zeros((grid.size[down], grid.size[across], 4), np.uint8)
+        for name, region in marks.items():
+            view[region.voxels[:, down], region.voxels[:, across]] = [*_colour(name), 255]
+        rows, columns = (
+            ((np.arange(n) + 0.5) * grid.size[axis] / n).astype(int)
+            for axis, n in zip((down, across), _sides(grid)[[down, across]], strict=True)
+        )
+        views.append(view[np.ix_(rows, columns)])
+    return views
+
+
+def _arranged(views: list[np.ndarray], fill: int) -> np.ndarray:
+    """x-y, with x-z below it and z-y on its right."""
+    if len(views) == 1:
+        return views[0].astype(np.uint8)
+    (height, width), depth = views[0].shape[:2], len(views[1])
+    shape = (height + _GAP + depth, width + _GAP + depth, *views[0].shape[2:])
+    picture = np.full(shape, fill, np.uint8)
+    picture[:height, :width], picture[-depth:, :width], picture[:height, -depth:] = views
+    return picture
+
+
+def _colour(label: int) -> list[int]:
+    return [round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.85, 0.9)]

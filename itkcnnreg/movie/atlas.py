@@ -84,7 +84,7 @@ def make_atlas(seen: Inspection, index: int, marks: Marks, spots: bool | None) -
         kept = _bright(found, pinned)
         found = Spots(found.points[kept], found.heights[kept])
         pinned = {name: kept.index(spot) for name, spot in pinned.items()}
-        inside, margin = grid.to_index(found.points), 3.5 * seen.width
+        inside, margin = grid.to_index(found.points), 3 * seen.width
     else:
         found = Spots(found.points[:0], found.heights[:0])
         inside = grid.to_index(marker.grid.to_physical(np.argwhere(marker.mask)[:, ::-1]))
@@ -95,7 +95,7 @@ def make_atlas(seen: Inspection, index: int, marks: Marks, spots: bool | None) -
     box = grid.window(low, tuple((high - low).astype(int).tolist()))
     dimension = len(grid.size)
     pixel = (box.extent.prod() / min(np.prod(box.size), _MOST_PIXELS[dimension])) ** (1 / dimension)
-    pixel = max(pixel, (seen.width * grid.spacing).min() / 1.3) if spots else pixel
+    pixel = max(pixel, (seen.width * grid.spacing).min()) if spots else pixel
     box = box.with_pixel(pixel)
     work = box.padded((8 - np.array(box.size)).clip(0) // 2)
     return Atlas(index, marker, marks, found, pinned, work)

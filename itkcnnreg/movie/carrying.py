@@ -28,8 +28,10 @@ class _Shape(NamedTuple):
 
 
 class Carrier:
-    def __init__(self, atlas: Atlas, grid: Grid) -> None:
+    def __init__(self, atlas: Atlas, grid: Grid, poses: list[Pose]) -> None:
         self.atlas, self.grid = atlas, grid
+        matched = [pose.posture.chances > FOUND for pose in poses if pose.posture]
+        self.usually = np.mean(matched or [[]], 0)  # the share of frames that match each spot
         self.shapes = {name: _shape(r, atlas.marker, grid) for name, r in atlas.marks.items()}
 
     def carry(
@@ -50,9 +52,9 @@ class Carrier:
         for name in loose:
             _, voxels, _ = claims[name] = self._by_field(name, warp)
             free = np.mean([tuple(v) not in taken for v in voxels]) if taken and len(voxels) else 1
-            # A spot that the matching missed must look all the more like itself.
-            doubt = 0.7 if posture and name in self.atlas.pinned else 1
-            chances[name] = doubt * free * self._likeness(name, marker, warp, gain)
+            # A spot that is usually matched, and was not here, is most likely absent.
+            usual = self.usually[self.atlas.pinned[name]] if posture and name in self.atlas.pinned else 0
+            chances[name] = (1 - 0.6 * usual) * free * self._likeness(name, marker, warp, gain)
         for name, (_, voxels, _) in claims.items():
             shown = self.grid.holds(voxels).mean() if len(voxels) else 0
             chances[name] = float(confidence * chances[name] * min(shown / 0.7, 1) ** 3)

@@ -99,4 +99,4 @@ def _carried(points: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> np
 
 
 def _image(marker: Marker) -> sitk.Image:
-    return marker.grid.place(sitk.GetImageFromArray(marker.signal))
+    return marker.grid.place(sitk.GetImageFromArray(marker.compressed))

@@ -45,7 +45,7 @@ class Registrar:
     ) -> Iterator[Registered]:
         """A labelled frame keeps the labels that it was given."""
         frames, warper = self.seen.frames, self.warper
-        carrier, names = Carrier(self.atlas, frames.grid), names_in(labelled)
+        carrier, names = Carrier(self.atlas, frames.grid, poses), names_in(labelled)
         for index, pose in enumerate(poses):
             pixels, status = frames.movie.read(index), self.seen.statuses[index]
             whole = frames.isolate(pixels)

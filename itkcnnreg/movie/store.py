@@ -20,7 +20,7 @@ class Store:
 
     def add(self, warp: Warp) -> None:
         steps = np.rint(to_vectors(warp.field, warp.nodes) / rounding_step(warp.nodes))
-        packed = zlib.compress(steps.astype(np.int32).tobytes(), 1)
+        packed = zlib.compress(steps.astype(np.int16).tobytes(), 1)
         self._entries.append((warp.matrix, warp.nodes, self._file.seek(0, 2), len(packed)))
         self._file.write(packed)
 
@@ -29,7 +29,7 @@ class Store:
         matrix, nodes, start, length = self._entries[index]
         with self._lock:
             self._file.seek(start)
-            steps = np.frombuffer(zlib.decompress(self._file.read(length)), np.int32)
+            steps = np.frombuffer(zlib.decompress(self._file.read(length)), np.int16)
         corners = nodes.to_index(self.canvas.corners)
         before = np.ceil(1 - corners.min(0)).clip(0).astype(int)
         after = np.ceil(corners.max(0) + 2 - nodes.size).clip(0).astype(int)

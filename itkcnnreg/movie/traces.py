@@ -58,8 +58,10 @@ def _background(pixels: np.ndarray, mask: np.ndarray, marks: Marks) -> np.ndarra
     box: Any = (..., *map(slice, low[::-1], high[::-1]))
     free = ~mask[box]
     free[(..., *(voxels - low).T[::-1])] = False
-    near = pixels[(*box, slice(None))]
-    values = near[free] if free.sum() > 20 else pixels.reshape(-1, pixels.shape[-1])
+    near, places = pixels[(*box, slice(None))], np.flatnonzero(free)
+    if len(places) < 20:
+        near, places = pixels, np.arange(mask.size)
+    values = near[np.unravel_index(places[:: len(places) // 10_000 | 1], near.shape[:-1])]
     values = values[np.isfinite(values).all(1)]
     # Zeros that pad an aligned frame are no background, where the camera's own is far above.
     lit = values[values.any(1)]

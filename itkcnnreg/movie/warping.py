@@ -33,7 +33,7 @@ class Warper:
     def copy(self, marker: Marker) -> Copy:
         """With a rim of zeros, which goes on outward."""
         rim = [1, 1, 0][: self.dimension]
-        signal = np.pad(marker.signal, [(k, k) for k in rim[::-1]])
+        signal = np.pad(marker.compressed, [(k, k) for k in rim[::-1]])
         maps = torch.from_numpy(signal / (np.abs(signal).max() or 1)).float()[None, None]
         return Copy(maps, marker.grid.padded(rim)).reduced(min(self.work.spacing))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from monai.networks.layers import Conv
 from monai.networks.nets import LocalNet, VoxelMorphUNet
@@ -40,6 +41,9 @@ class FieldNetwork(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, 0.5)
             nn.init.zeros_(layers[-1].weight)
             nn.init.zeros_(layers[-1].bias)
+        for layer in self.modules():
+            if type(layer) is nn.Conv3d:
+                layer.__class__ = _Conv3d
 
     def forward(self, levels: Sequence[Level], passes: int = 1) -> Iterator[Tensor]:
         """The field after each level, coarsest first. All but the finest get `passes` looks."""
@@ -57,6 +61,16 @@ class FieldNetwork(nn.Module):
         mixed = self.stem(F.pad(seen, padding).movedim(1, -1).contiguous()).movedim(-1, 1)
         velocity = self.unet(mixed)
         return velocity[(..., *map(slice, shape))].contiguous()
+
+
+class _Conv3d(nn.Conv3d):
+    """Left to choose, torch gives a single small volume a kernel that is several times slower."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (input.is_cpu and torch.backends.mkldnn.is_available()):
+            return super().forward(input)
+        shape: Any = self.padding, self.stride, self.dilation, self.groups
+        return torch.mkldnn_convolution(input, self.weight, self.bias, *shape)
 
 
 def _localnet(dimension: int, width: int) -> nn.Module:

@@ -28,6 +28,11 @@ class Marker:
         """Where the marker is clearly present."""
         return self.smooth > min(max(self.noise, 0.04 * self.smooth.max()), 0.5 * self.smooth.max())
 
+    @property
+    def compressed(self) -> np.ndarray:
+        """The signal on a scale that lets faint neurites count beside bright cell bodies."""
+        return np.arcsinh(self.signal / np.float32(max(8 * self.noise, self.signal.max() / 16, 1e-30)))
+
     def at(self, points: np.ndarray) -> np.ndarray:
         """The smooth signal at physical points (n, dimension)."""
         indices = self.grid.to_index(points).T[::-1]

@@ -50,7 +50,7 @@ def track(
     method: MethodName = "learned",
     model: Models = None,
     steps: int | None = None,
-    loss: MovieLoss = "ncc",
+    loss: MovieLoss = "mse",
     smoothness: float | None = None,
     refine: bool = True,
     progress: Progress = silent,
@@ -116,7 +116,7 @@ def track(
     steps = steps if steps is not None else 0 if "deformable" in given else DEFAULT_STEPS
     sound = [k for k, pose in enumerate(poses) if pose.confidence >= 0.5 and k != atlas]
     sound = [k for k in sound if seen.statuses[k] == "ok" and k not in held_out]
-    start = network.name
+    start = network
     if steps := steps * bool(sound):
         laid = _laid(seen.frames, reference, warper, poses, sound, taught)
         network = fit_to_movie(
@@ -129,7 +129,7 @@ def track(
             progress=progress,
         )
     # Pinning the spots does the work of the optimisation on the images, in a tenth of its time.
-    deformable = Deformable.of(network, 1.0, refine and not spotted)
+    deformable = Deformable.of(network, 1.0, refine and not spotted, alike=True)
     registrar = Registrar(seen, reference, warper, deformable, refine, activity)
 
     canvas = _canvas(grid, reference.work) if crop else grid
@@ -144,7 +144,7 @@ def track(
         comparisons |= {index: each.comparison} if each.comparison else {}
 
     settings: dict[str, Any] = stages.settings | {
-        "deformable": start,
+        "deformable": start.name,
         "atlas": int(atlas),
         "labels": labelling.files,
         "labelled": sorted(labelled),
@@ -156,6 +156,7 @@ def track(
         "mask": bool(mask or frames.projected),
         "spots": spotted,
         "steps": int(steps),
+        "fitted": bool(steps) and network.training != start.training,
         "loss": loss,
         "smoothness": smoothness,
         "refine": refine,

@@ -49,7 +49,7 @@ def track(
     steps: Annotated[
         int | None, Option(help="Of fitting the network: 150, or 0 with --model.")
     ] = None,
-    loss: Annotated[MovieLoss, Option(help="Of that fit.")] = "ncc",
+    loss: Annotated[MovieLoss, Option(help="Of that fit.")] = "mse",
     smoothness: Annotated[float | None, Option(help="The weight λ of a smooth field.")] = None,
     refine: Annotated[bool, Option(help="Improve on the network in each frame.")] = True,
     overwrite: shared.Overwrite = False,

@@ -53,7 +53,11 @@ class Carrier:
             _, voxels, _ = claims[name] = self._by_field(name, warp)
             free = np.mean([tuple(v) not in taken for v in voxels]) if taken and len(voxels) else 1
             # A spot that is usually matched, and was not here, is most likely absent.
-            usual = self.usually[self.atlas.pinned[name]] if posture and name in self.atlas.pinned else 0
+            usual = (
+                self.usually[self.atlas.pinned[name]]
+                if posture and name in self.atlas.pinned
+                else 0
+            )
             chances[name] = (1 - 0.6 * usual) * free * self._likeness(name, marker, warp, gain)
         for name, (_, voxels, _) in claims.items():
             shown = self.grid.holds(voxels).mean() if len(voxels) else 0
@@ -76,14 +80,20 @@ class Carrier:
     def _by_field(self, name: int, warp: Warp) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         shape, region = self.shapes[name], self.atlas.marks[name]
         voxels = _around(self.grid.to_index(warp.forward(shape.near)))
-        depths = self._depths(shape, warp.back(self.grid.to_physical(voxels)))
-        kept = depths >= min(0.5, max(depths.max(), 0.1))
+        sources = warp.back(self.grid.to_physical(voxels))
+        volume = ndi.map_coordinates(shape.soft > 0.5, self._on(shape, sources), float, 1).sum()
+        depths = self._depths(shape, sources)
+        # A field that evens out brightness changes sizes too much; tissue itself barely does.
+        count = max(round(np.sqrt(volume * len(region.voxels))), 1)
+        kept = np.argsort(-depths, kind="stable")[:count]
         centre = warp.forward(self.grid.to_physical(region.centre[None]))[0]
         return self.grid.to_index(centre), voxels[kept], depths[kept]
 
     def _depths(self, shape: _Shape, points: np.ndarray) -> np.ndarray:
-        indices = self.grid.to_index(points) - shape.corner
-        return ndi.map_coordinates(shape.soft, indices.T[::-1], order=1)
+        return ndi.map_coordinates(shape.soft, self._on(shape, points), order=1)
+
+    def _on(self, shape: _Shape, points: np.ndarray) -> np.ndarray:
+        return (self.grid.to_index(points) - shape.corner).T[::-1]
 
     def _gain(self, marker: Marker, warp: Warp) -> float:
         """How bright the labelled tissue is in this frame, beside the atlas."""

@@ -32,14 +32,20 @@ _UNLIKE = _Plan(by_information, (15, 20, 20), (0.02, 0.03, 0.04), 25.0, 0.3)
 _LIGHTLY = 10  # steps for a field that is trusted
 
 
-def polish(levels: list[Level], field: Tensor, stiffness: float, *, trusted: bool) -> Tensor:
-    """Improve the network's `field`. A `trusted` one is corrected only a little."""
+def polish(
+    levels: list[Level], field: Tensor, stiffness: float, *, trusted: bool, alike: bool
+) -> Tensor:
+    """Improve the network's `field`. A `trusted` one is corrected only a little.
+
+    `alike` says that the images have one contrast. Sparse ones need that: mutual information
+    rises when their spots are blown up.
+    """
     sampled = levels[:2][-1]  # where noise has been averaged
     laid = sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0))
-    opposed, plan = opposition(*laid), _ALIKE
+    opposed, plan = 0.0 if alike else opposition(*laid), _ALIKE
     if opposed >= _OTHER_CONTRAST:
         plan = _UNLIKE
-    elif len(field[0]) == 3 and ncc(*laid) < _SAME:
+    elif len(field[0]) == 3 and not alike and ncc(*laid) < _SAME:
         plan = _SIMILAR_VOLUMES
     if trusted:
         plan = plan._replace(steps=(_LIGHTLY,), trust=1.0)

@@ -26,12 +26,13 @@ class Deformable:
     stiffness: float
     refine: bool
     knows_labels: bool  # then the network sees more than the greys do, and is corrected less
+    alike: bool  # whether the images are known to have one contrast
 
     @classmethod
-    def of(cls, model: Model, stiffness: float, refine: bool) -> Self:
+    def of(cls, model: Model, stiffness: float, refine: bool, alike: bool = False) -> Self:
         assert isinstance(model.network, FieldNetwork)
         knows_labels = bool(model.training.get("settings", {}).get("dice"))
-        return cls(model.network, model.inputs, stiffness, refine, knows_labels)
+        return cls(model.network, model.inputs, stiffness, refine, knows_labels, alike)
 
     @torch.inference_mode()
     def __call__(self, fixed: Tensor, moving: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ class Deformable:
         field = stiffen(list(self.network(levels, passes))[-1], self.stiffness)
         if not self.refine:
             return field
-        return polish(levels, field, self.stiffness, trusted=self.knows_labels)
+        return polish(levels, field, self.stiffness, trusted=self.knows_labels, alike=self.alike)
 
     @torch.inference_mode()
     def predict(self, fixed: Tensor, moving: Tensor) -> Tensor:

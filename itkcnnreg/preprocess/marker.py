@@ -30,8 +30,11 @@ class Marker:
 
     @property
     def compressed(self) -> np.ndarray:
-        """The signal on a scale that lets faint neurites count beside bright cell bodies."""
-        return np.arcsinh(self.signal / np.float32(max(8 * self.noise, self.signal.max() / 16, 1e-30)))
+        """Without the background's noise, and so that faint neurites count beside cell bodies."""
+        power = np.square(self.smooth / np.float32(self.signal.max() or 1))
+        floor = np.float32((1.3 * self.noise / (self.signal.max() or 1)) ** 2 + 1e-12)
+        knee = np.float32(max(8 * self.noise, self.signal.max() / 16) or 1)
+        return np.arcsinh(self.signal / knee * power / (power + floor))
 
     def at(self, points: np.ndarray) -> np.ndarray:
         """The smooth signal at physical points (n, dimension)."""

@@ -77,9 +77,13 @@ def fit_to_movie(
     smoothness: float | None,
     progress: Progress,
 ) -> Model:
-    """A copy of `start` that has been trained on these frames, and on any labels that they have."""
+    """A copy of `start` that has been trained on these frames, and on any labels that they have.
+
+    Without labels, it keeps the weights of `start` if those register frames that were held out
+    better.
+    """
     model, bare = copy.deepcopy(start), [frame for frame in frames if frame.labels is None]
-    checks = bare[4::8][:4]
+    checks = bare[3::6][:8]
     training = [frame for frame in frames if not any(frame is each for each in checks)]
     settings: dict[str, Any] = {
         "batch": _BATCH,
@@ -94,5 +98,10 @@ def fit_to_movie(
     settings |= {"steps": steps, "frames": len(training), "start": Path(start.name).name}
     model.name, model.training = "fitted", {"settings": settings, "curve": []}
     budget = Budget(steps, None)
-    fit(model, task, budget=budget, schedule="linear", seed=0, checks=2, progress=progress)
+    fit(model, task, budget=budget, schedule="linear", seed=0, checks=1, progress=progress)
+    before, after = (row["ncc"] for row in model.training["curve"])
+    if after < before and not settings["dice"]:
+        model.network.load_state_dict(start.network.state_dict())
+        model.training = copy.deepcopy(start.training)
+        model.name = start.name
     return model

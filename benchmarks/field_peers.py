@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import SimpleITK as sitk
 
-from itkcnnreg.displacement import displacements
+from itkcnnreg.displacement import chain, displacements
 from itkcnnreg.geometry import Grid
 
 
@@ -48,13 +48,9 @@ def bspline(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
 def syn(fixed: sitk.Image, moving: sitk.Image, threads: int, **options: object) -> sitk.Image:
     import ants
 
-    images = [
-        ants.from_numpy(sitk.GetArrayFromImage(image).T, *_geometry(image))
-        for image in (fixed, moving)
-    ]
     with tempfile.TemporaryDirectory() as folder:
         found = ants.registration(
-            *images,
+            *map(_for_ants, (fixed, moving)),
             "SyNOnly",
             "Identity",
             outprefix=f"{folder}/",
@@ -62,6 +58,17 @@ def syn(fixed: sitk.Image, moving: sitk.Image, threads: int, **options: object) 
             **options,
         )
         return sitk.ReadImage(found["fwdtransforms"][0], sitk.sitkVectorFloat64)
+
+
+def syn_default(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
+    """ANTsPy's `SyN` as it comes: an affine stage, and then the field."""
+    import ants
+
+    with tempfile.TemporaryDirectory() as folder:
+        found = ants.registration(*map(_for_ants, (fixed, moving)), "SyN", outprefix=f"{folder}/")
+        field, affine = found["fwdtransforms"]
+        field = sitk.DisplacementFieldTransform(sitk.ReadImage(field, sitk.sitkVectorFloat64))
+        return displacements(chain(sitk.ReadTransform(affine), field), Grid.of(fixed))
 
 
 def greedy(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
@@ -83,8 +90,11 @@ def _shrunk(image: sitk.Image, factor: int) -> sitk.Image:
     return sitk.Shrink(smooth, [factor] * image.GetDimension())
 
 
-def _geometry(image: sitk.Image) -> tuple:
-    return image.GetOrigin(), image.GetSpacing(), Grid.of(image).axes
+def _for_ants(image: sitk.Image) -> object:
+    import ants
+
+    geometry = image.GetOrigin(), image.GetSpacing(), Grid.of(image).axes
+    return ants.from_numpy(sitk.GetArrayFromImage(image).T, *geometry)
 
 
 PEERS = {

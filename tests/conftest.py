@@ -1,10 +1,12 @@
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import SimpleITK as sitk
+import tifffile
 from PIL import Image
-from support import bent_pair, oblique_volume, tilted_grid, turn_about_slices
+from support import bent_pair, oblique_volume, small_worm, tilted_grid, turn_about_slices
 
 import itkcnnreg
 from itkcnnreg.synthetic.sectioning import mount
@@ -72,3 +74,18 @@ def bent(request, tmp_path_factory):
     return SimpleNamespace(
         grid=grid, fixed=fixed, moving=moving, truth=truth, result=found, folder=folder
     )
+
+
+@pytest.fixture(scope="session")
+def tracked(tmp_path_factory):
+    """A worm as a folder of oblique volumes with uncalibrated labels, and its result."""
+    worm, folder = small_worm(8), tmp_path_factory.mktemp("worm")
+    grid = replace(oblique_volume(), size=worm.grid.size, spacing=worm.spacing, origin=(0.3, -1, 2))
+    (folder / "frames").mkdir()
+    files = [folder / "frames" / f"t{index}.mha" for index in range(len(worm))]
+    for index, file in enumerate(files):
+        sitk.WriteImage(grid.place(sitk.GetImageFromArray(worm.frame(index), True)), file)
+    tifffile.imwrite(folder / "atlas.tif", worm.labels(0))
+    found = itkcnnreg.track(folder / "frames", atlas=0, labels=folder / "atlas.tif", steps=2)
+    found.save(folder / "out")
+    return SimpleNamespace(worm=worm, files=files, result=found, folder=folder, out=folder / "out")

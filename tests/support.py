@@ -12,6 +12,7 @@ from itkcnnreg.displacement import displacements
 from itkcnnreg.errors import InputError
 from itkcnnreg.geometry import Grid, affine, rigid, to_euler
 from itkcnnreg.synthetic.sectioning import bend
+from itkcnnreg.synthetic.worm import Worm
 
 
 def noise(shape, dtype=np.uint8, seed=0):
@@ -142,3 +143,12 @@ def errors_on_tissue(found, truth, image):
     grid = Grid.of(image)
     first, second = (pixels(displacements(each, grid)) for each in (found, truth))
     return np.linalg.norm(first - second, axis=-1)[pixels(image) > 0.15] / mean_pixel(grid)
+
+
+def small_worm(frames, neurons=14, **options):
+    shape = {"size": (60, 56, 12), "spacing": (1.1, 1.2, 1.6), "length": 50}
+    return Worm.crawling(frames, neurons, **shape | options)
+
+
+def flat_worm(frames, neurons=12, **options):
+    return Worm.crawling(frames, neurons, **{"size": (72, 64), "length": 56} | options)

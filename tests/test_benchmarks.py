@@ -88,3 +88,9 @@ def test_each_deformable_peer_is_wired_to_succeed(name, module, monkeypatch):
     assert (
         errors_on_tissue(sitk.DisplacementFieldTransform(field), truth, fixed).mean() < before / 3
     )
+
+
+def test_the_movie_benchmark_reuses_a_model(tmp_path):
+    rows = rows_from("movies.py", tmp_path, "transfer", "--frames", 2, "--steps", 1)
+    assert len(rows) == 2
+    assert all(0.3 < row["reused"] < 1 for row in rows)

@@ -80,3 +80,10 @@ def test_carrying_an_atlas(run, bent):
         "found.mha",
     )
     assert (pixels(sitk.ReadImage("found.mha")) != pixels(bent.fixed > 0.5)).mean() < 0.025
+
+
+def test_tracking_neurons(run, tracked, capsys):
+    inputs = (tracked.folder / name for name in ("frames", "atlas.tif"))
+    run("track_neurons.py", *inputs, "out", tracked.out / "model.safetensors")
+    assert capsys.readouterr().out.count("ΔR/R") == 14
+    np.testing.assert_allclose(itkcnnreg.load("out").trace(5), tracked.result.trace(5), 1e-6)

@@ -45,3 +45,14 @@ def test_brains_of_two_people_overlap_without_folds(shared):
         overlap.Execute(found.resample(labels[k + 1]), labels[k])
         assert overlap.GetDiceCoefficient() > 0.75
         assert jacobian(found.transform, found.record.canvas).min() > 0
+
+
+def test_real_nuclei_are_found_again_in_two_other_postures(shared):
+    folder = shared / "worm/nuclei"
+    frames = [folder / f"frame_{k}.tif" for k in range(3)]
+    found = itkcnnreg.track(frames, atlas=0, labels=folder / "points_0.csv", steps=0)
+    for k in (1, 2):
+        rows = np.loadtxt(folder / f"points_{k}.csv", delimiter=",", skiprows=1)
+        rows = rows[np.isin(rows[:, 0], found.traces["label"])]
+        places = [[found.trace(label, axis)[k] for axis in "xyz"] for label in rows[:, 0]]
+        assert np.mean(np.linalg.norm(places - rows[:, 1:], axis=1) < 4) > 0.85

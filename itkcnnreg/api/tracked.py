@@ -159,7 +159,7 @@ class Tracking:
             ):
                 raise InputError(f"{moved}: is no longer there; give the movie to apply")
             self._movie = open_movie([path for path in paths if path], spacing=settings["spacing"])
-        return Frames(self._movie, settings["channel"], settings["project"])
+        return Frames(self._movie, settings["channel"], settings["project"], settings["dense"])
 
 
 def _none(index: int) -> Marks:

@@ -154,6 +154,7 @@ def track(
         "spacing": None if spacing is None else [s and float(s) for s in spacing],
         "project": frames.projected,
         "mask": bool(mask or frames.projected),
+        "dense": seen.frames.dense,
         "spots": spotted,
         "steps": int(steps),
         "fitted": bool(steps) and network.training != start.training,

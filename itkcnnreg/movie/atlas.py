@@ -19,7 +19,8 @@ _COMPARED = 60  # labelled frames that each candidate is held against
 _RADIUS = 1.5  # of a point's mask, in spot widths
 _NEAR, _COMPACT = 2.2, 1.6  # in spot widths: a label's distance from its spot, and its own spread
 _FAINT = 0.35  # of a bright spot: a fainter one without a label may be another animal's
-_FEWEST, _EXPLAINED = 6, 0.6  # a frame of spots has this many, with this share of its power
+_FEWEST = 6  # spots, in a frame that is followed by them
+_EXPLAINED = 0.7, 0.9  # the share of its power that they hold, and that if tissue fills it
 _MOST_PIXELS = {2: 384**2, 3: 56**3}
 
 
@@ -76,7 +77,7 @@ def make_atlas(seen: Inspection, index: int, marks: Marks, spots: bool | None) -
     found, pinned = seen.spots[index], {}
     if spots is None:
         explained = SpotFinder(marker, seen.width).explained(found)
-        spots = len(_bright(found, {})) >= _FEWEST and explained >= _EXPLAINED
+        spots = len(_bright(found, {})) >= _FEWEST and explained >= _EXPLAINED[frames.dense]
     elif spots and len(found.points) < 3:
         raise InputError(f"{frames.movie.name}: frame {index} has too few spots for --spots")
     if spots:

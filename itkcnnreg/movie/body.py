@@ -13,6 +13,7 @@ _MODES = 36
 _PRIOR_FRAMES = 6.0  # what the first guess is worth beside frames that were matched
 # Smooth bends that any body may make: each one's reach and size, in lengths of the body.
 _BENDS = (2.0, 0.35), (0.8, 0.07)
+_FLICKER = 0.45  # of the log of a spot's height, until frames say otherwise
 _STRAIN = 0.15  # of even stretching and shear
 
 
@@ -45,7 +46,9 @@ class Body:
         modes = np.dstack([modes, strains])
         jitter = np.tile(np.square(0.7 * width), (count, 1))
         level = brightness_of(spots)
-        return cls(points, modes, jitter, level, 0.35**2, np.full(count, 0.85), float(width.mean()))
+        return cls(
+            points, modes, jitter, level, _FLICKER**2, np.full(count, 0.85), float(width.mean())
+        )
 
     def learned(
         self, shapes: np.ndarray, brightness: np.ndarray, found: np.ndarray, shown: np.ndarray

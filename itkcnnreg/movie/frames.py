@@ -20,6 +20,7 @@ class Frames:
     movie: Movie
     channel: int
     projected: bool
+    dense: bool = False  # whether tissue fills the frames
     ceiling: float = np.inf  # of the marker; anything brighter is a fault of the camera
 
     def __len__(self) -> int:
@@ -31,7 +32,7 @@ class Frames:
 
     def isolate(self, pixels: np.ndarray) -> Marker:
         """In the movie's own dimension."""
-        marker = isolate(pixels[..., self.channel], self.movie.grid)
+        marker = isolate(pixels[..., self.channel], self.movie.grid, dense=self.dense)
         return Marker(np.minimum(marker.signal, self.ceiling), marker.grid, marker.noise)
 
     def flatten(self, marker: Marker) -> Marker:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..errors import InputError
+from ..preprocess.marker import is_dense
 from ..progress import Progress, counted
 from .frames import Frames
 from .spots import SpotFinder, Spots, spot_width
@@ -25,6 +26,8 @@ class Inspection:
 
 def inspect(frames: Frames, atlas: int | None, progress: Progress) -> Inspection:
     chosen = {*np.linspace(0, len(frames) - 1, _SAMPLES).astype(int).tolist(), atlas or 0}
+    dense = [is_dense(frames.movie.read(k)[..., frames.channel]) for k in sorted(chosen)]
+    frames = replace(frames, dense=bool(np.mean(dense) > 0.5))
     samples = list(frames.markers(sorted(chosen)))
     peaks = np.array([marker.signal.max() for marker in samples])
     if not peaks.max() > 0:

@@ -44,7 +44,9 @@ def match(
 ) -> list[Posture]:
     """The few best postures that `guesses` (s, n, dimension) lead to, the best first."""
     differences = brightness_of(spots) - body.brightness[:, None]
-    likeness = _likeness(differences, body.flicker)
+    # The more spots a frame has to spare, the likelier it is that one fits by chance.
+    spare = max((differences.max(0) > 0).sum() / len(body.mean) - 1, 0)
+    likeness = _likeness(differences, body.flicker) / np.float32(1 + 0.5 * spare / _STRAYS)
     turns, shifts = fit_rigid(body.mean, guesses)
     bent = (guesses - shifts) @ turns.mT - body.mean
     predicted, variance = guesses, np.zeros_like(guesses)

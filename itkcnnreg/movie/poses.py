@@ -1,5 +1,6 @@
 """Each frame's rough place beside the atlas: by its spots, or by matching it as an image."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _WEAK, _SHARE = (
     0.8,
     0.3,
 )  # evidence for a spot that is a toss-up: outright, and of the movie's usual
-_STEADY = np.radians(35)  # a turn from the last frame within which that frame vouches for this one
+_CLEARLY = 0.3  # the share by which a frame must score better to be turned end for end
 
 
 class Pose(NamedTuple):
@@ -62,23 +63,24 @@ def by_spots(
 
 
 def by_images(seen: Inspection, atlas: Atlas, stages: Stages, progress: Progress) -> list[Pose]:
-    """Outward from the atlas, where the last frame's pose wins a tie."""
+    """Outward from the atlas. A search at all angles must clearly beat the last frame's pose."""
     count, fixed = len(seen.frames), _image(atlas.marker)
-    poses = {atlas.index: Pose(np.eye(fixed.GetDimension() + 1), 1.0)}
+    poses, scores = {atlas.index: Pose(np.eye(fixed.GetDimension() + 1), 1.0)}, list[float]()
     order = [k for k in outward(atlas.index, count, count) if seen.statuses[k] != "empty"]
     markers = counted(seen.frames.markers(order), "Turning the frames", len(order), progress)
     for index, marker in zip(order, markers, strict=True):
         trusted = [k for k, pose in poses.items() if pose.confidence >= 0.5]
-        last = poses[min(trusted, key=lambda k: abs(k - index))]
+        last = poses[min(trusted, key=lambda k: abs(k - index))].matrix
         images = [fixed, _image(marker)]
-        found = match_rigidly(
-            images, [None, None], stages, last.matrix, search=True, refine=True, exact=False
-        )
-        if found:
-            apart = np.linalg.norm((found.matrix - last.matrix)[:-1, :-1]) / np.sqrt(8)
-            steady = 2 * np.arcsin(min(apart, 1)) < _STEADY
-            confidence = found._replace(lead=max(found.lead, 0.1 * steady)).confidence
-            poses[index] = Pose(found.matrix, confidence)
+        match = partial(match_rigidly, images, [None, None], stages, last, refine=True, exact=False)
+        if not (found := match(search=False)):
+            continue
+        if len(scores) < 8 or found.score < np.median(scores):
+            other = match(search=True) or found
+            turn = np.linalg.norm((other.matrix - last)[:-1, :-1]) / np.sqrt(8)  # 1 is end for end
+            found = other if other.score > found.score * (1 + _CLEARLY * turn**2) else found
+        scores.append(found.score)
+        poses[index] = Pose(found.matrix, found.confidence)
     return _with_gaps_filled(poses, count)
 
 

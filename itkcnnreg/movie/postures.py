@@ -17,6 +17,7 @@ FEWEST = 3  # spots that make a posture
 _REACHES = 8, 24, 72  # frames on each side of the atlas, in the sweeps that come before all
 _HEADINGS, _SHAKES = 12, 20
 _TAUGHT = 0.8  # the share of frames, the best matched, that the body is learned from
+_STEADY = 3  # how steeply the odds of a change between frames fall with its size
 _TEMPER = 0.5  # spots do not err independently, so their evidence counts for this much
 
 
@@ -134,7 +135,7 @@ def _agreeing(found: list[Posture], given: list[np.ndarray], gap: float) -> list
 
 
 def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple[Posture, float]]:
-    """Each frame's likeliest option and its chance, given that bodies seldom spin round at once."""
+    """Each frame's likeliest option and its chance, given that bodies seldom change at once."""
     frames = sorted(options)
     shapes = [np.array([each.smooth for each in options[k]]) for k in frames]
     turns = [fit_rigid(body.mean, each)[0] for each in shapes]
@@ -143,8 +144,11 @@ def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple
         2 * np.arcsin(np.minimum(np.linalg.norm(a[:, None] - b, axis=(2, 3)) / np.sqrt(8), 1))
         for a, b in pairwise(turns)
     ]
-    usual = max(float(np.median([each.min() for each in angles] or [0])), 0.1)
-    steps = [-3 * np.log1p(np.square(each / (2.5 * usual))) for each in angles]
+    bodies = [
+        (each - each.mean(1, keepdims=True)) @ t.mT for each, t in zip(shapes, turns, strict=True)
+    ]
+    bends = [np.linalg.norm(a[:, None] - b, axis=3).mean(2) for a, b in pairwise(bodies)]
+    steps = [a + b for a, b in zip(_costs(angles, 0.1), _costs(bends, body.width / 2), strict=True)]
     ahead, behind = [own[0]], [np.zeros_like(own[-1])]
     for k, step in enumerate(steps):
         ahead.append(own[k + 1] + logsumexp(ahead[-1][:, None] + step, 0))
@@ -154,8 +158,17 @@ def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple
         chances = np.exp(a + b - logsumexp(a + b))
         best = int(chances.argmax())
         alike = np.median(np.linalg.norm(shape - shape[best], axis=2), 1) < body.gap / 3
-        chosen[index] = options[index][best], float(chances[alike].sum())
+        posture = options[index][best]
+        agreed = chances * alike @ [each.matches == posture.matches for each in options[index]]
+        sure = float(chances[alike].sum())
+        chosen[index] = posture._replace(chances=posture.chances * agreed / sure), sure
     return chosen
+
+
+def _costs(changes: list[np.ndarray], least: float) -> list[np.ndarray]:
+    """The log odds of each change, beside those that this movie usually makes."""
+    usual = max(float(np.median([each[0, 0] for each in changes] or [0])), least)
+    return [-_STEADY * np.log1p(np.square(each / (2 * usual))) for each in changes]
 
 
 def _learn(

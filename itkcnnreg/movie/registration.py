@@ -17,6 +17,7 @@ from .traces import measure
 from .validation import Comparison, compare
 from .warping import Warper
 
+_SAMPLES = 8  # frames that show how well this movie usually registers
 _UNLIKE = 0.4  # a frame that correlates this much with the atlas, once registered, is a toss-up
 
 
@@ -46,6 +47,7 @@ class Registrar:
         """A labelled frame keeps the labels that it was given."""
         frames, warper = self.seen.frames, self.warper
         carrier, names = Carrier(self.atlas, frames.grid, poses), names_in(labelled)
+        tolerance = self._tolerance(poses)
         for index, pose in enumerate(poses):
             pixels, status = frames.movie.read(index), self.seen.statuses[index]
             whole = frames.isolate(pixels)
@@ -56,6 +58,7 @@ class Registrar:
             warp = Warp(pose.matrix, *one_to_one(field, warper.work, warper.work))
             similarity = warper.likeness(copy, pose.matrix, field) if status != "empty" else 0.0
             confidence = min(pose.confidence, 1 - 0.5 ** ((max(similarity, 0) / _UNLIKE) ** 3))
+            confidence = min(confidence, 0.5 ** (((1 - similarity) / tolerance) ** 4))
             marks, chances = carrier.carry(marker, pose, warp, confidence, self.pin)
 
             comparison = None
@@ -80,6 +83,18 @@ class Registrar:
             yield Registered(
                 warp, status, confidence, similarity, background, marks, traces, comparison
             )
+
+    def _tolerance(self, poses: list[Pose]) -> float:
+        """The misfit that is a toss-up. Matched spots have their own evidence; images do not."""
+        sound = [k for k, pose in enumerate(poses) if pose.confidence > 0 and k != self.atlas.index]
+        if len(self.atlas.spots.points) or len(sound) < _SAMPLES:
+            return np.inf
+        chosen, misfits = sound[:: len(sound) // _SAMPLES], []
+        for index, marker in zip(chosen, self.seen.frames.markers(chosen), strict=True):
+            copy, pose = self.warper.copy(marker), poses[index]
+            field = self.warper.field(copy, pose, self.deformable, self.pin)
+            misfits.append(1 - self.warper.likeness(copy, pose.matrix, field))
+        return 0.1 + 3 * float(np.median(misfits))
 
 
 def names_in(labelled: dict[int, Marks]) -> list[int]:

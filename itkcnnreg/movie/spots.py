@@ -44,11 +44,17 @@ class SpotFinder:
         self.signal = _blurred(marker.signal, blur[::-1], size[::-1])
         self.width = (np.hypot(width, blur) / ratios)[::-1]
         self.noise = marker.noise / np.sqrt(ratios.prod())
-        self.smooth = _blurred(self.signal, 0.45 * self.width)
+
+    @property
+    def smooth(self) -> np.ndarray:
+        return _blurred(self.signal, 0.45 * self.width)
 
     def find(self) -> Spots:
-        sharp = self.smooth - _blurred(self.signal, 1.1 * self.width)
-        least = max(5.5 * level_and_noise(sharp)[1], 0.3 * _FAINTEST * sharp.max())
+        sharp, spike = self._sharpened(self.signal), np.zeros((15,) * self.signal.ndim)
+        spike.flat[spike.size // 2] = self.noise
+        # In a tight box, the spots themselves would pass for noise.
+        noise = min(level_and_noise(sharp)[1], 1.3 * float(np.linalg.norm(self._sharpened(spike))))
+        least = max(5.5 * noise, 0.3 * _FAINTEST * sharp.max())
         peaks = _peaks(sharp, least)[: 2 * MOST]
         if len(peaks):
             strengths = sharp[tuple(peaks.T)]
@@ -92,6 +98,9 @@ class SpotFinder:
         drawn = np.bincount(flat.ravel(), glow, self.signal.size).reshape(self.signal.shape)
         whole, rest = (_blurred(a, self.width / 2) for a in (self.signal, self.signal - drawn))
         return float(1 - np.square(rest).sum() / (np.square(whole).sum() + 1e-30))
+
+    def _sharpened(self, values: np.ndarray) -> np.ndarray:
+        return _blurred(values, 0.45 * self.width) - _blurred(values, 1.1 * self.width)
 
     def _patches(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The voxels (n, k, dimension) around each centre, their flat indices, and which exist."""

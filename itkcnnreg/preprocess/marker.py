@@ -42,18 +42,12 @@ class Marker:
         return ndi.map_coordinates(self.smooth, indices, order=1, mode="grid-constant")
 
 
-def isolate(values: np.ndarray, grid: Grid) -> Marker:
-    """From one channel of a 2D or 3D frame."""
-    block = -(-max(grid.size[:2]) // _BLOCKS)
-    values = _filled(values)
-    level, noise = level_and_noise(values)
-    rows = values.reshape(-1, grid.size[0])[:: values.size // 50_000 | 1]
-    noise = min(noise, level_and_noise(np.diff(rows))[1] / 1.3)  # texture is no noise
-    values = despeckle(values - np.float32(level), noise)
-    coarse = _block_means(values, block)
-    window = (1,) * (values.ndim - 2) + (_OPENING,) * 2
-    floor = ndi.grey_opening(coarse, window, mode="nearest")
-    floor += np.quantile(coarse - floor, 0.25)  # an opening follows the troughs of the noise
+def isolate(values: np.ndarray, grid: Grid, *, dense: bool = False) -> Marker:
+    """From one channel of a 2D or 3D frame. A `dense` one has no background to remove."""
+    values, noise = _cleaned(values)
+    if dense:
+        return Marker(values - np.quantile(values.flat[::7], 0.02).astype(np.float32), grid, noise)
+    block, coarse, floor = _background(values)
     above = (coarse - floor).reshape(-1, *coarse.shape[-2:]).max(0)
     rows, columns = np.nonzero(above > max(6 * noise / block, 0.02 * above.max()))
     if not len(rows):
@@ -65,6 +59,14 @@ def isolate(values: np.ndarray, grid: Grid) -> Marker:
     )
     signal = values[..., low[1] : high[1], low[0] : high[0]] - down @ floor @ across.T
     return Marker(signal, _box(grid, low.tolist(), high.tolist()), noise)
+
+
+def is_dense(values: np.ndarray) -> bool:
+    """Whether tissue covers much of a frame."""
+    values, noise = _cleaned(values)
+    block, coarse, floor = _background(values)
+    above = coarse - floor
+    return bool(np.mean(above > max(4 * noise / block, 0.06 * np.quantile(above, 0.999))) > 0.35)
 
 
 def level_and_noise(values: np.ndarray) -> tuple[float, float]:
@@ -79,6 +81,23 @@ def despeckle(signal: np.ndarray, noise: float) -> np.ndarray:
     """Give the 3×3 median to each pixel that no spot could explain; the rest stay sharp."""
     median = _median(signal)
     return np.where(np.abs(signal - median) > 2.5 * np.abs(median) + 6 * noise, median, signal)
+
+
+def _cleaned(values: np.ndarray) -> tuple[np.ndarray, float]:
+    values = _filled(values)
+    level, noise = level_and_noise(values)
+    rows = values.reshape(-1, values.shape[-1])[:: values.size // 50_000 | 1]
+    noise = min(noise, level_and_noise(np.diff(rows))[1] / 1.3)  # texture is no noise
+    return despeckle(values - np.float32(level), noise), noise
+
+
+def _background(values: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+    """The side of a block, and the mean and the background of each."""
+    block = -(-max(values.shape[-2:]) // _BLOCKS)
+    coarse = _block_means(values, block)
+    floor = ndi.grey_opening(coarse, (1,) * (values.ndim - 2) + (_OPENING,) * 2, mode="nearest")
+    # An opening follows the troughs of the noise.
+    return block, coarse, floor + np.quantile(coarse - floor, 0.25).astype(np.float32)
 
 
 def _filled(values: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
-from support import errors_on_tissue, known_pair, pixel_error, pixels, refused
+from support import errors_on_tissue, flat_worm, known_pair, pixel_error, pixels, refused
 
 import itkcnnreg
 from itkcnnreg.cli.arguments import parse_spacing
@@ -161,3 +161,17 @@ def test_training_a_deformable_model_says_what_it_used(run, specimen, tmp_path):
     said = run("train", "deformable", tmp_path / "stack.tif", "--steps", 2, "-o", tmp_path / "m")
     assert "Used 6 2D images" in said
     assert itkcnnreg.load_model(tmp_path / "m").kind == "deformable"
+
+
+def test_track_reports_on_held_out_labels(run, tmp_path):
+    worm = flat_worm(6)
+    stack = np.moveaxis(worm.movie(), -1, 1)
+    tifffile.imwrite(tmp_path / "movie.tif", stack, imagej=True, metadata={"axes": "TCYX"})
+    (tmp_path / "masks").mkdir()
+    for index in (1, 4):
+        tifffile.imwrite(tmp_path / "masks" / f"worm2_t{index}.tif", worm.labels(index))
+    words = "track", tmp_path / "movie.tif", "--labels", tmp_path / "masks", "--steps", 1
+    said = run(*words, "-o", tmp_path / "out")
+    assert "Followed 12 labels, found in 100.0%" in said
+    assert "Dice on 1 held-out frame(s): 0.9" in said
+    assert "Against your own labels" in (tmp_path / "out" / "report.html").read_text("utf-8")

@@ -91,3 +91,15 @@ def test_a_deformable_page_shows_the_field_and_its_jacobian(show, bent):
     expect(page.locator("#field")).to_contain_text("Jacobian runs from 0.")
     assert page.evaluate(DISAGREEMENT, "after") < 0.3 * page.evaluate(DISAGREEMENT, "before")
     assert min(page.evaluate(DISAGREEMENT, name) for name in ("mesh", "change")) > 2
+
+
+def test_a_movies_page_moves_through_time(show, tracked):
+    page, picture = show(tracked.out), "id => document.getElementById(id).toDataURL()"
+    expect(page.locator("h1")).to_contain_text("14 labels tracked through 8 frames")
+    first = page.evaluate(picture, "own")
+    page.locator("#slider").fill("5")
+    expect(page.locator("#caption")).to_contain_text("5: t5.mha · ok")
+    assert page.evaluate(picture, "own") != first
+    assert page.evaluate(DISAGREEMENT, "own") > 0.5 > page.evaluate(DISAGREEMENT, "after")
+    page.locator("#plot").click(position={"x": 100, "y": 20})
+    expect(page.locator("#caption")).to_contain_text("0: t0.mha")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
 from ..geometry import Grid
 from .body import Body, brightness_of, fit_rigid
@@ -17,6 +18,7 @@ _BLURS = 0.9, 0.65, 0.5, 0.38, 0.29, 0.21, 0.13, 0.0, 0.0  # each round's, in ga
 _FIRST_NEAR = 3  # the round at which guesses that are already near begin
 _KEPT = {4: 6, 6: 3}  # how many guesses go on after these rounds
 _STRAYS = 0.03  # spots that are not the body's, in a cube whose side is the gap between spots
+_SPARE = 0.25  # the share of such spots that is usual
 _TAILS = 8  # degrees of freedom of Student's t
 
 
@@ -44,9 +46,7 @@ def match(
 ) -> list[Posture]:
     """The few best postures that `guesses` (s, n, dimension) lead to, the best first."""
     differences = brightness_of(spots) - body.brightness[:, None]
-    # The more spots a frame has to spare, the likelier it is that one fits by chance.
-    spare = max((differences.max(0) > 0).sum() / len(body.mean) - 1, 0)
-    likeness = _likeness(differences, body.flicker) / np.float32(1 + 0.5 * spare / _STRAYS)
+    likeness = _likeness(differences, body.flicker)
     turns, shifts = fit_rigid(body.mean, guesses)
     bent = (guesses - shifts) @ turns.mT - body.mean
     predicted, variance = guesses, np.zeros_like(guesses)
@@ -106,6 +106,10 @@ def _settle(
         )
     near = _odds(body, shape, body.jitter, points, seen) * likeness
     evidence = np.log(near[rows, columns] + 1e-30).sum() + np.log(1 - seen).sum() - cost
+    # The more spots a frame has to spare among the body's, the likelier that some fit by chance.
+    among = (cdist(shape, points).min(0) < body.gap) & (likeness.max(0) > 1)
+    spare = (among.sum() - among[columns].sum()) / len(shape)
+    evidence -= len(rows) * np.log1p(0.5 * max(spare - _SPARE, 0) / _STRAYS)
     smooth = shape @ turn + shift
     found, matches, chances = smooth.copy(), np.full(len(shape), -1), np.zeros(len(shape))
     found[rows], matches[rows] = spots.points[columns], columns

@@ -72,11 +72,11 @@ def by_images(seen: Inspection, atlas: Atlas, stages: Stages, progress: Progress
         trusted = [k for k, pose in poses.items() if pose.confidence >= 0.5]
         last = poses[min(trusted, key=lambda k: abs(k - index))].matrix
         images = [fixed, _image(marker)]
-        match = partial(match_rigidly, images, [None, None], stages, last, refine=True, exact=False)
-        if not (found := match(search=False)):
+        match = partial(match_rigidly, images, [None, None], stages, refine=True, exact=False)
+        if not (found := match(last, search=False)):
             continue
         if len(scores) < 8 or found.score < np.median(scores):
-            other = match(search=True) or found
+            other = match(last, search=True) or found
             turn = np.linalg.norm((other.matrix - last)[:-1, :-1]) / np.sqrt(8)  # 1 is end for end
             found = other if other.score > found.score * (1 + _CLEARLY * turn**2) else found
         scores.append(found.score)

@@ -167,7 +167,7 @@ def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple
 
 def _costs(changes: list[np.ndarray], least: float) -> list[np.ndarray]:
     """The log odds of each change, beside those that this movie usually makes."""
-    usual = max(float(np.median([each[0, 0] for each in changes] or [0])), least)
+    usual = max(float(np.median([each[0].min() for each in changes] or [0])), least)
     return [-_STEADY * np.log1p(np.square(each / (2 * usual))) for each in changes]
 
 

@@ -1,6 +1,7 @@
 """Displacement fields as ITK transforms: building them, taking them apart and inverting them."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 from scipy.spatial import KDTree
 
-from .geometry import Grid, lift, move, to_3d, to_euler, to_matrix, to_pixels, to_vectors
+from .geometry import Grid, affine, lift, move, to_3d, to_linear, to_matrix, to_pixels, to_vectors
 
 _ROUND_TRIP = 0.07  # pixels; the inverse's grid is refined until it is this exact
 _FINEST, _MOST_NODES = 8, 2_000_000  # limits of that refinement: its factor, and the nodes in all
@@ -52,6 +53,27 @@ def last_field(transform: sitk.CompositeTransform) -> sitk.DisplacementFieldTran
     return transform.GetBackTransform().Downcast()
 
 
+def linear_part(transform: sitk.Transform) -> np.ndarray:
+    """The matrix of a transform without its fields."""
+    parts = [to_matrix(part) for part in parts_of(transform) if part.IsLinear()]
+    return reduce(np.matmul, parts, np.eye(transform.GetDimension() + 1))
+
+
+def recast(
+    transform: sitk.Transform, after: np.ndarray, before: np.ndarray, centre: np.ndarray
+) -> sitk.Transform:
+    """Exactly the map `after` ∘ `transform` ∘ `before`, as a linear one and then the fields."""
+    fields = []
+    for part in parts_of(transform)[::-1]:
+        if part.IsLinear():
+            before = to_matrix(part) @ before
+        else:
+            field, nodes = field_of(part)
+            fields.append(to_transform(field, nodes.moved(np.linalg.inv(before))))
+    linear = to_linear(after @ before, centre)
+    return chain(linear, *fields[::-1]) if fields else linear
+
+
 def to_transform(field: np.ndarray, grid: Grid) -> sitk.DisplacementFieldTransform:
     """From a field (dimension, *shape) in pixels of its own grid, x first."""
     vectors = sitk.GetImageFromArray(to_vectors(field.astype(float), grid), isVector=True)
@@ -81,16 +103,21 @@ def jacobian(transform: sitk.Transform, grid: Grid) -> np.ndarray:
 
 def in_volume(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Transform:
     """A section's transform as one of the volume, which moves nothing along z."""
-    rigid, *fields = parts_of(transform)
-    euler = to_euler(to_3d(to_matrix(rigid), plane, volume), volume.centre)
-    if not fields:
-        return euler
-    field, nodes = field_of(fields[0])
-    middle = volume.axes[:, 2] * (volume.size[2] - 1) / 2 * volume.spacing[2]
-    origin = (lift(plane, volume) @ [*nodes.origin, 1])[:3] + middle
-    spacing = (*nodes.spacing, 2 * float(volume.extent[2]))  # one layer, thicker than the volume
-    slab = Grid((*nodes.size, 1), spacing, tuple(origin.tolist()), volume.direction)
-    return chain(euler, to_transform(np.r_[field, 0 * field[:1]][:, None], slab))
+    parts: list[sitk.Transform] = []
+    for part in parts_of(transform):
+        if part.IsLinear():
+            parts.append(to_linear(to_3d(to_matrix(part), plane, volume), volume.centre))
+            continue
+        field, nodes = field_of(part)
+        flat = lift(plane, volume) @ nodes.matrix
+        # One layer, thicker than the volume.
+        normal, depth = volume.axes[:, 2], float(volume.extent[2])
+        corner = flat[:3, 2] + normal * (depth - volume.spacing[2]) / 2
+        slab = Grid.plain((*nodes.size, 1)).moved(
+            affine(np.c_[flat[:3, :2], 2 * depth * normal], corner)
+        )
+        parts.append(to_transform(np.r_[field, 0 * field[:1]][:, None], slab))
+    return chain(*parts) if len(parts) > 1 else parts[0]
 
 
 def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:

@@ -110,6 +110,13 @@ class Grid:
         """`size` pixels of the same lattice from index `start`, which may lie outside."""
         return replace(self, size=size, origin=tuple(self.to_physical(start).tolist()))
 
+    def moved(self, matrix: np.ndarray) -> Self:
+        """The same pixels, where a physical `matrix` takes them."""
+        whole = matrix @ self.matrix
+        steps = np.linalg.norm(whole[:-1, :-1], axis=0)
+        parts = steps, whole[:-1, -1], (whole[:-1, :-1] / steps).ravel()
+        return type(self)(self.size, *(tuple(part.tolist()) for part in parts))
+
     def place(self, image: sitk.Image) -> sitk.Image:
         """Give `image` this geometry, in place, and return it."""
         image.SetSpacing(self.spacing)
@@ -204,6 +211,14 @@ def to_euler(matrix: np.ndarray, centre: ArrayLike) -> sitk.Transform:
     return euler
 
 
+def to_linear(matrix: np.ndarray, centre: ArrayLike) -> sitk.Transform:
+    """As `to_euler`; a matrix that mirrors or stretches becomes a composite of one affine map."""
+    if _turns_only(matrix[:-1, :-1]):
+        return to_euler(matrix, centre)
+    linear, shift = matrix[:-1, :-1].ravel().tolist(), matrix[:-1, -1].tolist()
+    return sitk.CompositeTransform([sitk.AffineTransform(linear, shift, [0.0] * len(shift))])
+
+
 def to_matrix(transform: sitk.Transform) -> np.ndarray:
     """The matrix of a linear transform."""
     n = transform.GetDimension()
@@ -217,9 +232,10 @@ def to_matrix(transform: sitk.Transform) -> np.ndarray:
 
 def is_rigid(transform: sitk.Transform) -> bool:
     """Whether a transform only turns and shifts."""
-    if not transform.IsLinear():
-        return False
-    linear = to_matrix(transform)[:-1, :-1]
+    return transform.IsLinear() and _turns_only(to_matrix(transform)[:-1, :-1])
+
+
+def _turns_only(linear: np.ndarray) -> bool:
     orthogonal = np.allclose(linear.T @ linear, np.eye(len(linear)), rtol=0, atol=1e-6)
     return bool(orthogonal and np.linalg.det(linear) > 0)
 

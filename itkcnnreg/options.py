@@ -8,6 +8,7 @@ from .errors import InputError
 
 MethodName: TypeAlias = Literal["learned", "mattes", "chamfer"]
 Drift: TypeAlias = Literal["auto", "keep", "remove"]
+Fill: TypeAlias = Literal["none", "nearest", "linear"]
 Strategy: TypeAlias = Literal["joint", "middle-out"]
 Format: TypeAlias = Literal["nii.gz", "nii", "mha", "nrrd", "ome.tif"]
 MovieFormat: TypeAlias = Literal["nii.gz", "nii", "ome.tif"]

@@ -25,7 +25,7 @@ def resample(
     pixels = sitk.GetArrayViewFromImage(image).reshape(*source.size[::-1], count)
     fill = np.broadcast_to(np.asarray(0 if background is None else background, float), count)
     if labels or _keeps_lattice(source, grid, transform):
-        moved = _nearest(pixels, source, grid, transform, _cast(fill, pixels.dtype))
+        moved = _nearest(pixels, source, grid, transform, cast(fill, pixels.dtype))
     else:
         moved = np.empty((*grid.size[::-1], count), pixels.dtype)
         for c in range(count):
@@ -59,13 +59,13 @@ def _linear(
     dtype = values.dtype
     if dtype.kind == "f" or dtype.itemsize < 8:
         exact = values.astype(np.promote_types(dtype, np.float32), copy=False)
-        return _cast(_warp(exact, source, grid, transform, sitk.sitkLinear, fill), dtype)
+        return cast(_warp(exact, source, grid, transform, sitk.sitkLinear, fill), dtype)
     # Doubles cannot hold every 64-bit integer, so interpolate the heights above the lowest.
     lowest = values.min()
     heights = (values - lowest).view(np.uint64).astype(float)
     moved = _warp(heights, source, grid, transform, sitk.sitkLinear, np.nan)
-    restored = _cast(moved, np.dtype(np.uint64)).view(dtype) + lowest
-    return np.where(np.isnan(moved), _cast(np.array(fill), dtype), restored)
+    restored = cast(moved, np.dtype(np.uint64)).view(dtype) + lowest
+    return np.where(np.isnan(moved), cast(np.array(fill), dtype), restored)
 
 
 def _warp(
@@ -84,7 +84,7 @@ def _warp(
     )
 
 
-def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Round and clip, where a plain cast would truncate and wrap."""
     if dtype.kind == "f":
         return values.astype(dtype, copy=False)

@@ -87,3 +87,11 @@ def test_tracking_neurons(run, tracked, capsys):
     run("track_neurons.py", *inputs, "out", tracked.out / "model.safetensors")
     assert capsys.readouterr().out.count("ΔR/R") == 14
     np.testing.assert_allclose(itkcnnreg.load("out").trace(5), tracked.result.trace(5), 1e-6)
+
+
+def test_raw_scans_become_an_atlas_ready_volume(run, scans, specimen, capsys):
+    run("atlas_ready.py", scans, "out", 10, 100)
+    _, axes, volume, *_ = capsys.readouterr().out.split()
+    assert axes == "LIP,"
+    assert float(volume) == pytest.approx((specimen > 0.1).sum() * 1e-5, 0.12)
+    assert pixels(sitk.ReadImage("out/grey.nii.gz")).any((1, 2)).all()

@@ -1,21 +1,24 @@
 """Aligning a stack."""
 
 from functools import partial
+from itertools import compress
 
 from ..displacement import chain
 from ..errors import InputError
-from ..geometry import to_euler
+from ..geometry import to_linear
+from ..io.matches import MatchBook
 from ..io.record import Record, Section
 from ..io.series import SeriesLike, Spacing, open_series
 from ..options import Drift, MethodName, Strategy, check_choices
 from ..pairwise.registry import Models, make_stages
-from ..preprocess.survey import survey
-from ..progress import Progress, counted, silent
-from ..stack.canvas import find_focus, output_grids
+from ..progress import Progress, silent
+from ..stack.canvas import find_focus, find_tissue, output_grids
 from ..stack.distortion import FEWEST, find_corrections, tissue_grid
 from ..stack.place import place_sections
+from ..stack.reading import survey_all, without_fixtures
+from ..stack.sections import Sections
+from .aligned import AlignedStack
 from .checks import check_scales, check_sections
-from .results import AlignedStack
 
 
 @check_choices
@@ -33,6 +36,7 @@ def align_stack(
     channel: int | None = None,
     search: bool = True,
     refine: bool = True,
+    flip: bool = True,
     progress: Progress = silent,
 ) -> AlignedStack:
     """Align serial sections.
@@ -52,6 +56,7 @@ def align_stack(
         channel: The channel to match on, from 0. By default, the mean of all.
         search: Whether to try all angles, or only to improve on how the sections lie.
         refine: Whether to optimise on each pair, after the networks.
+        flip: Whether to look for sections that lie face down, and turn them over.
         progress: Called with a stage's name, how much is done and its total.
     """
     series = open_series(sections, spacing=spacing)
@@ -74,32 +79,27 @@ def align_stack(
         drift == "keep" or (drift == "auto" and not series.is_time)
     )
 
-    surveys = [
-        survey(image, channel) for image in counted(series, "Reading", len(series), progress)
-    ]
+    clean = without_fixtures(series, channel)
+    surveys = survey_all(clean, channel, progress)
+    matching = Sections(clean, surveys, stages.rigid, search, progress)
     place = partial(
-        place_sections,
-        surveys=surveys,
-        method=stages.rigid,
-        strategy=strategy,
-        keep_shape=keep_shape,
-        reference=reference,
-        search=search,
-        refine=refine,
-        progress=progress,
+        place_sections, strategy=strategy, keep_shape=keep_shape, reference=reference, refine=refine
     )
-    placed, bent = place(series), None
+    placed, bent = place(matching, flip=flip and search and not series.is_time), None
     if stages.deformable:
         canvas, _ = output_grids(series, placed.poses, reference)
         grid = tissue_grid(canvas, find_focus(surveys, placed.poses))
         bent = find_corrections(
-            series, channel, placed, grid, stages.deformable, reference, progress
+            clean, channel, placed, grid, stages.deformable, reference, progress
         )
         if refine and bent.reach > min(grid.spacing):  # distortion had made the poses less exact
-            placed = place(bent.undone(series, surveys))
+            book = MatchBook(sides=matching.book.sides)
+            undone = bent.undone(clean, surveys)
+            matching = Sections(undone, surveys, stages.rigid, search, progress, book)
+            placed = place(matching, flip=False)
             bent = bent.before(placed.poses)
     canvas, volume = output_grids(series, placed.poses, reference, bent.reach if bent else 0)
-    transforms = [to_euler(pose, canvas.centre) for pose in placed.poses]
+    transforms = [to_linear(pose, canvas.centre) for pose in placed.poses]
     if bent:
         transforms = [chain(*parts) for parts in zip(transforms, bent.over(canvas), strict=True)]
     record = Record(
@@ -113,6 +113,7 @@ def align_stack(
             "channel": None if channel is None else int(channel),
             "search": search,
             "refine": refine,
+            "flip": flip,
         },
         sections=[
             Section(
@@ -135,5 +136,8 @@ def align_stack(
         thickness_known=series.thickness_known,
         missing=series.missing,
         skipped=series.skipped,
+        tissue=find_tissue(
+            list(compress(surveys, placed.placed)), placed.poses[placed.placed], canvas
+        ),
     )
-    return AlignedStack(record, series)
+    return AlignedStack(record, series, matching.book)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import InputError
+from ..io.listing import is_listing
 from ..io.movies import open_movie
 from ..io.record import read_record
 from ..io.series import SeriesLike, section_grid
@@ -43,7 +44,7 @@ def apply(
         raise InputError(
             f"{result}: to carry labels or points of the atlas through a movie, give them to track"
         )
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in TABLES:
+    if isinstance(source, str | os.PathLike) and _is_table(Path(source)):
         if output.suffix.lower() not in TABLES:
             raise InputError(f"{output}: points are written as .csv or .tsv")
         table = (table_to_source if inverse else table_to_aligned)(record, read_table(source))
@@ -74,7 +75,7 @@ def apply(
         if len(record.output.size) == 2:
             write_image(staged, replay.image())
         else:
-            planes = replay.planes(counted(replay.images(), "Writing", len(series), progress))
+            planes = counted(replay.planes(), "Writing", replay.output.size[2], progress)
             write_volume(
                 staged,
                 planes,
@@ -84,3 +85,7 @@ def apply(
                 calibrated=replay.calibrated,
             )
     return "labels" if replay.labels else "intensities"
+
+
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLES and not is_listing(path)

@@ -10,6 +10,7 @@ from ..io.series import Series, Spacing, open_series
 from ..options import MethodName, check_choices
 from ..pairwise.pair import register_pair
 from ..pairwise.registry import Models, make_stages
+from ..preprocess.fixtures import find_fixtures
 from ..preprocess.survey import background_of
 from .checks import check_scales, check_sections
 from .results import Registration
@@ -70,7 +71,10 @@ def register(
     search = method == "learned" or initial is None if search is None else search
 
     images = [series[0] for series in pair]
-    found = register_pair(images, channels, stages, initial=initial, search=search, refine=refine)
+    clean = images
+    if dimension == 2 and channels[0] == channels[1]:
+        clean = [*map(find_fixtures(images, channels[0]).removed, images)]
+    found = register_pair(clean, channels, stages, initial=initial, search=search, refine=refine)
     record = Record(
         kind="pair",
         settings={"fixed": files[0]}

@@ -1,17 +1,17 @@
-"""What `register` and `align_stack` return, and `load` reads back."""
+"""What the results of `register` and `align_stack` share, and the result of a pair."""
 
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from numpy.typing import ArrayLike
 
-from ..displacement import displacements, in_volume, last_field, parts_of
+from ..displacement import displacements, last_field, parts_of
 from ..errors import InputError
-from ..io.record import Record, Section, numbered, read_record, write_record
+from ..io.record import Record, numbered, write_record
 from ..io.series import Series, SeriesLike, open_series
 from ..io.staging import staged_folder
 from ..io.volume import FORMATS, write_image, write_volume
@@ -19,9 +19,7 @@ from ..options import Format, check_choices
 from ..progress import Progress, counted, silent
 from ..report.page import write_page
 from ..report.previews import Previews
-from ..stack.points import to_aligned, to_source
 from ..stack.replay import Replay, ReplayBack
-from .tracked import Tracking
 
 
 class Result:
@@ -69,21 +67,36 @@ class Result:
         fixed_path = record.settings.get("fixed")
         fixed = self._fixed or (self._reopened([fixed_path], "fixed") if fixed_path else None)
         inputs = {section.source.path for section in record.sections} | {fixed_path}
+
+        def planes() -> Iterator[np.ndarray]:
+            """Each section is drawn while it is in memory for its plane."""
+            waiting = deque(enumerate(record.sections))
+            for number, plane in enumerate(replay.planes()):
+                yield plane
+                while waiting and waiting[0][1].plane <= number:
+                    previews.add(replay.section(waiting.popleft()[0]))
+            for index, _ in waiting:
+                previews.add(replay.section(index))
+
+        previews = Previews(record, replay.series, fixed)
         with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
-            previews = Previews(record, replay.series, fixed)
-            images = counted(replay.images(), "Writing", len(record.sections), progress)
+            suffix = FORMATS[format]
             write_volume(
-                staged / f"aligned{FORMATS[format]}",
-                replay.planes(map(previews.add, images)),
+                staged / f"aligned{suffix}",
+                counted(planes(), "Writing", (*record.output.size, 1)[2], progress),
                 record.output,
                 replay.series.dtype,
                 replay.series.components,
                 calibrated=record.calibrated,
             )
+            self._write_more(staged, suffix, progress)
             write_page(staged / "report.html", record, previews)
             write_record(staged, record)
             if fields:
                 self._write_fields(staged / "fields", "nii.gz" if format == "ome.tif" else format)
+
+    def _write_more(self, folder: Path, suffix: str, progress: Progress) -> None:
+        """The files that only one kind of result has."""
 
     def _write_fields(self, folder: Path, format: str) -> None:
         folder.mkdir()
@@ -107,45 +120,6 @@ class Result:
             raise InputError(f"{moved}: is no longer there; pass the images to resample or apply")
         series = open_series(paths, spacing=self.record.settings["spacing"])
         return series.as_volume() if self.record.dimension == 3 else series
-
-
-class AlignedStack(Result):
-    @property
-    def transforms(self) -> list[sitk.Transform]:
-        """One for each section, in order."""
-        return list(self.record.transforms)
-
-    @cached_property
-    def inverses(self) -> list[sitk.Transform]:
-        """From each section to the aligned space."""
-        return [self.record.inverse(index) for index in range(len(self.sections))]
-
-    @property
-    def transforms_3d(self) -> list[sitk.Transform]:
-        """The transforms in the volume's space, for tools that take only 3D ones."""
-        return [in_volume(each, self.record.canvas, self.record.output) for each in self.transforms]
-
-    @property
-    def sections(self) -> list[Section]:
-        """Each section's source, status, confidence, plane and geometry."""
-        return self.record.sections
-
-    @property
-    def confidence(self) -> np.ndarray:
-        return np.array([section.confidence for section in self.sections])
-
-    @property
-    def flagged(self) -> list[int]:
-        """The indices of the sections that need a look."""
-        return [index for index, section in enumerate(self.sections) if section.status != "ok"]
-
-    def to_volume(self, sections: int | Sequence[int], pixels: ArrayLike) -> np.ndarray:
-        """Physical points (n, 3) of the volume from (x, y) pixels (n, 2) of sections."""
-        return to_aligned(self.record, sections, pixels)
-
-    def to_sections(self, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """The section (n,) and pixel (n, 2) of volume points; -1 and NaN where no section lies."""
-        return to_source(self.record, points)
 
 
 class Registration(Result):
@@ -177,11 +151,3 @@ class Registration(Result):
     @property
     def status(self) -> str:
         return self.record.sections[0].status
-
-
-def load(folder: str | os.PathLike[str]) -> AlignedStack | Registration | Tracking:
-    """Open a result folder."""
-    record = read_record(Path(folder))
-    if record.kind == "movie":
-        return Tracking.stored(record, Path(folder))
-    return AlignedStack(record) if record.kind == "stack" else Registration(record)

@@ -19,8 +19,8 @@ from ..preprocess.grey import to_grey
 from ..progress import Progress, counted, silent
 from ..stack.sections import frames_of
 from ..stack.shape import settle
+from .aligned import AlignedStack
 from .aligning import align_stack
-from .results import AlignedStack
 
 
 class Similarity(NamedTuple):
@@ -68,7 +68,7 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
     distance, taken from matches that reach across damaged sections, so it does neither.
     """
     series = _open(stack)
-    again = align_stack(series, channel=channel, progress=progress)
+    again = align_stack(series, channel=channel, flip=False, progress=progress)
     unplaced = [k for k, s in enumerate(again.sections) if s.status in ("blank", "unmatched")]
     error, jumps = _misalignment(again, np.delete(np.arange(len(series)), unplaced))
     squares, correlations = _neighbours(series, channel, progress)
@@ -84,7 +84,8 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
 
 def _open(stack: SeriesLike) -> Series:
     if isinstance(stack, str | os.PathLike) and Path(stack, REPORT).is_file():
-        planes = [section.plane for section in read_record(Path(stack)).sections]
+        record = read_record(Path(stack))
+        planes = [section.plane for section in record.sections if record.shows(section)]
         for suffix in FORMATS.values():
             if (path := Path(stack, f"aligned{suffix}")).is_file():
                 return open_series(path).take(planes)

@@ -11,9 +11,10 @@ from ..io.movies import Movie, MovieLike, open_movie
 from ..io.record import Record, Section
 from ..io.series import Spacing
 from ..io.transforms import Transforms
-from ..movie.atlas import Atlas, choose_atlas, make_atlas, with_masks
+from ..movie.atlas import Atlas, make_atlas
 from ..movie.frames import Frames
 from ..movie.inspection import inspect
+from ..movie.labelling import check_labels, choose_atlas, with_masks
 from ..movie.poses import Pose, by_images, by_spots
 from ..movie.registration import Registrar, names_in
 from ..movie.store import Store
@@ -89,7 +90,7 @@ def track(
     grid, dimension = frames.grid, len(frames.grid.size)
     given = models_by_kind(model, dimension)
     stages = make_stages(method, given.get("rigid"), dimension=dimension)
-    labelling = read_labelling(labels, opened, atlas)
+    labelling = read_labelling(labels, opened, atlas, frames.projected)
     if labelling.frames and atlas is not None and atlas not in labelling.frames:
         some = ", ".join(map(str, sorted(labelling.frames)[:8]))
         raise InputError(f"atlas {atlas}: has no labels; counting from 0, frames {some} have")
@@ -99,6 +100,8 @@ def track(
         index: with_masks(_flattened(marks) if frames.projected else marks, seen.width, grid)
         for index, marks in labelling.frames.items()
     }
+    mislabelled = check_labels(seen, labelled, atlas)
+    labelled = {index: marks for index, marks in labelled.items() if index not in mislabelled}
     if atlas is None:
         usable = {k: marks for k, marks in labelled.items() if seen.statuses[k] == "ok"}
         atlas = choose_atlas(usable or labelled, grid) if labelled else seen.typical
@@ -148,6 +151,7 @@ def track(
         "atlas": int(atlas),
         "labels": labelling.files,
         "labelled": sorted(labelled),
+        "mislabelled": mislabelled,
         "untracked": sorted(set(names_in(labelled)) - set(reference.marks)),
         "channel": int(channel),
         "activity": None if activity is None else int(activity),
@@ -171,7 +175,7 @@ def track(
         output=canvas,
         focus=(*reference.work.centre.tolist(), float(reference.work.extent.max()) / 2),
         calibrated=opened.calibrated,
-        thickness_known=False,
+        thickness_known=opened.thickness_known,
         missing=opened.missing,
         skipped=opened.skipped,
         validation=summarise(comparisons),
@@ -194,6 +198,8 @@ def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) 
         )
     if atlas is not None and not 0 <= atlas < len(movie):
         raise InputError(f"atlas {atlas}: frames count from 0 to {len(movie) - 1}")
+    if activity == channel:
+        raise InputError(f"activity {activity}: is the marker's own channel")
     for each in (channel, activity or 0):
         if not 0 <= each < movie.components:
             raise InputError(

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ..errors import InputError
-from . import demo, registering, scoring, tracking, training
+from . import demo, finishing, registering, scoring, tracking, training
 
 app = typer.Typer(
     help="Align sections, register images and track neurons, with ITK transforms as the result.",
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     registering.align,
+    finishing.finish,
     registering.register,
     tracking.track,
     registering.apply,

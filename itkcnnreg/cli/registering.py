@@ -15,7 +15,8 @@ from .terminal import progress_bar, summarise
 
 def align(
     inputs: Annotated[
-        list[Path], Argument(help="A folder of section images, the files, or one stack file.")
+        list[Path],
+        Argument(help="A folder of section images, the files, a .txt that lists them, or a stack."),
     ],
     output: shared.OutputFolder,
     deformable: shared.Deformable = False,
@@ -36,6 +37,7 @@ def align(
         Strategy, Option(help="Solve all sections together, or chain them from the middle.")
     ] = "joint",
     search: Annotated[bool, Option(help="Try all angles, not only how the sections lie.")] = True,
+    flip: Annotated[bool, Option(help="Find sections that lie face down, and turn them.")] = True,
     refine: shared.Refine = True,
     overwrite: shared.Overwrite = False,
 ) -> None:
@@ -56,6 +58,7 @@ def align(
             channel=channel,
             search=search,
             refine=refine,
+            flip=flip,
             progress=progress,
         )
         stack.save(output, format=format, fields=fields, overwrite=overwrite, progress=progress)

@@ -41,11 +41,11 @@ def progress_bar() -> Iterator[Progress]:
 
 
 def summarise(record: "Record", folder: Path, format: str) -> None:
-    from ..report.wording import advice, notes
+    from ..report.wording import advice, notes, tissue_extent
 
     size, sections = "×".join(map(str, record.output.size)), record.sections
     if record.kind == "stack":
-        print(f"Aligned {len(sections)} sections.")
+        print(f"Aligned {len(sections)} sections. {tissue_extent(record)}".strip())
     elif record.kind == "movie":
         print(f"Registered {len(sections)} frames to frame {record.settings['atlas']}.")
     else:
@@ -53,7 +53,7 @@ def summarise(record: "Record", folder: Path, format: str) -> None:
     for note in notes(record):
         print(note)
     print(f"Wrote {folder / f'aligned.{format}'} ({size}), {folder / 'transforms'} and the report.")
-    flagged = [(k, section) for k, section in enumerate(sections) if section.status != "ok"]
+    flagged = [(k, section) for k, section in enumerate(sections) if section.flagged]
     for index, section in flagged[:_LISTED]:
         why = advice(record, section.status)
         print(f"  {index}: {section.source.name} is {section.status}: {why}")

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,31 +34,41 @@ class Region(NamedTuple):
 Marks: TypeAlias = dict[int, Region]
 
 
-@dataclass
-class Labelling:
-    frames: dict[int, Marks] = field(default_factory=dict)
-    names: dict[int, str] = field(default_factory=dict)  # of points that were named, not numbered
-    files: list[str] = field(default_factory=list)
+class Labelling(NamedTuple):
+    frames: dict[int, Marks]
+    names: dict[int, str]  # of points that were named, not numbered
+    files: list[str]
 
 
-def read_labelling(source: LabelsLike | None, movie: Movie, atlas: int | None) -> Labelling:
-    """Each file belongs to the frame that its name numbers; a single one, to `atlas` if given."""
-    labelling = Labelling()
-    for frame, item in _listed(movie.labels if source is None else source, movie, atlas):
+def read_labelling(
+    source: LabelsLike | None, movie: Movie, atlas: int | None, flat: bool = False
+) -> Labelling:
+    """Each file belongs to the frame that its name numbers; one that is given alone, to `atlas`.
+
+    `flat` takes labels that were drawn on projections along z, too.
+    """
+    items = _listed(movie.labels, movie, None) if source is None else _listed(source, movie, atlas)
+    files = [str(item.absolute()) for _, item in items if isinstance(item, Path)]
+    frames: dict[int, dict[Any, Region]] = {}
+    for frame, item in items:
         name = str(item) if isinstance(item, Path) else "labels"
-        labelling.files += [str(item.absolute())] if isinstance(item, Path) else []
-        for index, marks in _read(item, movie, labelling.names):
+        for index, marks in _read(item, movie, flat, len(items) > 1):
             index = frame if index is None else index
+            index = atlas if index is None and len(items) == 1 else index
             if index is None:
                 raise InputError(f"{name}: say which frame these labels belong to with --atlas")
             if index not in range(len(movie)):
                 raise InputError(f"{name}: frame {index} is not one of 0 to {len(movie) - 1}")
-            if index in labelling.frames:
+            if marks and index in frames:
                 raise InputError(f"{name}: frame {index} has labels already; give each frame once")
-            labelling.frames |= {int(index): marks} if marks else {}
-    if source is not None and not labelling.frames:
-        raise InputError(f"{labelling.files[0] if labelling.files else 'labels'}: holds no label")
-    return labelling
+            frames |= {int(index): marks} if marks else {}
+    if source is not None and not frames:
+        raise InputError(f"{files[0] if files else 'labels'}: holds no label")
+    numbers, names = _numbered([key for marks in frames.values() for key in marks], files)
+    numbered = {
+        k: {numbers[key]: each for key, each in marks.items()} for k, marks in frames.items()
+    }
+    return Labelling(numbered, names, files)
 
 
 def regions_of(labels: np.ndarray) -> Marks:
@@ -79,17 +88,34 @@ def draw_marks(marks: Marks, grid: Grid, dtype: Any = np.int64) -> np.ndarray:
     return labels
 
 
+def _numbered(keys: list[Any], files: list[str]) -> tuple[dict[Any, int], dict[int, str]]:
+    """Each key's label. The points of tables keep their numbers, if all have one above 0."""
+    keys = list(dict.fromkeys(keys))
+    if len(keys) > MOST_LABELS:
+        raise InputError(f"there are {len(keys)} labels; the limit is {MOST_LABELS}")
+    texts = [key for key in keys if isinstance(key, str)]
+    if all(re.fullmatch(r"0*[1-9]\d{0,17}([.,]0*)?", text) for text in texts):
+        return {key: int(re.split("[.,]", str(key))[0]) for key in keys}, {}
+    if len(texts) < len(keys):
+        raise InputError(
+            f"{', '.join(Path(f).name for f in files[:3])}: points beside masks must be numbered "
+            "as the masks are, from 1"
+        )
+    return {text: k for k, text in enumerate(texts, 1)}, dict(enumerate(texts, 1))
+
+
 def _listed(source: Any, movie: Movie, atlas: int | None) -> list[tuple[int | None, Any]]:
     def as_path(item: Any) -> Any:
         return Path(item) if isinstance(item, str | os.PathLike) else item
 
     if isinstance(source, Mapping):
         return [(frame, as_path(item)) for frame, item in source.items()]
+    given = [*map(as_path, source if isinstance(source, list | tuple) else [source])]
     items: list[Any] = []
-    for item in map(as_path, source if isinstance(source, list | tuple) else [source]):
-        is_folder = isinstance(item, Path) and item.is_dir()
-        items += _files_in(item, movie) if is_folder else [item]
-    if len(items) == 1 and (atlas is not None or not isinstance(items[0], Path)):
+    for item in given:
+        items += _files_in(item, movie) if isinstance(item, Path) and item.is_dir() else [item]
+    alone = len(items) == 1 and items[0] is given[0]
+    if alone and (atlas is not None or not isinstance(items[0], Path)):
         return [(atlas, items[0])]
     if not all(isinstance(item, Path) for item in items):
         raise InputError("labels: give those of several frames as a dictionary by frame number")
@@ -99,9 +125,8 @@ def _listed(source: Any, movie: Movie, atlas: int | None) -> list[tuple[int | No
 def _files_in(folder: Path, movie: Movie) -> list[Path]:
     frames = {Path(source.path).resolve() for source in movie.sources if source.path}
     files = [p for p in sorted(folder.iterdir()) if p.name[0] != "." and p.resolve() not in frames]
-    return [p for p in files if is_image_file(p)] or [
-        p for p in files if p.suffix.lower() in TABLES
-    ]
+    kinds = [p for p in files if is_image_file(p) or p.suffix.lower() in (".csv", ".tsv")]
+    return kinds or [p for p in files if p.suffix.lower() in TABLES]
 
 
 def _frames_named(files: list[Path], movie: Movie) -> list[int | None]:
@@ -120,24 +145,32 @@ def _frames_named(files: list[Path], movie: Movie) -> list[int | None]:
     return frames
 
 
-def _read(item: Any, movie: Movie, names: dict[int, str]) -> Iterator[tuple[int | None, Marks]]:
+def _read(
+    item: Any, movie: Movie, flat: bool, several: bool
+) -> Iterator[tuple[int | None, dict[Any, Region]]]:
     """Marks, each with its frame where the file itself says which."""
     suffix = item.suffix.lower() if isinstance(item, Path) else ""
     if suffix in hdf5.SUFFIXES:
         yield from _of_hdf5(hdf5.open_hdf5(item), movie)
     elif suffix in TABLES:
-        yield from _of_table(read_table(item), movie.grid, names)
+        table = read_table(item)
+        grid = section_grid(movie.grid) if flat and not table.has("z") else movie.grid
+        yield from _of_table(table, grid, several)
     else:
-        yield from _of_image(item, movie)
+        yield from _of_image(item, movie, flat)
 
 
-def _of_image(item: Any, movie: Movie) -> Iterator[tuple[int | None, Marks]]:
+def _of_image(item: Any, movie: Movie, flat: bool) -> Iterator[tuple[int | None, Marks]]:
     name, frame = str(item) if isinstance(item, Path) else "labels", movie.grid
     if isinstance(item, np.ndarray) and item.shape == frame.size[::-1]:
         yield None, _checked(item, name)  # whose last axis is no colour, however short
         return
+    if isinstance(item, np.ndarray) and item.shape == (len(movie), *frame.size[::-1]):
+        yield from ((index, _checked(labels, name)) for index, labels in enumerate(item))
+        return
     parts = open_file(item, True, movie=True) if isinstance(item, Path) else [open_memory(item)]
     first, depth = parts[0], sum(part.depth for part in parts)
+    frame = section_grid(frame) if flat and depth == 1 else frame
     size, wanted = (*first.grid.size[:2], depth), (*frame.size, 1)[:3]
     if first.components > 1:
         raise InputError(f"{name}: has {first.components} channels; save the labels as one")
@@ -149,7 +182,7 @@ def _of_image(item: Any, movie: Movie) -> Iterator[tuple[int | None, Marks]]:
     if len(grid.size) == len(frame.size) and not np.allclose(grid.axes, frame.axes, atol=1e-3):
         # A movie in a TIFF has no orientation, and a viewer that saves NIfTI makes one up.
         oriented = [not np.allclose(g.axes, np.eye(len(g.size))) for g in (grid, frame)]
-        if all(oriented):
+        if all(oriented) or np.linalg.norm(grid.centre - frame.centre) < min(frame.spacing):
             raise InputError(f"{name}: is stored in another orientation than {movie.name}")
     planes = (part.read(k) for part in parts for k in range(part.frames * part.depth))
     for index in range(len(movie)) if whole else [None]:
@@ -159,7 +192,7 @@ def _of_image(item: Any, movie: Movie) -> Iterator[tuple[int | None, Marks]]:
 
 def _checked(labels: np.ndarray, name: str) -> Marks:
     values = np.unique(labels[labels != 0])
-    if (values < 0).any() or (values != np.rint(values)).any():
+    if not np.isfinite(values).all() or (values < 0).any() or (values != np.rint(values)).any():
         raise InputError(f"{name}: labels must be whole numbers, with 0 for the background")
     if len(values) > MOST_LABELS:
         raise InputError(f"{name}: has {len(values)} labels; the limit is {MOST_LABELS}")
@@ -169,44 +202,42 @@ def _checked(labels: np.ndarray, name: str) -> Marks:
 
 
 def _of_hdf5(file: hdf5.Hdf5Movie, movie: Movie) -> Iterator[tuple[int, Marks]]:
+    grid, masked = movie.grid, False
+    frames = {s.page: k for k, s in enumerate(movie.sources) if s.page is not None}
+    frames = frames or {index: index for index in range(len(movie))}
     for index in file.masked:
-        mask, shape = file.mask(index), movie.grid.size[::-1]
-        if mask.squeeze().shape != shape:
-            raise InputError(f"{file.path}: mask {file.keys[index]} has not its frame's shape")
-        yield index, _checked(mask.reshape(shape), str(file.path))
-    if file.points is not None and not file.masked:
-        for index, key in enumerate(file.keys):
-            rows = file.points[int(key) : int(key) + 1, 1:, : len(movie.grid.size)]
-            points = {k: p for row in rows for k, p in enumerate(row, 1) if np.isfinite(p).all()}
-            yield index, {name: _point(centre) for name, centre in points.items()}
+        mask, key = file.mask(index), int(file.keys[index])
+        if mask.squeeze().shape != grid.size[::-1] or key not in frames:
+            raise InputError(f"{file.path}: mask {key} fits no frame of {movie.name}")
+        marks = _checked(mask.reshape(grid.size[::-1]), str(file.path))
+        masked |= bool(marks)
+        yield frames[key], marks
+    for key, rows in enumerate(() if masked or file.points is None else file.points):
+        points = enumerate(rows[1:, : len(grid.size)], 1)
+        if key in frames:  # an absent neuron is NaN, which lies on no pixel
+            yield frames[key], {name: _point(p) for name, p in points if grid.holds(p)}
 
 
 def _of_table(
-    table: Table, grid: Grid, names: dict[int, str]
-) -> Iterator[tuple[int | None, Marks]]:
+    table: Table, grid: Grid, several: bool
+) -> Iterator[tuple[int | None, dict[str, Region]]]:
     axes = "xyz"[: len(grid.size)]
     table = table.rows_with(axes)
     points = np.transpose([table.numbers(axis) for axis in axes])
     frames = table.numbers("frame").tolist() if table.has("frame") else [None] * len(points)
     column = next(filter(table.has, _NAME_COLUMNS), None)
-    if column is None and len(set(frames)) > 1:
-        raise InputError(f"{table.path}: has several frames, so it needs a label column")
+    if column is None and (several or len(set(frames)) > 1):
+        raise InputError(f"{table.path}: with several frames labelled, it needs a label column")
     texts = table.text(column) if column else [str(k + 1) for k in range(len(points))]
-    numbered = not names and all(re.fullmatch(r"0*[1-9]\d{0,17}([.,]0*)?", t) for t in texts)
-    found: dict[Any, Marks] = {}
+    found: dict[Any, dict[str, Region]] = {}
     for line, frame, text, point in zip(table.lines, frames, texts, points, strict=True):
-        if not numbered and text not in names.values():
-            names[len(names) + 1] = text
-        label = int(re.split("[.,]", text)[0]) if numbered else [*names.values()].index(text) + 1
-        if label in found.setdefault(frame, {}):
+        if text in found.setdefault(frame, {}):
             raise InputError(f"{table.path}, line {line}: {text!r} is given twice for one frame")
         if (point < -1).any() or (point > grid.size).any():
             raise InputError(
                 f"{table.path}, line {line}: lies outside the frame; give points in voxels, from 0"
             )
-        found[frame][label] = _point(point)
-        if len(found[frame]) > MOST_LABELS:
-            raise InputError(f"{table.path}: has over {MOST_LABELS} labels, which is the limit")
+        found[frame][text] = _point(point)
     yield from found.items()
 
 

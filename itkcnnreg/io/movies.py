@@ -13,7 +13,8 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import Grid
 from . import hdf5
-from .images import ImageLike, open_file, open_memory
+from .images import ImageLike, is_image_file, open_file, open_memory
+from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
 from .series import Source, Spacing, check_spacing, common_pixel, list_items, section_grid
 from .stored import Stored, itk_dtype, stated_calibration
@@ -31,6 +32,7 @@ class Movie:
     components: int
     calibrated: bool
     read: Callable[[int], np.ndarray]  # a frame as ([z,] y, x, channel); quickest in order
+    thickness_known: bool = True
     missing: list[float] = field(default_factory=list)  # frame numbers that nothing has
     skipped: list[str] = field(default_factory=list)
     labels: list[Path] = field(default_factory=list)  # the movie's own: beside its frames, or in it
@@ -62,7 +64,8 @@ def open_movie(source: MovieLike, *, spacing: Spacing | None = None, labels: boo
         movie,
         grid=replace(grid, spacing=sizes),
         calibrated=movie.calibrated or bool(x),
-        read=lambda index: movie.read(index).reshape(shape),
+        thickness_known=movie.thickness_known or bool(z),
+        read=lambda index: movie.read(range(len(movie))[index]).reshape(shape),
     )
 
 
@@ -74,10 +77,14 @@ def _open(source: Any, labels: bool) -> Movie:
     if len(given) == 1 and given[0].is_dir():
         files = [path for path in given[0].iterdir() if not path.is_dir()]
         own = [] if labels else sorted(path for path in files if _names_labels(path, files))
-        if len(files) > len(own):
-            return replace(_of_frames(order_files(set(files) - set(own)), labels), labels=own)
+        frames = order_files(set(files) - set(own))
+        if images := [path for path in frames if is_image_file(path) and path.name[0] != "."]:
+            movie = _of_frames(frames, labels) if len(images) > 1 else _of_file(images[0], labels)
+            return replace(movie, labels=own)
     elif len(given) == 1 and given[0].suffix.lower() in hdf5.SUFFIXES:
         return _of_hdf5(hdf5.open_hdf5(given[0].absolute()))
+    elif len(given) == 1 and is_listing(given[0]):
+        given = [file for file in read_listing(given[0]) if file]
     elif len(given) == 1:
         return _of_file(given[0], labels)
     return _of_frames(given, labels)
@@ -85,7 +92,8 @@ def _open(source: Any, labels: bool) -> Movie:
 
 def _names_labels(path: Path, files: list[Path]) -> bool:
     plain = any(not LABEL_NAME.search(each.name) for each in files)
-    return plain and bool(LABEL_NAME.search(path.name)) and not path.name.startswith(".")
+    usable = is_image_file(path) or path.suffix.lower() in (".csv", ".tsv")
+    return plain and usable and bool(LABEL_NAME.search(path.name)) and not path.name.startswith(".")
 
 
 def _of_file(path: Path, labels: bool) -> Movie:
@@ -105,7 +113,15 @@ def _of_file(path: Path, labels: bool) -> Movie:
         return np.stack([stored.read(index * depth + plane) for plane in range(depth)])
 
     sources = [Source(str(path.absolute()), index) for index in range(count)]
-    return Movie(sources, grid, stored.dtype, stored.components, stored.calibrated, read)
+    return Movie(
+        sources,
+        grid,
+        stored.dtype,
+        stored.components,
+        stored.calibrated,
+        read,
+        stored.thickness_known,
+    )
 
 
 def _of_frames(given: list[Any], labels: bool) -> Movie:
@@ -136,7 +152,9 @@ def _joined(sources: list[Source], parts: list[Stored], labels: bool) -> Movie:
     def read(index: int) -> np.ndarray:
         return np.stack([parts[index].read(plane) for plane in range(first.depth)]).astype(dtype)
 
-    return Movie(sources, first.grid, dtype, components, first.calibrated, read)
+    return Movie(
+        sources, first.grid, dtype, components, first.calibrated, read, first.thickness_known
+    )
 
 
 def _of_hdf5(file: hdf5.Hdf5Movie) -> Movie:

@@ -16,7 +16,7 @@ from .images import is_image_file
 _NUMBER = re.compile(r"(\D*?)([-+]?)((?<!\d\.)\d+\.\d+(?!\.?\d)|\d+)")
 # Labels of a number that counts something other than sections.
 _OTHER_AXIS = re.compile(r"(?<![a-z])(c|ch|chan|channel|w|t|time|x|y|tile)[ _-]?$", re.IGNORECASE)
-_FIX = "rename the files, or pass a list in Python"
+_FIX = "rename the files, or give a .txt that lists them in order"
 
 Token = tuple[str, str, str]
 

@@ -17,7 +17,7 @@ from .series import Source
 from .staging import REPORT
 from .transforms import Transforms, read_transform, write_transform
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks the fields that have defaults below
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,16 @@ class Section:
     similarity: float
     kept_motion: float
     background: tuple[float, ...]
+    stain: tuple[tuple[float, ...], ...] | None = None  # each channel's gain, and its offset
+
+    @property
+    def flagged(self) -> bool:
+        """Whether it needs a look, which one that the user has decided on does not."""
+        return self.status not in ("ok", "excluded", "placed")
+
+    @property
+    def holds_tissue(self) -> bool:
+        return self.status not in ("blank", "unmatched", "excluded")
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,8 @@ class Record:
     missing: list[float]
     skipped: list[str]
     validation: dict[str, Any] = field(default_factory=dict)  # of a movie, on held-out labels
+    tissue: list[list[float]] | None = None  # the first and last pixel of its box on the canvas
+    filled: list[dict[str, Any]] = field(default_factory=list)  # planes that were made up
 
     @property
     def dimension(self) -> int:
@@ -69,6 +81,10 @@ class Record:
         except RuntimeError as error:
             name = self.sections[index].source.name
             raise InputError(f"{name}: its transform has no inverse") from error
+
+    def shows(self, section: Section) -> bool:
+        """Whether it is in the output, from which it may have been excluded or cropped."""
+        return section.status != "excluded" and 0 <= section.plane < (*self.output.size, 1)[2]
 
     def z(self, section: Section) -> float:
         """The distance from the first plane."""
@@ -138,5 +154,6 @@ def _section(row: dict[str, Any]) -> Section:
         source=Source(row["source"] if row["file"] else None, row["page"]),
         grid=_grid(row["grid"]),
         background=tuple(row["background"]),
+        stain=row.get("stain") and tuple(map(tuple, row["stain"])),
         **{name: row[name] for name in plain},
     )

@@ -14,6 +14,7 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import Grid
 from .images import ImageLike, is_image_file, open_file, open_memory
+from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
 from .stored import Stored, to_image
 
@@ -118,7 +119,7 @@ SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
 def open_series(
     source: SeriesLike, *, spacing: Spacing | None = None, labels: bool = False
 ) -> Series:
-    """Open a folder, a list of files or images, or one volume, reading only headers.
+    """Open a folder, a list of files or images, a list file or one volume, reading only headers.
 
     `spacing` is (x, y, z) in mm and overrides the files'; z, or both x and y, may be None.
     """
@@ -147,7 +148,10 @@ def check_spacing(spacing: Spacing | None) -> Spacing:
 
 
 def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
-    items, skipped = list_items(source)
+    only = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
+    only = Path(only) if isinstance(only, str | os.PathLike) else None
+    listed = read_listing(only) if only and is_listing(only) else []
+    items, skipped = list_items([file for file in listed if file] or source)
     sections: list[tuple[Source, Stored, int]] = []
     for position, item in enumerate(items):
         path = str(item.absolute()) if isinstance(item, Path) else None
@@ -174,6 +178,9 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
     planes, missing = list(range(len(sections))), list[float]()
     if len(items) > 1 and all(isinstance(item, Path) for item in items):
         planes, missing = find_gaps(items)
+    if None in listed and len(items) > 1:
+        planes, missing = [k for k, file in enumerate(listed) if file], []
+        planes = [plane - planes[0] for plane in planes]
     dtype, components = common_pixel(images, labels)
     return Series(
         sources=[source for source, _, _ in sections],

@@ -90,14 +90,18 @@ class Table:
         return "," if self.delimiter == ";" and any("," in cell for cell in cells) else "."
 
 
-def read_table(path: str | os.PathLike[str]) -> Table:
-    """Read a CSV or TSV file. Its header is the first row with both an x and a y column."""
+def read_text(path: str | os.PathLike[str]) -> str:
     try:
-        text = Path(path).read_bytes().decode("utf-8-sig")
+        return Path(path).read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path}: is not UTF-8 text; save it as CSV UTF-8") from error
+        raise InputError(f"{path}: is not UTF-8 text; save it as UTF-8, or as CSV UTF-8") from error
+
+
+def read_table(path: str | os.PathLike[str]) -> Table:
+    """Read a CSV or TSV file. Its header is the first row with both an x and a y column."""
+    text = read_text(path)
     for delimiter in ",;\t":
         # An unclosed quotation mark would swallow the rest of the file, and this last row with it.
         lines = [*io.StringIO(text, newline=""), _END]

@@ -215,6 +215,8 @@ def _calibration(tiff: tifffile.TiffFile, page: Any) -> tuple[list[float], dict[
     elif imagej := tiff.imagej_metadata:
         ratios = [page.tags.valueof(f"{axis}Resolution", (0, 0)) for axis in "XY"]
         sizes = [length / dots if dots else 0 for dots, length in ratios]
-        sizes.append(abs(float(imagej.get("spacing", 0))))
+        # ImageJ leaves out a step of 1. In a plain stack of sections, nobody may have set it.
+        hyperstack = imagej.get("slices", 1) > 1 and imagej.get("frames", 1) > 1
+        sizes.append(abs(float(imagej.get("spacing", hyperstack))))
         units = [str(imagej.get(f"{axis}unit", imagej.get("unit"))) for axis in "xyz"]
     return [s * MILLIMETRES.get(u.lower(), 0) for s, u in zip(sizes, units, strict=True)], geometry

@@ -1,5 +1,6 @@
 """ITK transform files."""
 
+import errno
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -38,10 +39,17 @@ def read_transform(path: Path) -> sitk.Transform:
 
 def write_transform(path: Path, transform: sitk.Transform) -> None:
     """As text or, in an .h5 file, with any field compressed, which SimpleITK cannot ask for."""
-    sitk.WriteTransform(transform, path)
-    if path.suffix != ".h5":
-        return
-    with h5py.File(io.BytesIO(path.read_bytes())) as old, h5py.File(path, "w") as new:
+    try:
+        sitk.WriteTransform(transform, path)
+        if path.suffix != ".h5":  # ITK does not notice when text is cut short
+            with path.open("ab") as file:
+                file.write(b"\n")
+            return
+    except RuntimeError as error:  # which gives no reason
+        raise OSError(
+            errno.ENOSPC, "a transform could not be written; is the disk full?"
+        ) from error
+    with h5py.File(path) as old, h5py.File(packed := io.BytesIO(), "w") as new:
         names: list[str] = []
         old.visit(names.append)
         for name in (name for name in names if isinstance(old[name], h5py.Dataset)):
@@ -51,3 +59,4 @@ def write_transform(path: Path, transform: sitk.Transform) -> None:
                 new.create_dataset(name, data=old[name][()], chunks=chunks, **packing)
             else:
                 old.copy(name, new, name)
+    path.write_bytes(packed.getvalue())

@@ -31,7 +31,9 @@ class Carrier:
     def __init__(self, atlas: Atlas, grid: Grid, poses: list[Pose]) -> None:
         self.atlas, self.grid = atlas, grid
         matched = [pose.posture.chances > FOUND for pose in poses if pose.posture]
-        self.usually = np.mean(matched or [[]], 0)  # the share of frames that match each spot
+        self.usually = (
+            np.mean(matched, 0) if matched else np.zeros(0)
+        )  # the share of frames that match each spot
         self.shapes = {name: _shape(r, atlas.marker, grid) for name, r in atlas.marks.items()}
 
     def carry(

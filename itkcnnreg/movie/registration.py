@@ -10,7 +10,7 @@ from ..displacement import Warp
 from ..io.marks import Marks
 from ..pairwise.deformable import Deformable, one_to_one
 from .atlas import Atlas
-from .carrying import Carrier
+from .carrying import FOUND, Carrier
 from .inspection import Inspection
 from .poses import Pose
 from .traces import measure
@@ -44,7 +44,7 @@ class Registrar:
     def frames(
         self, poses: list[Pose], labelled: dict[int, Marks], held_out: set[int]
     ) -> Iterator[Registered]:
-        """A labelled frame keeps the labels that it was given."""
+        """A labelled frame keeps the labels that it was given, and gets the others."""
         frames, warper = self.seen.frames, self.warper
         carrier, names = Carrier(self.atlas, frames.grid, poses), names_in(labelled)
         tolerance = self._tolerance(poses)
@@ -73,11 +73,16 @@ class Registrar:
                     frames.grid,
                     [*before, similarity],
                 )
-            if index in labelled:
-                marks, chances = labelled[index], dict.fromkeys(labelled[index], 1.0)
+            if index in labelled and status != "empty":
+                given = labelled[index]
+                taken = {tuple(voxel) for region in given.values() for voxel in region.voxels}
+                marks = {n: r for n, r in marks.items() if taken.isdisjoint(map(tuple, r.voxels))}
+                chances = {n: c if n in marks or c < FOUND else 0.0 for n, c in chances.items()}
+                marks, chances = marks | given, chances | dict.fromkeys(given, 1.0)
             chances = {name: chances.get(name, 0.0) for name in names}
             mask = frames.mask(whole)
             traces = measure(pixels, mask, marks, chances, frames.channel, self.activity)
+            marks = {n: marks[n] for n, row in zip(names, traces, strict=True) if row[-1] >= FOUND}
             status = "doubtful" if status == "ok" and confidence < 0.5 else status
             background = frames.background(pixels)
             yield Registered(

@@ -54,11 +54,11 @@ class SpotFinder:
         spike.flat[spike.size // 2] = self.noise
         # In a tight box, the spots themselves would pass for noise.
         noise = min(level_and_noise(sharp)[1], 1.3 * float(np.linalg.norm(self._sharpened(spike))))
-        least = max(5.5 * noise, 0.3 * _FAINTEST * sharp.max())
+        least = max(5.5 * noise, 0.1 * _FAINTEST * sharp.max())
         peaks = _peaks(sharp, least)[: 2 * MOST]
         if len(peaks):
             strengths = sharp[tuple(peaks.T)]
-            bright = np.average(strengths, weights=strengths**2)
+            bright = min(np.average(strengths, weights=strengths**2), 2 * strengths[:3][-1])
             peaks = peaks[strengths > _FAINTEST * bright][:MOST]
         spots = self.fit(self.grid.to_physical(peaks[:, ::-1]))
         kept = spots.heights > 3 * self.noise

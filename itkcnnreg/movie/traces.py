@@ -31,7 +31,7 @@ def measure(
     rows[:, -1] = list(confidence.values())
     if not marks:
         return rows
-    background = _background(pixels, mask, marks)
+    background, noise = _background(pixels, mask, marks)
     for row, name in zip(rows, confidence, strict=True):
         if name not in marks:
             continue
@@ -46,13 +46,13 @@ def measure(
         values = values[np.isfinite(values).all(1)]
         means = values.mean(0) if len(values) else np.full(len(background), np.nan)
         net = means - background
-        usable = activity is not None and net[marker] > 0
+        usable = activity is not None and net[marker] > max(noise[marker] / 2, 0)
         row[:-1] = [*centre, *means, *background, net[activity] / net[marker] if usable else np.nan]
     return rows
 
 
 def _background(pixels: np.ndarray, mask: np.ndarray, marks: Marks) -> np.ndarray:
-    """Of each channel: near the labels, where there is neither a label nor the marker."""
+    """The level and noise of each channel, near the labels but off them and the marker."""
     voxels = np.vstack([region.voxels for region in marks.values()])
     low, high = (voxels.min(0) - _AROUND).clip(0), voxels.max(0) + _AROUND + 1
     box: Any = (..., *map(slice, low[::-1], high[::-1]))
@@ -67,4 +67,4 @@ def _background(pixels: np.ndarray, mask: np.ndarray, marks: Marks) -> np.ndarra
     lit = values[values.any(1)]
     level, noise = level_and_noise(lit[:, 0]) if len(lit) > 20 else (0, 0)
     values = lit if 0 < 8 * noise < level else values
-    return np.array([level_and_noise(channel)[0] for channel in values.T])
+    return np.array([level_and_noise(channel) for channel in values.T]).T

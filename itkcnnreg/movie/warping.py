@@ -13,9 +13,8 @@ from ..pairwise.copies import Copy
 from ..pairwise.deformable import Deformable
 from ..preprocess.marker import Marker
 from .atlas import Atlas
+from .carrying import FOUND
 from .poses import Pose
-
-_SURE = 0.5  # the chance of a match from which its spot is pinned
 
 
 class Warper:
@@ -72,7 +71,7 @@ class Warper:
     def _pinned(self, field: Tensor, pose: Pose) -> Tensor:
         """Add a bump at each matched spot, so that the field takes it to its match."""
         assert pose.posture
-        found = pose.posture.chances > _SURE
+        found = pose.posture.chances > FOUND
         spots, scale = self.spots[found], self.work.extent / 2 / self.reach
         if not len(spots):
             return field

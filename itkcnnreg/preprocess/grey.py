@@ -22,7 +22,9 @@ def to_grey(image: sitk.Image, channel: int | None = None) -> np.ndarray:
 def without_hot_pixels(grey: np.ndarray) -> np.ndarray:
     """Cut down what lies three times further from the median than nearly every pixel does."""
     some = grey.ravel()[:: grey.size // 200_000 | 1]
-    low, middle, high = np.quantile(some, [0.0002, 0.5, 0.9998], method="nearest")
+    if not len(some := some[np.isfinite(some)]):
+        return grey
+    low, middle, high = np.quantile(some, [0.0002, 0.5, 0.9998], method="nearest").tolist()
     reach = 3 * max(high - middle, middle - low)
     return grey.clip(middle - reach, middle + reach) if reach else grey
 

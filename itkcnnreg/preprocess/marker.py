@@ -23,10 +23,15 @@ class Marker:
     def smooth(self) -> np.ndarray:
         return ndi.gaussian_filter(self.signal, 0.7, truncate=2)
 
+    @cached_property
+    def threshold(self) -> float:
+        """Above which the marker is clearly present."""
+        peak = float(self.smooth.max())
+        return min(max(self.noise, 0.04 * peak), 0.5 * peak)
+
     @property
     def mask(self) -> np.ndarray:
-        """Where the marker is clearly present."""
-        return self.smooth > min(max(self.noise, 0.04 * self.smooth.max()), 0.5 * self.smooth.max())
+        return self.smooth > self.threshold
 
     @property
     def compressed(self) -> np.ndarray:

@@ -1,17 +1,18 @@
 """A first look at an image: its background, its padding and where its tissue lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from ..geometry import Grid
+from ..geometry import Grid, move
 from .grey import resize, sides, to_grey
 from .padding import Scan, find_scan
 
 SMALLEST_SIDE = 8
 _THUMBNAIL = 96
+_COMPASS = np.array([f(np.arange(24) * np.pi / 12) for f in (np.cos, np.sin)])
 _MARGIN = 1.22  # a view's half-width over the tissue's radius
 
 
@@ -29,6 +30,13 @@ class Survey:
     area: float  # of the tissue; 0 if the image is flat
     mass: float  # that area times the tissue's contrast
     fills_frame: bool
+    dark: bool  # whether the tissue is darker than the background
+    outline: np.ndarray  # (n, 2): its furthest points in a few directions
+
+    def moved(self, matrix: np.ndarray) -> "Survey":
+        """By a matrix that keeps lengths."""
+        centre, outline = move(matrix, self.centre), move(matrix, self.outline)
+        return replace(self, grid=self.grid.moved(matrix), centre=centre, outline=outline)
 
     @property
     def half_width(self) -> float:
@@ -62,10 +70,11 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
 
     weights = _tissue(signal) if _has_structure(signal, thumbnail, valid) else np.zeros_like(signal)
     rows, columns = np.nonzero(weights)
-    centre, radius = grid.centre, 0.0
+    centre, radius, outline = grid.centre, 0.0, np.zeros((0, 2))
     if len(rows):
         points, mass = small.to_physical(np.c_[columns, rows]), weights[rows, columns]
         centre = mass @ points / mass.sum()
+        outline = points[(points @ _COMPASS).argmax(0)]
         reach = np.linalg.norm(points - centre, axis=1)
         radius = float(np.quantile(reach, 0.985, weights=mass, method="inverted_cdf"))
         radius = max(radius + max(small.spacing), extent.max() / 40, 8 * min(grid.spacing))
@@ -84,6 +93,8 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
         area=len(rows) * float(np.prod(small.spacing)),
         mass=float(np.abs(signal[rows, columns]).sum(dtype=float) * np.prod(small.spacing)),
         fills_frame=bool((weights[rim] > 0).mean() > 0.25),
+        dark=bool(signal[rows, columns].sum(dtype=float) < 0),
+        outline=outline,
     )
 
 

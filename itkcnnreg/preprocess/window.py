@@ -11,6 +11,15 @@ from .grey import resize, to_grey
 from .survey import Survey
 
 
+def view_around(survey: Survey, half_width: float) -> View:
+    """Centred on the tissue, but no further off the frame than it has to be."""
+    grid = survey.grid
+    middle = (np.array(grid.size) - 1) / 2
+    slack = np.abs(np.array(grid.size) / 2 - half_width / np.array(grid.spacing))
+    index = np.clip(grid.to_index(survey.centre), middle - slack, middle + slack)
+    return View.along(grid, grid.to_physical(index), half_width)
+
+
 @dataclass(frozen=True)
 class Window:
     """An image and the part of it to register."""
@@ -21,12 +30,7 @@ class Window:
 
     @classmethod
     def around_tissue(cls, image: sitk.Image, survey: Survey, half_width: float) -> Self:
-        """Centred on the tissue, but no further off the frame than it has to be."""
-        grid = survey.grid
-        middle = (np.array(grid.size) - 1) / 2
-        slack = np.abs(np.array(grid.size) / 2 - half_width / np.array(grid.spacing))
-        index = np.clip(grid.to_index(survey.centre), middle - slack, middle + slack)
-        return cls(image, survey, View.along(grid, grid.to_physical(index), half_width))
+        return cls(image, survey, view_around(survey, half_width))
 
     @property
     def native_side(self) -> int:

@@ -6,11 +6,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ..displacement import chain, parts_of
-from ..geometry import angle_of, to_matrix
+from ..displacement import linear_part
+from ..geometry import angle_of, move
 from ..io.record import Record
 from .previews import STAGES, Previews
-from .wording import advice, length, notes
+from .wording import advice, length, notes, tissue_extent
 
 PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader("itkcnnreg.report"),
@@ -36,6 +36,7 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
         record=record,
         rows=rows,
         notes=notes(record),
+        extent=tissue_extent(record),
         voxel=" × ".join(length(size, record.calibrated) for size in record.output.spacing),
         unit="mm" if record.calibrated else "px",
         cuts=_cuts(record, previews, extent) if stack else [],
@@ -49,17 +50,17 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
 def _rows(record: Record) -> list[dict[str, Any]]:
     rows, middle = [], np.array(record.focus[:-1])
     for section, whole in zip(record.sections, record.transforms, strict=True):
-        transform = chain(*parts_of(whole)[:-1]) if record.deformable else whole
-        x, y, *_ = transform.TransformPoint(middle.tolist()) - (
+        matrix = linear_part(whole)
+        x, y, *_ = move(matrix, middle) - (
             section.grid.centre if record.kind == "stack" else middle
         )
         rows.append(
             {
                 "name": section.source.name,
                 "status": section.status,
-                "advice": "" if section.status == "ok" else advice(record, section.status),
+                "advice": advice(record, section.status) if section.flagged else "",
                 "confidence": section.confidence,
-                "angle": float(np.degrees(angle_of(to_matrix(transform)))),
+                "angle": float(np.degrees(angle_of(matrix))),
                 "x": float(x),
                 "y": float(y),
                 "kept": section.kept_motion,

@@ -45,8 +45,8 @@ class Previews:
         widths, heights = zip(*(plane.size[:2] for plane in self.planes), strict=True)
         return sum(widths) + _GAP * (len(widths) - 1), max(heights)
 
-    def add(self, image: sitk.Image) -> sitk.Image:
-        """Take the next section, and hand it on."""
+    def add(self, image: sitk.Image) -> None:
+        """Take the next section."""
         index = len(self.pictures["after"])
         section, shown = self.record.sections[index], self._shrunk(image, self.limits)
         fill = _display(np.array(section.background, np.float32)[None, None], self.limits).ravel()
@@ -65,14 +65,14 @@ class Previews:
             self.pictures["change"].append(encoded(_side_by_side(changes)))
             least, most = np.quantile(jacobians, [0, 1]).tolist()
             self.fields.append({"moved": max(moves), "least": least, "most": most})
-        return image
 
     def cut(self, stage: str, axis: int) -> str:
         """The cut along x (0) or y (1), a row for each plane; missing planes are clear."""
         lines = np.stack([pair[axis] for pair in self._lines[stage]])
         pixels = np.zeros((self.record.output.size[2], lines.shape[1], 4), np.uint8)
-        planes = [section.plane for section in self.record.sections]
-        pixels[planes, :, :3], pixels[planes, :, 3] = lines.reshape(*lines.shape[:2], -1), 255
+        shown = [self.record.shows(section) for section in self.record.sections]
+        planes, lines = np.array([s.plane for s in self.record.sections])[shown], lines[shown]
+        pixels[planes, :, :3], pixels[planes, :, 3] = np.atleast_3d(lines), 255
         return encoded(pixels, "png")
 
     @property
@@ -140,7 +140,7 @@ def _preview_grid(record: Record) -> Grid:
     if record.kind == "stack":
         centre = canvas.to_index([x, y])
         low, high = (np.clip(centre + sign * 1.1 * reach / spacing, low, high) for sign in (-1, 1))
-    extent = (high - low) * spacing
+    extent = (high - low).clip(1) * spacing
     side = np.clip(
         np.sqrt(_PIXELS / len(record.sections)), 96, 320 if record.kind == "stack" else 800
     )

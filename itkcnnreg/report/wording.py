@@ -7,6 +7,7 @@ _ADVICE = {
         "blank": "holds little or no tissue, so it was left as it lay",
         "unmatched": "matches no neighbour, so it was left as it lay",
         "doubtful": "another placement fits nearly as well; check it against the section before",
+        "mirrored": "lay face down, and was turned over",
     },
     "pair": {
         "blank": "one of the images is blank, so nothing was moved",
@@ -33,13 +34,27 @@ def length(value: float, calibrated: bool) -> str:
     return f"{value * 1e3:.3g} µm" if value >= 1e-3 or value == 0 else f"{value * 1e6:.3g} nm"
 
 
+def tissue_extent(record: Record) -> str:
+    """The tissue's size, in which a wrong spacing shows."""
+    planes = [section.plane for section in record.sections if section.holds_tissue]
+    if not (record.tissue and planes):
+        return ""
+    (left, top), (right, bottom) = record.tissue
+    sides = right - left + 1, bottom - top + 1, max(planes) - min(planes) + 1
+    x, y, z = (side * step for side, step in zip(sides, record.output.spacing, strict=True))
+    if not record.calibrated:
+        return f"The tissue spans {sides[0]:.0f} × {sides[1]:.0f} pixels."
+    depth = f" × {z:.3g}" if record.thickness_known else ""
+    return f"The tissue spans {x:.3g} × {y:.3g}{depth} mm."
+
+
 def notes(record: Record) -> list[str]:
     """Facts about the whole run."""
     lines = []
     if record.missing and record.kind == "movie":
         lines.append(f"Missing from the numbering: {_some(record.missing)} (frames count on).")
     elif record.missing:
-        kept = record.output.size[2] > len(record.sections)
+        kept = record.sections[-1].plane - record.sections[0].plane >= len(record.sections)
         fate = "kept as a gap in z" if kept else "z is not spaced by the numbers, which are uneven"
         lines.append(f"Missing from the numbering: {_some(record.missing)} ({fate}).")
     if record.skipped:
@@ -48,6 +63,22 @@ def notes(record: Record) -> list[str]:
         unknown = "section thickness" if record.calibrated else "pixel size"
         example = "--spacing 5um,5um,20um"
         lines.append(f"The {unknown} is unknown, so the volume is not to scale; give {example}.")
+    for status, words in (("excluded", "Excluded"), ("placed", "Placed by your own transform")):
+        if chosen := [k for k, section in enumerate(record.sections) if section.status == status]:
+            lines.append(f"{words}: section(s) {_some(chosen)}.")
+    if record.filled:
+        planes = _some([each["plane"] for each in record.filled])
+        lines.append(f"Made up from their neighbours, and so no data: plane(s) {planes}.")
+    if record.settings.get("even"):
+        lines.append("The staining was evened out, so values no longer compare between sections.")
+    if record.kind == "movie" and not record.settings["spots"]:
+        lines.append(
+            "Frames were matched as images, not by their spots; check labels that are alike."
+        )
+    if record.kind == "movie" and record.dimension == 3 and record.calibrated:
+        lines += [] if record.thickness_known else ["The z step is unknown; give --spacing z=2um."]
+    if astray := record.settings.get("mislabelled"):
+        lines.append(f"Labels that miss the marker were ignored, in frame(s) {_some(astray)}.")
     if untracked := record.settings.get("untracked"):
         lines.append(f"Labels that the atlas lacks stay in their own frames: {_some(untracked)}.")
     slow = max(section.kept_motion for section in record.sections)
@@ -59,6 +90,6 @@ def notes(record: Record) -> list[str]:
     return lines
 
 
-def _some(items: list[float] | list[str]) -> str:
+def _some(items: list) -> str:
     rest = f" and {len(items) - 8} more" if len(items) > 8 else ""
     return ", ".join(map(str, items[:8])) + rest

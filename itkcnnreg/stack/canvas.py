@@ -42,3 +42,10 @@ def find_focus(surveys: list[Survey], poses: np.ndarray) -> tuple[float, float, 
     x, y = middle = np.quantile(centres, 0.5, 0, weights=areas, method="inverted_cdf")
     reach = np.abs(centres - middle).max(1) + [found.half_width for found in surveys]
     return float(x), float(y), float(np.quantile(reach, 0.9, weights=areas, method="inverted_cdf"))
+
+
+def find_tissue(surveys: list[Survey], poses: np.ndarray, canvas: Grid) -> list[list[float]] | None:
+    """The first and the last pixel, x first, of a box on the canvas around the tissue."""
+    points = [move(np.linalg.inv(pose), s.outline) for s, pose in zip(surveys, poses, strict=True)]
+    indices = canvas.to_index(np.vstack([np.zeros((0, 2)), *points]))
+    return [indices.min(0).tolist(), indices.max(0).tolist()] if len(indices) else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..displacement import chain
-from ..geometry import Grid, to_euler
+from ..geometry import Grid, to_linear
 from ..io.series import Series
 from ..networks.fields import integrate, sample, warp
 from ..networks.filters import blur, halved, resize, slopes
@@ -44,7 +44,7 @@ class Corrections(NamedTuple):
         """Each section where it lies, without its distortion."""
 
         def undo(index: int, image: sitk.Image) -> sitk.Image:
-            pose = to_euler(self.poses[index], self.grid.centre)
+            pose = to_linear(self.poses[index], self.grid.centre)
             field = export(self.fields[index, None], self.grid, self.grid)
             transform, background = chain(pose, field, pose.GetInverse()), surveys[index].background
             return resample(image, Grid.of(image), transform, background=background)
@@ -78,7 +78,7 @@ def find_corrections(
     """
     nodes = halved(grid.size[::-1], 2)
     fields = torch.zeros(len(series), 2, *nodes)
-    order = np.flatnonzero(np.isin(placement.statuses, ("ok", "doubtful"))).tolist()
+    order = np.flatnonzero(placement.placed).tolist()
 
     def views(doing: str) -> Iterator[Tensor]:
         for index in counted(order, doing, len(order), progress):

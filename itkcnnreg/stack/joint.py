@@ -28,14 +28,14 @@ class Chain(NamedTuple):
 
 
 def align_jointly(sections: Sections, refine: bool) -> Chain:
-    count = len(sections.views)
+    count = len(sections)
     near = [(j - step, j) for j in range(count) for step in range(1, min(j, _NEAR) + 1)]
-    graph = _match(sections, np.array(near))
+    graph = _match(sections, sections.worth_matching(near))
     weighed = graph.with_mounting_prior()
     poses = most_consistent(weighed, count)
     own, cuts = margins(weighed, poses)
-    if far := _bridges(own, cuts):
-        weighed = graph.joined(_match(sections, np.array(far))).with_mounting_prior()
+    if len(far := sections.worth_matching(_bridges(own, cuts))):
+        weighed = graph.joined(_match(sections, far)).with_mounting_prior()
         poses = most_consistent(weighed, count)
         own, cuts = margins(weighed, poses)
 

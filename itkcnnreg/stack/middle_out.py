@@ -10,7 +10,7 @@ _MOST_ROUNDS = 5
 
 def align_middle_out(sections: Sections, refine: bool) -> Chain:
     """Each section is matched to its inner neighbour alone, so every error is passed outward."""
-    count = len(sections.views)
+    count = len(sections)
     middle = count // 2
     pairs = np.array([(k - 1 if k > middle else k + 1, k) for k in range(count) if k != middle])
     rows = np.arange(len(pairs))

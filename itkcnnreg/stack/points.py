@@ -37,7 +37,7 @@ def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray
     planes = np.rint(voxels[:, 2]) if record.kind == "stack" else np.zeros(len(voxels))
     sections, pixels = np.full(len(voxels), -1), np.full((len(voxels), record.dimension), np.nan)
     for index, section in enumerate(record.sections):
-        if (chosen := planes == section.plane).any():
+        if record.shows(section) and (chosen := planes == section.plane).any():
             transform, sections[chosen] = record.transforms[index], index
             starts = record.canvas.to_physical(voxels[chosen, : record.dimension]).tolist()
             pixels[chosen] = section.grid.to_index([transform.TransformPoint(p) for p in starts])

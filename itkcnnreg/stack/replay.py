@@ -1,21 +1,25 @@
 """Resampling images through a result: its own, another channel, another resolution or labels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import SimpleITK as sitk
 
-from ..displacement import parts_of
+from ..displacement import linear_part
 from ..errors import InputError
-from ..geometry import Grid
-from ..io.record import Record, Section
+from ..geometry import Grid, to_linear
+from ..io.record import Record
 from ..io.series import Series, SeriesLike, Source, open_series
+from ..io.stored import to_image
 from ..preprocess.labels import holds_labels
 from ..preprocess.survey import background_of
-from ..resample import resample
+from ..resample import cast, resample
 from .counterparts import check_geometry, fineness, in_order_of
+from .planes import Sources, blend, sources_of
+
+_KEPT = 3  # sections in memory
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Replay:
     labels: bool
     own: bool  # whether these are the images that were registered
     factors: np.ndarray  # how many times finer they are, along each axis
+    _recent: dict[int, sitk.Image] = field(default_factory=dict)
 
     @classmethod
     def of_own(cls, record: Record, series: Series, labels: bool = False) -> Self:
@@ -54,43 +59,61 @@ class Replay:
             return grid
         thickness = grid.spacing[2:] if record.thickness_known else (series.thickness,)
         spacing = (*series.grids[0].spacing, *thickness)[: len(grid.size)]
-        origin = np.multiply(grid.origin, spacing) / grid.spacing
+        origin = grid.axes @ (np.linalg.solve(grid.axes, grid.origin) * spacing / grid.spacing)
         return replace(grid, spacing=spacing, origin=tuple(origin.tolist()))
 
-    def images(self) -> Iterator[sitk.Image]:
-        """Each section, where the registered one lay."""
-        for section, image in zip(self._expected(self.record).sections, self.series, strict=True):
-            yield section.grid.resized(image.GetSize()).place(image)
+    def section(self, index: int) -> sitk.Image:
+        """Where the registered one lay."""
+        if index not in self._recent:
+            if len(self._recent) == _KEPT:
+                del self._recent[next(iter(self._recent))]
+            image = self.series[index]
+            self._recent[index] = self._laid(index).resized(image.GetSize()).place(image)
+        return self._recent[index]
 
-    def planes(self, images: Iterator[sitk.Image] | None = None) -> Iterator[np.ndarray]:
-        """The output's planes in order, from `images()`. A gap in z holds the background."""
-        written = 0
-        rows = zip(self.record.sections, images or self.images(), strict=True)
-        for index, (section, image) in enumerate(rows):
-            grid, transform, plane = self._move(index)
-            background = self._background(section, image)
-            moved = resample(
-                image,
-                grid.finer(self.factors),
-                transform,
-                background=background,
-                labels=self.labels,
-            )
-            pixels = sitk.GetArrayFromImage(moved)
-            for _ in range(written, plane):
-                yield np.full_like(pixels, background if len(background) > 1 else background[0])
+    def planes(self) -> Iterator[np.ndarray]:
+        """The output's planes in order, as (y, x, component). One with no source is background."""
+        plan = self._plan()
+        following = [sources[0][0] for sources in plan if sources] or [0]
+        for sources in plan:
+            if sources:
+                parts = [(self._moved(index), weight) for index, weight in sources]
+                pixels = parts[0][0] if len(parts) == 1 else cast(blend(parts), self.series.dtype)
+                following = following[1:] or following
+            else:
+                level = self._stained(following[0], np.array(self._background(following[0])))
+                shape = (*self.output.size[1::-1], self.series.components)
+                pixels = np.broadcast_to(cast(level, self.series.dtype), shape)
             yield from pixels if self.record.dimension == 3 else [pixels]
-            written = plane + 1
 
     def image(self) -> sitk.Image:
         """The whole output, in memory."""
-        count = self.series.components
-        pixels = np.empty((*self.output.size[::-1], count), self.series.dtype)
-        slots = pixels.reshape(-1, *pixels.shape[-3:])
-        for slot, plane in zip(slots, self.planes(), strict=True):
-            slot[:] = plane.reshape(slot.shape)
-        return self.output.place(
-            sitk.GetImageFromArray(pixels if count > 1 else pixels[..., 0], count > 1)
+        pixels = np.empty((*self.output.size[::-1], self.series.components), self.series.dtype)
+        for slot, plane in zip(pixels.reshape(-1, *pixels.shape[-3:]), self.planes(), strict=True):
+            slot[:] = plane
+        return to_image(pixels, self.output)
+
+    def _moved(self, index: int) -> np.ndarray:
+        grid, transform = self._move(index)
+        grid, background = grid.finer(self.factors), self._background(index)
+        image = resample(
+            self.section(index), grid, transform, background=background, labels=self.labels
+        )
+        return self._stained(index, sitk.GetArrayFromImage(image).reshape(*grid.size[::-1], -1))
+
+    def _stained(self, index: int, pixels: np.ndarray) -> np.ndarray:
+        stain = self.record.sections[index].stain
+        if not (stain and self.own) or self.labels:
+            return pixels
+        return cast(pixels * np.array(stain[0]) + stain[1], self.series.dtype)
+
+    def _background(self, index: int) -> tuple[float, ...]:
+        if self.labels and self.series.components == 1:
+            return (0,)
+        return (
+            self.record.sections[index].background
+            if self.own
+            else background_of(self.section(index))
         )
 
     @staticmethod
@@ -109,20 +132,22 @@ class Replay:
         """A record whose sections have the grids that the images must show."""
         return record
 
+    def _laid(self, index: int) -> Grid:
+        return self.record.sections[index].grid
+
     def _space(self) -> Grid:
         return self.record.output
 
-    def _move(self, index: int) -> tuple[Grid, sitk.Transform, int]:
-        """The grid that an image goes onto, the transform from there, and its plane."""
-        record, transform = self.record, self.record.transforms[index]
-        if index == record.settings.get("reference"):  # its field is zero; spare it interpolation
-            transform = parts_of(transform)[0]
-        return record.canvas, transform, record.sections[index].plane
+    def _plan(self) -> list[Sources]:
+        return sources_of(self.record, self.labels) if self.record.kind == "stack" else [[(0, 1.0)]]
 
-    def _background(self, section: Section, image: sitk.Image) -> tuple[float, ...]:
-        if self.labels and self.series.components == 1:
-            return (0,)
-        return section.background if self.own else background_of(image)
+    def _move(self, index: int) -> tuple[Grid, sitk.Transform]:
+        """The grid that an image goes onto, and the transform from there."""
+        record, transform = self.record, self.record.transforms[index]
+        placed = record.sections[index].status == "placed"
+        if index == record.settings.get("reference") and record.deformable and not placed:
+            transform = to_linear(linear_part(transform), record.canvas.centre)  # its field is zero
+        return record.canvas, transform
 
 
 class ReplayBack(Replay):
@@ -136,13 +161,16 @@ class ReplayBack(Replay):
         if len(series) != depth:
             name = series.sources[0].path or "the input"
             raise InputError(f"{name}: has {len(series)} plane(s), but the volume has {depth}")
-        return series.take([section.plane for section in record.sections])
+        return series.take([min(max(section.plane, 0), depth - 1) for section in record.sections])
 
     @staticmethod
     def _expected(record: Record) -> Record:
         aligned = Source("the aligned image", None)
         sections = [replace(each, grid=record.canvas, source=aligned) for each in record.sections]
         return replace(record, sections=sections)
+
+    def _laid(self, index: int) -> Grid:
+        return self.record.canvas
 
     def _space(self) -> Grid:
         record, plane = self.record, self._frame(0)
@@ -152,8 +180,12 @@ class ReplayBack(Replay):
         volume = record.output.window(corner, (*plane.size, len(record.sections)))
         return replace(volume, spacing=(*plane.spacing, volume.spacing[2]))
 
-    def _move(self, index: int) -> tuple[Grid, sitk.Transform, int]:
-        return self._frame(index), self.record.inverse(index), index
+    def _plan(self) -> list[Sources]:
+        rows = enumerate(self.record.sections)
+        return [[(k, 1.0)] if self.record.shows(section) else [] for k, section in rows]
+
+    def _move(self, index: int) -> tuple[Grid, sitk.Transform]:
+        return self._frame(index), self.record.inverse(index)
 
     def _frame(self, index: int) -> Grid:
         grids = [section.grid for section in self.record.sections]

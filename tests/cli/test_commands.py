@@ -175,3 +175,16 @@ def test_track_reports_on_held_out_labels(run, tmp_path):
     assert "Followed 12 labels, found in 100.0%" in said
     assert "Dice on 1 held-out frame(s): 0.9" in said
     assert "Against your own labels" in (tmp_path / "out" / "report.html").read_text("utf-8")
+
+
+def test_finish_corrects_a_result_in_place(run, result, tmp_path):
+    out = shutil.copytree(result, tmp_path / "out")
+    own = f"s30.png={out / 'transforms' / '0002.tfm'}"
+    words = "finish", out, "-o", out, "--exclude", "5-6,s210", "--place", own, "--fill", "nearest"
+    with pytest.raises(SystemExit, match="pass --overwrite"):
+        run(*words)
+    said = run(*words, "--crop", "20:120,:90", "--spacing", "z=50um", "--overwrite")
+    assert "× 1.25 mm" in said
+    assert "Excluded: section(s) 5, 6, 19." in said
+    assert "plane(s) 5, 6, 9, 17, 20." in said
+    assert sitk.ReadImage(out / "aligned.nii.gz").GetSize() == (100, 90, 25)

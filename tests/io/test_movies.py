@@ -143,3 +143,20 @@ def test_broken_movies_are_refused(tmp_path):
         open_movie(path)
     with refused("not frames of one movie"):
         open_movie([MOVIE[0, 0, ..., 0], MOVIE[0, 0, 1:, :, 0]])
+
+
+def test_a_point_keeps_its_label_from_file_to_file(tmp_path):
+    (tmp_path / "p_0.csv").write_text("id,x,y,z\n1,2,3,1\n2,5,3,1")
+    (tmp_path / "p_5.csv").write_text("id,x,y,z\n0,9,9,1\n2,6,3,1")
+    frames, names, _ = read_labelling(tmp_path, open_movie(MOVIE), None)
+    assert (names[2], frames[0][2].centre[0], frames[5][2].centre[0]) == ("2", 5, 6)
+    tifffile.imwrite(tmp_path / "p_7.tif", LABELS[7], photometric="minisblack")
+    with refused("points beside masks"):
+        read_labelling(tmp_path, open_movie(MOVIE), None)
+
+
+def test_a_lone_mask_of_the_movies_own_stays_in_its_frame(tmp_path):
+    tifffile.imwrite(tmp_path / "movie.tif", MOVIE[..., 0], imagej=True, metadata={"axes": "TZYX"})
+    tifffile.imwrite(tmp_path / "mask_6.tif", LABELS[6], photometric="minisblack")
+    (tmp_path / "labels.txt").write_text("ITK-SNAP's names")
+    assert list(read_labelling(None, open_movie(tmp_path), 0).frames) == [6]

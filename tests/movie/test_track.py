@@ -95,7 +95,7 @@ def test_a_saved_result_opens_whole(tracked, tmp_path):
     np.testing.assert_allclose(loaded.trace(3), result.trace(3), 1e-6)
     np.testing.assert_array_equal(pixels(loaded.labels(4)), pixels(result.labels(4)))
     np.testing.assert_array_equal(pixels(loaded.resample(4)), pixels(result.resample(4)))
-    assert json.loads((tracked.out / "report.json").read_text())["format"] == 1
+    assert json.loads((tracked.out / "report.json").read_text())["format"] == 2
 
 
 def test_apply_takes_another_movie_and_points(tracked, tmp_path):
@@ -305,3 +305,36 @@ def test_the_answer_in_pixels_does_not_depend_on_the_units():
 def test_bad_input_is_refused_with_its_cause(options, message):
     with refused(message):
         track(flat_worm(4, turning=40), **options)
+
+
+def test_labels_of_another_frame_are_refused_or_set_aside():
+    worm = flat_worm(10, turning=30)
+    with refused("frame 6"):
+        track(worm, atlas=6)
+    labels = {0: worm.labels(0), 2: worm.labels(2), 4: worm.labels(4), 8: worm.labels(1)}
+    result = track(worm, labels=labels)
+    assert result.record.settings["mislabelled"] == [8]
+    assert errors(worm, result).max() < 0.7
+
+
+def test_one_corrected_neuron_leaves_the_others_tracked():
+    worm = flat_worm(6)
+    third = np.where(worm.labels(4) == 3, 3, 0)
+    result = track(worm, labels={0: worm.labels(0), 4: third})
+    assert np.isfinite(table(result, "ratio")).all()
+    np.testing.assert_array_equal(pixels(result.labels(4)) == 3, third == 3)
+
+
+@pytest.mark.parametrize("height", [200, 1500])
+def test_a_glowing_gut_or_one_bright_neuron_does_not_hide_the_spots(height):
+    worm, (y, x) = flat_worm(10), np.mgrid[:64, :72]
+    glow = height * np.exp(-((x - 8) ** 2 + (y - 8) ** 2) / (50 if height == 200 else 5.3))
+    result = track(worm, worm.movie() + glow[..., None])
+    assert result.record.settings["spots"]
+    assert np.mean(errors(worm, result) < 1) > 0.95
+
+
+def test_the_2d_mode_takes_labels_drawn_on_the_projection():
+    worm = small_worm(3, 8)
+    result = track(worm, labels=worm.labels(0).max(0), project=True)
+    assert np.nanmedian(errors(worm, result)) < 0.7

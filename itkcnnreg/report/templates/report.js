@@ -16,7 +16,7 @@ async function pixelsOf(source) {
 
 // The nearest earlier section with tissue in it; the first section takes the next one.
 function neighbourOf(index) {
-  const earlier = data.rows.findLastIndex((row, k) => k < index && row.status !== "blank");
+  const earlier = data.rows.findLastIndex((row, k) => k < index && !["blank", "excluded"].includes(row.status));
   return earlier >= 0 ? earlier : index + 1;
 }
 
@@ -48,7 +48,7 @@ async function show() {
     `${index}: ${row.name} · ${row.status} · confidence ${row.confidence.toFixed(2)}` +
     ` · turned ${row.angle.toFixed(1)}°`;
   document.getElementById("field").textContent = row.field ?? "";
-  caption.classList.toggle("flag", row.status !== "ok");
+  caption.classList.toggle("flag", Boolean(row.advice));
 }
 
 slider.addEventListener("input", show);

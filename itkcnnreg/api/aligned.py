@@ -1,0 +1,238 @@
+"""What `align_stack` returns, and how it is finished."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import ArrayLike
+
+from ..displacement import in_volume, linear_part, parts_of
+from ..errors import InputError
+from ..io.interop import as_transform
+from ..io.matches import MATCHES, MatchBook
+from ..io.record import Record, Section
+from ..io.series import Series, Spacing, open_series
+from ..io.stored import to_image
+from ..io.volume import write_volume
+from ..options import Fill, check_choices
+from ..preprocess.survey import Survey
+from ..progress import Progress, counted, silent
+from ..stack.canvas import find_tissue
+from ..stack.counterparts import fineness
+from ..stack.finishing import framing
+from ..stack.finishing.grey import GreyVolume
+from ..stack.finishing.staining import evened
+from ..stack.planes import made_up
+from ..stack.points import to_aligned, to_source
+from ..stack.reading import survey_all, without_fixtures
+from .results import Result
+
+
+class AlignedStack(Result):
+    def __init__(
+        self, record: Record, series: Series | None = None, matches: MatchBook | None = None
+    ) -> None:
+        super().__init__(record, series)
+        self._matches = matches or MatchBook()
+
+    @property
+    def transforms(self) -> list[sitk.Transform]:
+        """One for each section, in order."""
+        return list(self.record.transforms)
+
+    @cached_property
+    def inverses(self) -> list[sitk.Transform]:
+        """From each section to the aligned space."""
+        return [self.record.inverse(index) for index in range(len(self.sections))]
+
+    @property
+    def transforms_3d(self) -> list[sitk.Transform]:
+        """The transforms in the volume's space, for tools that take only 3D ones."""
+        return [in_volume(each, self.record.canvas, self.record.output) for each in self.transforms]
+
+    @property
+    def sections(self) -> list[Section]:
+        """Each section's source, status, confidence, plane and geometry."""
+        return self.record.sections
+
+    @property
+    def confidence(self) -> np.ndarray:
+        return np.array([section.confidence for section in self.sections])
+
+    @property
+    def flagged(self) -> list[int]:
+        """The indices of the sections that need a look."""
+        return [index for index, section in enumerate(self.sections) if section.flagged]
+
+    def to_volume(self, sections: int | Sequence[int], pixels: ArrayLike) -> np.ndarray:
+        """Physical points (n, 3) of the volume from (x, y) pixels (n, 2) of sections."""
+        return to_aligned(self.record, sections, pixels)
+
+    def to_sections(self, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """The section (n,) and pixel (n, 2) of volume points; -1 and NaN where no section lies."""
+        return to_source(self.record, points)
+
+    def grey(self) -> sitk.Image:
+        """The tissue, bright on black, without dust, padding or uneven light."""
+        return to_image(np.stack([*self._grey().planes(False)]), self.record.output)
+
+    def mask(self) -> sitk.Image:
+        """1 on the tissue."""
+        return to_image(np.stack([*self._grey().planes(True)]), self.record.output)
+
+    @check_choices
+    def finish(
+        self,
+        *,
+        exclude: Sequence[int | str] = (),
+        include: Sequence[int | str] = (),
+        place: Mapping[int | str, sitk.Transform] | None = None,
+        flip: Sequence[int | str] = (),
+        spacing: Spacing | None = None,
+        rotate: float = 0.0,
+        crop: str | tuple[slice, ...] | None = None,
+        orientation: str | None = None,
+        fill: Fill | None = None,
+        even: bool | None = None,
+        grey: bool | None = None,
+        progress: Progress = silent,
+    ) -> "AlignedStack":
+        """A changed copy of this result, made without aligning again, in the order listed here.
+
+        Sections are given by index, from 0, or by file name. What is not given stays as it is.
+
+        Args:
+            exclude, include: Sections to leave out of the solve and the volume, or to take back.
+            place: For some sections, a transform from this result's plane to the section.
+            flip: Sections to turn over.
+            spacing: The true (x, y, z) in mm. z, or x and y, may be None.
+            rotate: Degrees by which to turn every plane, clockwise as it is shown.
+            crop: "tissue", or slices along x, y and perhaps z, such as `np.s_[10:200, :150]`.
+            orientation: "coronal", "sagittal", "axial", or where x, y and z point, such as "LIP".
+            fill: How blank, missing and excluded planes are made up.
+            even: Whether to even out the staining. This changes the pixels' values.
+            grey: Whether `save` also writes the grey volume and the mask.
+        """
+        record, book = self.record, self._matches
+        if orientation is not None:
+            framing.oriented(record, orientation)  # refuse a slip before the work
+        given = {self._index(key): _checked(each) for key, each in (place or {}).items()}
+        out, back, over = ({*map(self._index, _listed(each))} for each in (exclude, include, flip))
+        if both := out & {*back, *given, *over}:
+            raise InputError(f"section {min(both)}: cannot be both excluded and kept")
+        clean, surveys = self._surveyed(progress)
+        if out or back or given or over:
+            out |= {k for k, s in enumerate(self.sections) if s.status == "excluded"}
+            book = book.scaled([np.eye(3)] * len(surveys))  # a copy
+            record = _revised(
+                record, clean, surveys, book, out - {*back, *given}, given, over, progress
+            )
+
+        if spacing is not None:
+            record, changes = framing.respaced(record, spacing)
+            keeps_shape = np.allclose(np.linalg.cond(np.array(changes)[:, :2, :2]), 1)
+            book = book.scaled(changes) if keeps_shape else MatchBook(sides=book.sides)
+        record = framing.rotated(record, rotate) if rotate else record
+        record = replace(record, tissue=_tissue(record, surveys))
+        record = record if crop is None else framing.cropped(record, crop)
+        record = record if orientation is None else framing.oriented(record, orientation)
+
+        asked: dict[str, Any] = {"fill": fill, "even": even, "grey": grey}
+        settings = record.settings | {name: v for name, v in asked.items() if v is not None}
+        settings |= {"fill": None} if fill == "none" else {}
+        rows = [replace(section, stain=None) for section in record.sections]
+        record = replace(record, settings=settings, sections=rows)
+        record = evened(record, clean, surveys, progress) if settings.get("even") else record
+        record = replace(record, filled=made_up(record))
+        return AlignedStack(record, open_series(self._own(), spacing=settings["spacing"]), book)
+
+    def _write_more(self, folder: Path, suffix: str, progress: Progress) -> None:
+        record = self.record
+        self._matches.write(folder / MATCHES)
+        if record.settings.get("grey"):
+            volume, depth = self._grey(progress), record.output.size[2]
+            for name, dtype in (("grey", volume.dtype), ("mask", np.dtype(np.uint8))):
+                planes = counted(
+                    volume.planes(name == "mask"), f"Writing the {name}", depth, progress
+                )
+                path = folder / f"{name}{suffix}"
+                write_volume(path, planes, record.output, dtype, 1, calibrated=record.calibrated)
+
+    def _grey(self, progress: Progress = silent) -> GreyVolume:
+        return GreyVolume(self.record, *self._surveyed(progress))
+
+    def _surveyed(self, progress: Progress) -> tuple[Series, list[Survey]]:
+        series, channel = self._own(), self.record.settings["channel"]
+        fineness(self.record, series)  # the files may have changed since
+        series = replace(series, planes=[section.plane for section in self.sections])
+        clean = without_fixtures(series, channel)
+        return clean, survey_all(clean, channel, progress)
+
+    def _index(self, key: int | str) -> int:
+        names = [section.source.name for section in self.sections]
+        if isinstance(key, str):
+            found = [k for k, name in enumerate(names) if Path(key).name in (name, Path(name).stem)]
+            if len(found) != 1:
+                raise InputError(f"{key}: names {'several sections' if found else 'no section'}")
+            return found[0]
+        if key not in range(len(names)):
+            raise InputError(f"section {key}: sections count from 0 to {len(names) - 1}")
+        return int(key)
+
+
+def _listed(keys: Any) -> list[Any]:
+    return [keys] if isinstance(keys, int | str) else list(keys)
+
+
+def _checked(transform: Any) -> sitk.Transform:
+    transform = as_transform(transform).Downcast()
+    if transform.GetDimension() != 2:
+        raise InputError("place: give a 2D transform, like those in transforms/")
+    for part in parts_of(transform):
+        if not (part.IsLinear() or isinstance(part, sitk.DisplacementFieldTransform)):
+            raise InputError(
+                f"place: a {part.GetName()} is neither linear nor a displacement field"
+            )
+    if not 1e-6 < abs(np.linalg.det(linear_part(transform))) < np.inf:
+        raise InputError("place: the transform has no inverse")
+    return transform
+
+
+def _revised(
+    record: Record,
+    clean: Series,
+    surveys: list[Survey],
+    book: MatchBook,
+    excluded: set[int],
+    given: dict[int, sitk.Transform],
+    flipped: set[int],
+    progress: Progress,
+) -> Record:
+    from ..pairwise.registry import make_stages  # torch is slow to load, and only this needs it
+    from ..stack.finishing.revision import revise
+    from ..stack.sections import Sections
+
+    if len(excluded) == len(surveys):
+        raise InputError("exclude: leaves no section")
+    settings = record.settings
+    method = make_stages(settings["method"], settings["model"]).rigid
+    sections = Sections(clean, surveys, method, settings["search"], progress, book)
+    sections.settled = bool(book.proposals) and not flipped
+    return revise(record, sections, excluded, given, flipped)
+
+
+def _tissue(record: Record, surveys: list[Survey]) -> list[list[float]] | None:
+    """The surveys may be of another spacing, so each outline goes by way of its pixels."""
+    shown = [section.holds_tissue for section in record.sections]
+    poses = [
+        found.grid.frame @ np.linalg.inv(section.grid.frame) @ linear_part(transform)
+        for found, section, transform in zip(
+            surveys, record.sections, record.transforms, strict=True
+        )
+    ]
+    return find_tissue(list(compress(surveys, shown)), np.array(poses)[shown], record.canvas)

@@ -1,0 +1,77 @@
+"""The matches between a stack's sections, which a result keeps so that it can be solved again."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from ..errors import InputError
+
+Side: TypeAlias = tuple[int, int]  # a section, and 0 as it lies or 1 or 2 mirrored along x or y
+Key: TypeAlias = tuple[Side, Side]
+
+MATCHES = "matches.json"
+
+
+class Refined(NamedTuple):
+    start: np.ndarray
+    matrix: np.ndarray
+    score: float
+    information: np.ndarray
+
+
+@dataclass
+class MatchBook:
+    """Matrices map the first section's physical points to the second's."""
+
+    proposals: dict[Key, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    refined: dict[Key, Refined] = field(default_factory=dict)
+    sides: dict[int, int] = field(default_factory=dict)  # of the sections that were turned over
+
+    def scaled(self, changes: list[np.ndarray]) -> Self:
+        """A copy for sections whose physical points each of `changes` has moved."""
+        backs = np.linalg.inv(changes)
+
+        def moved(key: Key, matrices: np.ndarray) -> np.ndarray:
+            return changes[key[1][0]] @ matrices @ backs[key[0][0]]
+
+        return type(self)(
+            {key: (moved(key, m), scores) for key, (m, scores) in self.proposals.items()},
+            {
+                key: each._replace(start=moved(key, each.start), matrix=moved(key, each.matrix))
+                for key, each in self.refined.items()
+            },
+            dict(self.sides),
+        )
+
+    def write(self, path: Path) -> None:
+        def rows(entries: dict) -> list:
+            return [[key, *(np.asarray(v).tolist() for v in each)] for key, each in entries.items()]
+
+        parts = {"proposals": rows(self.proposals), "refined": rows(self.refined)}
+        path.write_text(
+            json.dumps(parts | {"sides": list(self.sides.items())}, separators=(",", ":"))
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Empty for a result of format 1, which kept none."""
+        if not path.exists():
+            return cls()
+        try:
+            content = json.loads(path.read_bytes())
+            proposals, refined = (
+                {((a, b), (c, d)): [*map(np.array, rest)] for ((a, b), (c, d)), *rest in content[n]}
+                for n in ("proposals", "refined")
+            )
+            return cls(
+                {key: (matrices, scores) for key, (matrices, scores) in proposals.items()},
+                {key: Refined(a, b, float(c), d) for key, (a, b, c, d) in refined.items()},
+                dict(content["sides"]),
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path}: is damaged; delete it to have the pairs matched again"
+            ) from error

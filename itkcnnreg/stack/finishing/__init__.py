@@ -1,0 +1,1 @@
+"""What turns an aligned stack into the volume that the next tool needs."""

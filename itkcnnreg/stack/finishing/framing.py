@@ -1,0 +1,136 @@
+"""Changes to a stack's space. Each is composed into the transforms, and none touches a pixel."""
+
+from dataclasses import replace
+
+import numpy as np
+from nibabel.orientations import axcodes2ornt
+
+from ...displacement import linear_part, recast
+from ...errors import InputError
+from ...geometry import Grid, affine, move, rigid
+from ...io.record import Record
+from ...io.series import Spacing, check_spacing
+
+ORIENTATIONS = {"coronal": "LIP", "sagittal": "PIR", "axial": "LPS", "horizontal": "LPS"}
+_MARGIN = 0.05  # around the tissue, of its longer side
+
+
+def respaced(record: Record, spacing: Spacing) -> tuple[Record, list[np.ndarray]]:
+    """As if the sections had been read with this spacing; and how each one's points have moved."""
+    x, y, z = check_spacing(spacing)
+    given = [
+        new or old
+        for new, old in zip((x, y, z), record.settings["spacing"] or (None,) * 3, strict=True)
+    ]
+    grids = [
+        replace(s.grid, spacing=(float(x), float(y))) if x and y else s.grid
+        for s in record.sections
+    ]
+    changes = [
+        g.matrix @ np.linalg.inv(s.grid.matrix) for g, s in zip(grids, record.sections, strict=True)
+    ]
+    canvas = record.canvas.moved(
+        change := changes[np.argmin([s.grid.spacing[0] for s in record.sections])]
+    )
+    canvas = (
+        replace(canvas, spacing=grids[0].spacing, direction=record.canvas.direction)
+        if x
+        else record.canvas
+    )
+    scale = float(np.sqrt(abs(np.linalg.det(change))))
+    known = record.thickness_known or bool(z)
+    thickness = float(z or record.output.spacing[2]) if known else canvas.spacing[0]
+    corner = record.output.to_physical([*record.canvas.to_index(canvas.origin), 0])
+    output = replace(
+        record.output, spacing=(*canvas.spacing, thickness), origin=tuple(corner.tolist())
+    )
+    back = record.canvas.matrix @ np.linalg.inv(canvas.matrix)
+    pairs = zip(record.transforms, changes, strict=True)
+    return replace(
+        record,
+        settings=record.settings | {"spacing": [s and float(s) for s in given]},
+        sections=[
+            replace(section, grid=grid, kept_motion=section.kept_motion * scale)
+            for section, grid in zip(record.sections, grids, strict=True)
+        ],
+        transforms=[recast(t, c, back, canvas.centre) for t, c in pairs]
+        if x
+        else record.transforms,
+        canvas=canvas,
+        output=output,
+        focus=(*move(np.linalg.inv(back), record.focus[:2]).tolist(), record.focus[2] * scale),
+        calibrated=record.calibrated or bool(x),
+        thickness_known=known,
+    ), changes
+
+
+def rotated(record: Record, degrees: float) -> Record:
+    """Clockwise as the planes are shown, about the tissue. The canvas keeps all that it held."""
+    if not np.isfinite(degrees):
+        raise InputError(f"rotate {degrees}: give an angle in degrees")
+    canvas = record.canvas
+    # About a pixel's centre, so that quarter turns keep to the lattice.
+    pivot = canvas.to_physical(np.rint(canvas.to_index(record.focus[:2])))
+    angle = np.radians(degrees) * (-1 if canvas.mirrored else 1)
+    turn = rigid(angle, pivot) @ rigid(0, -pivot)
+    transforms = [
+        recast(t, np.eye(3), np.linalg.inv(turn), canvas.centre) for t in record.transforms
+    ]
+    held = canvas.to_index(move(turn, canvas.corners))
+    frames = zip(transforms, record.sections, strict=True)
+    used = np.vstack([move(np.linalg.inv(linear_part(t)), s.grid.corners) for t, s in frames])
+    used = held if record.deformable else canvas.to_index(used)
+    low, high = np.maximum(held.min(0), used.min(0)), np.minimum(held.max(0), used.max(0))
+    start, stop = np.floor(low + 0.501).astype(int), np.ceil(high + 0.499).astype(int)
+    total = (record.settings.get("rotate", 0) + float(degrees)) % 360
+    record = replace(record, transforms=transforms, settings=record.settings | {"rotate": total})
+    return _window(record, [*start, 0], [*stop, record.output.size[2]])
+
+
+def cropped(record: Record, box: str | tuple[slice, ...]) -> Record:
+    """To "tissue", or to slices of the volume's x, y and perhaps z."""
+    size = record.output.size
+    if box == "tissue":
+        if not record.tissue:
+            raise InputError("crop: no tissue was found to crop to")
+        low, high = np.array(record.tissue)
+        margin = _MARGIN * np.max((high - low) * record.canvas.spacing) / record.canvas.spacing + 2
+        ends = np.floor(low - margin).clip(0), np.ceil(high + margin) + 1
+        box = tuple(slice(int(a), int(b)) for a, b in zip(*ends, strict=True))
+    if len(box) not in (2, 3) or not all(isinstance(part, slice) and not part.step for part in box):
+        raise InputError('crop: give "tissue", or a range for each of x, y and perhaps z')
+    ranges = [range(n)[part] for n, part in zip(size, (*box, slice(None)), strict=False)]
+    if not all(ranges):
+        raise InputError(f"crop: leaves nothing of the volume, which is {'×'.join(map(str, size))}")
+    return _window(record, [each.start for each in ranges], [each.stop for each in ranges])
+
+
+def oriented(record: Record, orientation: str) -> Record:
+    """Only the volume's header changes: its x, y and z come to point the way the letters say."""
+    letters = ORIENTATIONS.get(orientation.lower(), orientation.upper())
+    try:
+        axes, signs = axcodes2ornt(letters, ("RL", "AP", "IS")).T
+        order = axes.astype(int).tolist()
+        complete = sorted(order) == [0, 1, 2]
+    except ValueError:
+        complete = False
+    if not complete:
+        raise InputError(
+            f"orientation {orientation}: give coronal, sagittal, axial, or where x, y and z point, "
+            "as one each of L or R, A or P, and I or S"
+        )
+    direction, output = np.eye(3)[:, order] * signs + 0.0, record.output
+    turned: Grid = output.moved(affine(direction @ np.linalg.inv(output.axes), 0))
+    output = replace(output, origin=turned.origin, direction=tuple(direction.ravel().tolist()))
+    return replace(record, output=output, settings=record.settings | {"orientation": letters})
+
+
+def _window(record: Record, start: list[int], stop: list[int]) -> Record:
+    size = tuple(int(b - a) for a, b in zip(start, stop, strict=True))
+    return replace(
+        record,
+        canvas=record.canvas.window(start[:2], size[:2]),
+        output=record.output.window(start, size),
+        sections=[replace(each, plane=each.plane - int(start[2])) for each in record.sections],
+        tissue=record.tissue and np.subtract(record.tissue, start[:2]).tolist(),
+    )

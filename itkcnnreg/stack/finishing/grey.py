@@ -1,0 +1,76 @@
+"""The volume as atlas tools want it: grey tissue on black, and its mask."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import compress
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage as ndi
+
+from ...io.record import Record
+from ...io.series import Series
+from ...preprocess.survey import Survey
+from ...preprocess.tissue import density, outline_mask, scanned
+from ...resample import cast, resample
+from ..planes import blend, sources_of
+
+_SHARED = 0.4  # of a piece must lie on tissue in a neighbour: in both if small, in none if large
+_SMALL, _LARGE = 0.02, 0.2  # of a section's tissue
+
+
+class GreyVolume:
+    def __init__(self, record: Record, series: Series, surveys: list[Survey]) -> None:
+        """`series` is free of fixtures."""
+        self.record, self.series, self.surveys = record, series, surveys
+        self.dtype = np.dtype(series.dtype.str.replace("i", "u"))
+        usable = [section.status not in ("blank", "excluded") for section in record.sections]
+        self.order = np.flatnonzero(usable).tolist()
+        votes = [(s.dark, s.fills_frame) for s in compress(surveys, usable)] or [(False, False)]
+        self.dark, self.full = np.mean(votes, 0) > 0.5
+        # With no background to go by, colour means bright field.
+        self.dark |= self.full and series.components == 3 and series.dtype == np.uint8
+        self._laid, self._clean = lru_cache(4)(self._lay), lru_cache(2)(self._cleaned)
+
+    def planes(self, mask: bool) -> Iterator[np.ndarray]:
+        empty = np.zeros(self.record.canvas.size[::-1], np.uint8 if mask else self.dtype)
+        for sources in sources_of(self.record):
+            parts = [(self._clean(k), weight) for k, weight in sources if k in self.order]
+            if not parts:
+                yield empty
+            elif mask:
+                yield (blend([(both[1].astype(float), w) for both, w in parts]) >= 0.5).view(
+                    np.uint8
+                )
+            else:
+                yield cast(blend([(both[0], weight) for both, weight in parts]), self.dtype)
+
+    def _lay(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        section, found = self.record.sections[index], self.surveys[index]
+        signal = density(self.series[index], found, self.dark, self.full)
+        mask = scanned(found) if self.full else outline_mask(signal, found)
+        if section.stain:
+            gains = section.stain[0]
+            signal *= np.mean(gains) if found.channel is None else gains[found.channel]
+        both = found.grid.place(sitk.GetImageFromArray(np.dstack([signal, mask]), True))
+        moved = resample(both, self.record.canvas, self.record.transforms[index])
+        values, shares = np.moveaxis(sitk.GetArrayFromImage(moved), 2, 0)
+        return values, shares > 0.5
+
+    def _cleaned(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Dust, unlike tissue, is not on the neighbouring sections too."""
+        place = self.order.index(index)
+        near = {k: self._laid(k) for k in self.order[max(place - 1, 0) : place + 2]}
+        signal, mask = near.pop(index)
+        if not near or self.full:
+            return signal, mask
+        beside, (pieces, _) = np.max([each[0] for each in near.values()], 0), ndi.label(mask)
+        areas = np.bincount(pieces.ravel(), mask.ravel())
+        shared = [np.bincount(pieces.ravel(), (mask & each[1]).ravel()) for each in near.values()]
+        least = np.where(areas < _SMALL * areas.sum(), np.min(shared, 0), np.max(shared, 0))
+        mask = mask & ((least > _SHARED * areas) | (areas > _LARGE * areas.sum()))[pieces]
+        width = int(max(np.sqrt(mask.sum()) / 25, 5)) | 1
+        under = ndi.grey_opening(signal, width)
+        specks = signal > 1.4 * np.maximum(ndi.maximum_filter(beside, width), under)
+        signal = np.where(ndi.binary_dilation(specks), under, signal)
+        return signal * mask, mask

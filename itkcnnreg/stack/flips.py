@@ -1,0 +1,72 @@
+"""Finding the sections that were mounted face down."""
+
+import numpy as np
+from scipy import ndimage as ndi
+
+from ..geometry import angle_of
+from .sections import Sections
+
+_REACH = 3  # how far apart sections are compared
+_DIP = 0.9  # of the score that is usual nearby: a joint below it is tried mirrored
+_NOISE = 0.04  # differences of score that a symmetric specimen shows by chance
+_SWITCH, _EACH = 0.1, 0.005  # in score: the cost of a change of face, and of each section turned
+
+
+def turn_face_up(sections: Sections) -> Sections:
+    """Mirror the sections that clearly match their neighbours better that way."""
+    count = len(sections)
+    pairs = np.array([(j - s, j) for j in range(count) for s in range(1, min(j, _REACH) + 1)])
+    plain = sections.propose(pairs).scores.max(1)
+    both = sections.showing(
+        [*sections.chosen, *((index, 1) for index in sections.indices.tolist())]
+    )
+
+    def advantages(rows: np.ndarray) -> np.ndarray:
+        """Of mirroring one of each pair. Only a mirror image that matches well counts."""
+        mirrored = both.propose(pairs[rows] + [0, count]).scores.max(1)
+        gain = mirrored - plain[rows]
+        gain = np.sign(gain) * (np.abs(gain) - _NOISE).clip(0)
+        return gain * np.where(
+            gain > 0, (3 * mirrored / np.quantile(plain, 0.75) - 1.5).clip(0, 1), 1
+        )
+
+    joints = np.flatnonzero(np.diff(pairs)[:, 0] == 1)
+    shares = plain[joints] / ndi.percentile_filter(plain[joints], 75, 9, mode="mirror").clip(0.01)
+    suspects = joints[np.argsort(shares)[: max((shares < _DIP).sum(), 2)]]
+    if advantages(np.sort(suspects)).max() < _SWITCH / 5:
+        return sections
+    down = _likeliest(pairs, advantages(np.arange(len(pairs))), count)
+    return with_sides(sections, down if 2 * down.sum() <= count else ~down)
+
+
+def with_sides(sections: Sections, turned: np.ndarray) -> Sections:
+    """Turn these over, about whichever axis leaves each nearer to its neighbour's heading."""
+    chosen, first = list(sections.chosen), int(np.argmin(turned))
+    for k in [*range(first + 1, len(chosen)), *range(first - 1, -1, -1)]:
+        if turned[k]:
+            index, side = chosen[k]
+            pair = sections.showing([chosen[k - 1 if k > first else k + 1], (index, int(not side))])
+            matrices, scores = pair.propose(np.array([[0, 1]]))
+            upside_down = abs(angle_of(matrices[0, scores.argmax()])) > np.pi / 2
+            chosen[k] = index, 0 if side else 1 + int(upside_down)
+            sections.book.sides[index] = chosen[k][1]
+    return sections.showing(chosen)
+
+
+def _likeliest(pairs: np.ndarray, advantages: np.ndarray, count: int) -> np.ndarray:
+    """Which sections lie face down, by dynamic programming over the faces of the last few."""
+    gains = np.zeros((count, _REACH))
+    gains[pairs[:, 1], np.diff(pairs)[:, 0] - 1] = advantages
+    gains[1:, 0] -= _SWITCH
+    states = np.arange(2 ** (_REACH + 1))  # bit 0 is this section's face, and bit k that k before
+    differs = (states[:, None] >> np.arange(1, _REACH + 1) & 1) != (states & 1)[:, None]
+    totals, choices = np.zeros(2**_REACH), []
+    for gain in gains:
+        options = (totals[states >> 1] + differs @ gain - _EACH * (states & 1)).reshape(2, -1)
+        totals = options.max(0)
+        choices.append(options.argmax(0))
+    state, down = int(totals.argmax()), []
+    for choice in reversed(choices):
+        down.append(bool(state & 1))
+        state = (int(choice[state]) << _REACH | state) >> 1
+    return np.array(down[::-1])

@@ -1,0 +1,219 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from scipy import ndimage as ndi
+from support import image_on, pixels, refused, texture, tilted_grid
+
+import itkcnnreg
+from itkcnnreg.displacement import chain
+from itkcnnreg.geometry import Grid, rigid, to_euler, to_matrix
+from itkcnnreg.pairwise.correlation import Correlation
+from itkcnnreg.report.wording import tissue_extent
+from itkcnnreg.synthetic.sectioning import mount
+
+PIXEL = 0.002
+
+
+@pytest.fixture
+def stack(result):
+    return itkcnnreg.load(result)
+
+
+@pytest.fixture
+def no_matching(monkeypatch):
+    monkeypatch.delattr(Correlation, "propose")
+
+
+def apart(first, second):
+    """In pixels, near the middle of the frame."""
+    points = [(0.09, 0.13), (0.17, 0.12)]
+    gaps = [np.subtract(first.TransformPoint(p), second.TransformPoint(p)) for p in points]
+    return np.linalg.norm(gaps, axis=1).max() / PIXEL
+
+
+def test_an_excluded_section_leaves_the_solve_and_can_come_back(stack, rough, no_matching):
+    without = stack.finish(exclude=["s50.png", 10])
+    assert [without.sections[k].status for k in (4, 10)] == ["excluded"] * 2
+    assert without.flagged == [16]
+    assert np.ptp(pixels(without.resample())[4], axis=(0, 1)).max() == 0
+    assert np.delete(rough.errors(without.transforms, PIXEL).joints, [3, 4, 9, 10]).max() < 2.5
+    assert np.median([*map(apart, without.transforms, stack.transforms)]) < 1
+    assert without.finish(exclude=7).sections[4].status == "excluded"
+    assert max(map(apart, without.finish(include=[4, 10]).transforms, stack.transforms)) < 0.3
+
+
+def test_a_long_excluded_run_is_bridged(stack, rough):
+    without = stack.finish(exclude=range(3, 8))
+    assert max(apart(without.transforms[k], stack.transforms[k]) for k in (2, 8, 9)) < 6
+
+
+def test_a_supplied_transform_is_kept_exactly_and_drags_no_other(stack, no_matching):
+    nudged = to_euler(to_matrix(stack.transforms[6]) @ rigid(0, (6 * PIXEL, 0)), (0, 0))
+    placed = stack.finish(place={6: nudged})
+    assert (apart(placed.transforms[6], nudged), placed.sections[6].status) == (0, "placed")
+    gaps = np.delete([*map(apart, placed.transforms, stack.transforms)], [6, 16])
+    assert gaps.max() < 1.5
+    assert apart(placed.finish(exclude=[20]).transforms[6], nudged) == 0
+
+
+def test_sections_follow_one_that_is_turned_where_the_match_was_a_toss_up():
+    volume = texture((60, 110, 110), 1, 3)[24:36]
+    volume[:6] = (volume[:6] + volume[:6, ::-1, ::-1]) / 2
+    stack = itkcnnreg.align_stack(mount(volume, angle=180, shift=3).images)
+    middle = stack.record.focus[:2]
+    half = sitk.Euler2DTransform(middle, np.pi)
+    turned = stack.finish(place={6: to_euler(to_matrix(chain(stack.transforms[6], half)), middle)})
+    pairs = zip(turned.transforms, stack.transforms, strict=True)
+    turns = np.cos([a.GetAngle() - b.GetAngle() for a, b in pairs])
+    np.testing.assert_allclose(turns, [1] * 6 + [-1] * 6, atol=0.02)
+
+
+def test_a_section_is_turned_over_on_request(stack):
+    flipped = stack.finish(flip=[5])
+    assert [np.linalg.det(to_matrix(t)) < 0 for t in flipped.transforms[4:7]] == [
+        False,
+        True,
+        False,
+    ]
+    assert apart(flipped.finish(flip=[5]).transforms[5], stack.transforms[5]) < 0.5
+
+
+@pytest.mark.parametrize("fill", ["nearest", "linear"])
+def test_made_up_planes_are_recorded_and_no_other_pixel_changes(stack, scans, fill, tmp_path):
+    stack.finish(fill=fill).save(tmp_path / "out")
+    filled = json.loads((tmp_path / "out" / "report.json").read_text())["filled"]
+    assert [each["plane"] for each in filled] == [9, 17]
+    before, after = (
+        pixels(stack.resample()),
+        pixels(sitk.ReadImage(tmp_path / "out/aligned.nii.gz")),
+    )
+    np.testing.assert_array_equal(np.delete(after, [9, 17], 0), np.delete(before, [9, 17], 0))
+    wanted = before[8] if fill == "nearest" else before[[8, 10]].mean(0)
+    np.testing.assert_allclose(after[9], wanted, atol=0.5)
+    labels = [np.full(s.grid.size[::-1], 10 * k, np.uint8) for k, s in enumerate(stack.sections)]
+    carried = itkcnnreg.load(tmp_path / "out").resample(labels, labels=True)
+    assert set(np.unique(pixels(carried)[9])) == {0, 80}
+
+
+def test_staining_is_evened_out_on_request_only(specimen):
+    slides, rng = mount(specimen, angle=10, shift=4), np.random.default_rng(0)
+    strengths, lights = rng.uniform(0.5, 1, (2, 24, 1, 1))
+    images = np.rint(150 + 100 * lights - 0.6 * strengths * slides.images).astype(np.uint8)
+    stack = itkcnnreg.align_stack(images)
+
+    def flicker(result):
+        volume = pixels(result.resample()).astype(float)
+        glass = np.median(volume, (1, 2))
+        contrast = glass - np.quantile(volume, 0.02, (1, 2))
+        return glass.std(), np.abs(np.diff(np.log(contrast))).mean()
+
+    evened = stack.finish(even=True)
+    assert np.all(np.array(flicker(evened)) < 0.2 * np.array(flicker(stack)))
+    np.testing.assert_array_equal(pixels(evened.resample(images)), pixels(stack.resample(images)))
+    np.testing.assert_array_equal(
+        pixels(evened.finish(even=False).resample()), pixels(stack.resample())
+    )
+
+
+def test_the_grey_volume_and_its_mask_hold_the_tissue_alone(specimen):
+    slides = mount(specimen[:14], angle=20, shift=5, damaged=True, seed=4)
+    images = np.pad(slides.images, [(0, 0), (0, 25), (0, 0), (0, 0)], constant_values=255)
+    images[3, 6:13, 8:15] = 30  # a crumb
+    stack = itkcnnreg.align_stack(images)
+    truth = mount(specimen[:14], angle=20, shift=5, seed=4).images > 20
+    truth = pixels(stack.resample(np.pad(truth, [(0, 0), (0, 25), (0, 0)]), labels=True)) > 0
+    grey, mask = pixels(stack.grey()), pixels(stack.mask()) > 0
+    assert not mask[9].any()  # the blank slide
+    assert (mask & ~ndi.binary_dilation(truth, np.ones((1, 9, 9)))).sum() < 0.002 * mask.sum()
+    assert np.median(np.delete((mask & truth).sum((1, 2)) / truth.sum((1, 2)), 9)) > 0.95
+    assert grey[~mask].max() == 0
+    assert np.median(grey[mask]) > 40
+
+
+@pytest.mark.parametrize("deformable", [False, True])
+@pytest.mark.parametrize(
+    "spacing", [(0.03, 0.0225, 0.2), (0.02, 0.03, None)], ids=["even", "uneven"]
+)
+def test_a_change_of_space_is_carried_to_transforms_labels_and_points(
+    specimen, tmp_path, deformable, spacing
+):
+    slides, grid = mount(specimen[:6], angle=15, shift=4), tilted_grid((128, 128))
+    stack = itkcnnreg.align_stack([image_on(grid, i) for i in slides.images], deformable=deformable)
+    done = stack.finish(spacing=spacing, rotate=30, crop="tissue", orientation="coronal")
+    assert done.finish(exclude=[2]).sections[1].status == "ok"
+    done.finish(crop=np.s_[2:, :-3, 1:5]).save(tmp_path / "out")
+    done, volume = itkcnnreg.load(tmp_path / "out"), sitk.ReadImage(tmp_path / "out/aligned.nii.gz")
+    assert nibabel.aff2axcodes(nibabel.load(tmp_path / "out/aligned.nii.gz").affine) == tuple("LIP")
+    assert volume.GetSpacing()[:2] == pytest.approx(spacing[:2])
+    assert volume.GetDepth() == 4
+
+    (file,) = (tmp_path / "out" / "transforms").glob("0003.*")
+    section = image_on(done.sections[3].grid, slides.images[3].astype(np.float32))
+    plane = image_on(done.record.canvas, pixels(volume)[2])
+    again = sitk.Resample(section, plane, sitk.ReadTransform(file))
+    assert np.abs(pixels(again) - pixels(plane)).mean() < 0.6
+    assert pixels(plane).sum() == pytest.approx(slides.images[3].sum(), 0.06)
+
+    dots = np.zeros((6, 128, 128), np.uint8)
+    dots[3, 49:54, 69:74] = 7
+    carried = pixels(done.resample(dots, labels=True))
+    point = done.to_volume(3, [[71, 51]])
+    voxel = Grid.of(volume).to_index(point)[0]
+    np.testing.assert_allclose(ndi.center_of_mass(carried)[::-1], voxel, atol=0.35)
+    np.testing.assert_allclose(done.to_sections(point)[1], [[71, 51]], atol=1e-3)
+    back = pixels(done.resample(sitk.GetImageFromArray(carried), labels=True, inverse=True))
+    assert ndi.center_of_mass(back) == pytest.approx((3, 51, 71), abs=0.4)
+    moved = Grid.of(volume).to_index(done.transforms_3d[3].TransformPoint(point[0]))
+    wanted = done.record.canvas.to_index(done.sections[3].grid.to_physical([71, 51]))
+    np.testing.assert_allclose(moved, [*wanted, 2], atol=0.01)
+
+
+def test_a_quarter_turn_is_clockwise_and_changes_no_value(specimen):
+    stack = itkcnnreg.align_stack(specimen[:3, :100], reference=1)
+    before, after = pixels(stack.resample())[1], pixels(stack.finish(rotate=90).resample())[1]
+    np.testing.assert_array_equal(after, np.rot90(before, -1))
+
+
+def test_the_extent_is_in_millimetres(specimen):
+    stack = itkcnnreg.align_stack(specimen, spacing=(0.01, 0.01, 0.05))
+    depth, height, width = np.ptp(np.argwhere(specimen > 0.1), axis=0) + 1
+    said = tissue_extent(stack.finish(spacing=(0.02, 0.02, None)).record).split()
+    wanted = 0.02 * width, 0.02 * height, 0.05 * depth
+    assert [float(word) for word in said[3:8:2]] == pytest.approx(wanted, 0.05)
+
+
+def test_a_result_of_format_1_can_be_finished():
+    stored = Path(__file__).parents[1] / "stored"
+    old = itkcnnreg.load(stored / "result-1")
+    rows = [
+        replace(s, source=replace(s.source, path=str(stored / "sections.nii.gz")))
+        for s in old.sections
+    ]
+    done = itkcnnreg.AlignedStack(replace(old.record, sections=rows)).finish(
+        exclude=[1], fill="linear"
+    )
+    assert done.record.filled == [{"plane": 1, "sections": [0, 2], "weights": [0.5, 0.5]}]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exclude": [24]}, "count from 0 to 23"),
+        ({"exclude": ["s5.png"]}, "names no section"),
+        ({"exclude": range(24)}, "leaves no section"),
+        ({"exclude": [2], "flip": [2]}, "both excluded and kept"),
+        ({"place": {2: sitk.Euler3DTransform()}}, "give a 2D transform"),
+        ({"orientation": "LRP"}, "one each of"),
+        ({"orientation": "frontal"}, "one each of"),
+        ({"crop": np.s_[900:950, :]}, "leaves nothing"),
+        ({"fill": "cubic"}, "choose from"),
+    ],
+)
+def test_slips_are_named(stack, options, message):
+    with refused(message):
+        stack.finish(**options)

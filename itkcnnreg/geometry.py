@@ -81,6 +81,13 @@ class Grid:
         indices = np.asarray(indices) + 0.5
         return ((indices >= 0) & (indices < self.size)).all(-1)
 
+    def box_around(self, points: ArrayLike) -> tuple[int, int, int, int] | None:
+        """Left, top, right and bottom of the pixels that interpolation at these points needs."""
+        indices = self.to_index(points)
+        low, high = np.floor(indices.min(0)) - 1, np.ceil(indices.max(0)) + 2
+        (left, top), (right, bottom) = np.clip([low, high], 0, self.size).astype(int).tolist()
+        return (left, top, right, bottom) if left < right and top < bottom else None
+
     def resized(self, size: tuple[int, ...]) -> Self:
         """The same field of view, edge to edge, in another number of pixels."""
         ratio = np.divide(self.size, size)

@@ -10,7 +10,7 @@ MethodName: TypeAlias = Literal["learned", "mattes", "chamfer"]
 Drift: TypeAlias = Literal["auto", "keep", "remove"]
 Fill: TypeAlias = Literal["none", "nearest", "linear"]
 Strategy: TypeAlias = Literal["joint", "middle-out"]
-Format: TypeAlias = Literal["nii.gz", "nii", "mha", "nrrd", "ome.tif"]
+Format: TypeAlias = Literal["nii.gz", "nii", "mha", "nrrd", "ome.tif", "ome.zarr"]
 MovieFormat: TypeAlias = Literal["nii.gz", "nii", "ome.tif"]
 
 Network: TypeAlias = Literal["correlation", "vgg16", "vgg19", "resnet50", "fcn"]

@@ -14,7 +14,8 @@ def silent(stage: str, done: int, total: int) -> None:
 
 
 def counted(items: Iterable[_Item], stage: str, total: int, progress: Progress) -> Iterator[_Item]:
-    progress(stage, 0, total)
+    if total:
+        progress(stage, 0, total)
     for done, item in enumerate(items, 1):
         yield item
         progress(stage, done, total)

@@ -16,8 +16,7 @@ from ..errors import InputError
 from ..io.interop import as_transform
 from ..io.matches import MATCHES, MatchBook
 from ..io.record import Record, Section
-from ..io.series import Series, Spacing, open_series
-from ..io.stored import to_image
+from ..io.series import OVERVIEW, Series, Spacing, open_series
 from ..io.volume import write_volume
 from ..options import Fill, check_choices
 from ..preprocess.survey import Survey
@@ -25,11 +24,11 @@ from ..progress import Progress, counted, silent
 from ..stack.canvas import find_tissue
 from ..stack.counterparts import fineness
 from ..stack.finishing import framing
-from ..stack.finishing.grey import GreyVolume
+from ..stack.finishing.grey import GREY_SIDE, GreyVolume
 from ..stack.finishing.staining import evened
 from ..stack.planes import made_up
 from ..stack.points import to_aligned, to_source
-from ..stack.reading import survey_all, without_fixtures
+from ..stack.reading import for_matching, survey_all
 from .results import Result
 
 
@@ -79,11 +78,11 @@ class AlignedStack(Result):
 
     def grey(self) -> sitk.Image:
         """The tissue, bright on black, without dust, padding or uneven light."""
-        return to_image(np.stack([*self._grey().planes(False)]), self.record.output)
+        return self._grey().image(mask=False)
 
     def mask(self) -> sitk.Image:
         """1 on the tissue."""
-        return to_image(np.stack([*self._grey().planes(True)]), self.record.output)
+        return self._grey().image(mask=True)
 
     @check_choices
     def finish(
@@ -138,7 +137,7 @@ class AlignedStack(Result):
             keeps_shape = np.allclose(np.linalg.cond(np.array(changes)[:, :2, :2]), 1)
             book = book.scaled(changes) if keeps_shape else MatchBook(sides=book.sides)
         record = framing.rotated(record, rotate) if rotate else record
-        record = replace(record, tissue=_tissue(record, surveys))
+        record = replace(record, tissue=_tissue(record, self.sections, surveys))
         record = record if crop is None else framing.cropped(record, crop)
         record = record if orientation is None else framing.oriented(record, orientation)
 
@@ -161,16 +160,17 @@ class AlignedStack(Result):
                     volume.planes(name == "mask"), f"Writing the {name}", depth, progress
                 )
                 path = folder / f"{name}{suffix}"
-                write_volume(path, planes, record.output, dtype, 1, calibrated=record.calibrated)
+                options = {"calibrated": record.calibrated, "labels": name == "mask"}
+                write_volume(path, planes, volume.output, dtype, 1, **options)
 
     def _grey(self, progress: Progress = silent) -> GreyVolume:
-        return GreyVolume(self.record, *self._surveyed(progress))
+        return GreyVolume(self.record, *self._surveyed(progress, GREY_SIDE))
 
-    def _surveyed(self, progress: Progress) -> tuple[Series, list[Survey]]:
+    def _surveyed(self, progress: Progress, side: int = OVERVIEW) -> tuple[Series, list[Survey]]:
         series, channel = self._own(), self.record.settings["channel"]
         fineness(self.record, series)  # the files may have changed since
         series = replace(series, planes=[section.plane for section in self.sections])
-        clean = without_fixtures(series, channel)
+        clean = for_matching(series, channel, side)
         return clean, survey_all(clean, channel, progress)
 
     def _index(self, key: int | str) -> int:
@@ -226,13 +226,15 @@ def _revised(
     return revise(record, sections, excluded, given, flipped)
 
 
-def _tissue(record: Record, surveys: list[Survey]) -> list[list[float]] | None:
-    """The surveys may be of another spacing, so each outline goes by way of its pixels."""
+def _tissue(
+    record: Record, earlier: list[Section], surveys: list[Survey]
+) -> list[list[float]] | None:
+    """The surveys have the spacing of the `earlier` sections."""
     shown = [section.holds_tissue for section in record.sections]
     poses = [
-        found.grid.frame @ np.linalg.inv(section.grid.frame) @ linear_part(transform)
-        for found, section, transform in zip(
-            surveys, record.sections, record.transforms, strict=True
+        before.grid.frame @ np.linalg.inv(section.grid.frame) @ linear_part(transform)
+        for before, section, transform in zip(
+            earlier, record.sections, record.transforms, strict=True
         )
     ]
     return find_tissue(list(compress(surveys, shown)), np.array(poses)[shown], record.canvas)

@@ -15,8 +15,9 @@ from ..progress import Progress, silent
 from ..stack.canvas import find_focus, find_tissue, output_grids
 from ..stack.distortion import FEWEST, find_corrections, tissue_grid
 from ..stack.place import place_sections
-from ..stack.reading import survey_all, without_fixtures
+from ..stack.reading import for_matching, survey_all
 from ..stack.sections import Sections
+from ..workers import Scheduler, workers_of
 from .aligned import AlignedStack
 from .checks import check_scales, check_sections
 
@@ -37,6 +38,7 @@ def align_stack(
     search: bool = True,
     refine: bool = True,
     flip: bool = True,
+    scheduler: Scheduler = None,
     progress: Progress = silent,
 ) -> AlignedStack:
     """Align serial sections.
@@ -57,6 +59,7 @@ def align_stack(
         search: Whether to try all angles, or only to improve on how the sections lie.
         refine: Whether to optimise on each pair, after the networks.
         flip: Whether to look for sections that lie face down, and turn them over.
+        scheduler: The address of a Dask scheduler, or a client, to match on.
         progress: Called with a stage's name, how much is done and its total.
     """
     series = open_series(sections, spacing=spacing)
@@ -79,25 +82,36 @@ def align_stack(
         drift == "keep" or (drift == "auto" and not series.is_time)
     )
 
-    clean = without_fixtures(series, channel)
-    surveys = survey_all(clean, channel, progress)
-    matching = Sections(clean, surveys, stages.rigid, search, progress)
-    place = partial(
-        place_sections, strategy=strategy, keep_shape=keep_shape, reference=reference, refine=refine
-    )
-    placed, bent = place(matching, flip=flip and search and not series.is_time), None
-    if stages.deformable:
-        canvas, _ = output_grids(series, placed.poses, reference)
-        grid = tissue_grid(canvas, find_focus(surveys, placed.poses))
-        bent = find_corrections(
-            clean, channel, placed, grid, stages.deformable, reference, progress
+    with workers_of(scheduler) as workers:
+        clean = for_matching(series, channel)
+        surveys = survey_all(clean, channel, progress, workers)
+        matching = Sections(
+            clean, surveys, stages.rigid, search, progress, MatchBook(), series, workers
         )
-        if refine and bent.reach > min(grid.spacing):  # distortion had made the poses less exact
-            book = MatchBook(sides=matching.book.sides)
-            undone = bent.undone(clean, surveys)
-            matching = Sections(undone, surveys, stages.rigid, search, progress, book)
-            placed = place(matching, flip=False)
-            bent = bent.before(placed.poses)
+        place = partial(
+            place_sections,
+            strategy=strategy,
+            keep_shape=keep_shape,
+            reference=reference,
+            refine=refine,
+        )
+        placed, bent = place(matching, flip=flip and search and not series.is_time), None
+        if stages.deformable:
+            canvas, _ = output_grids(series, placed.poses, reference)
+            grid = tissue_grid(canvas, find_focus(surveys, placed.poses))
+            bent = find_corrections(
+                clean, channel, placed, grid, stages.deformable, reference, progress
+            )
+            if refine and bent.reach > min(
+                grid.spacing
+            ):  # distortion had made the poses less exact
+                book = MatchBook(sides=matching.book.sides)
+                undone = bent.undone(clean, surveys)
+                matching = Sections(
+                    undone, surveys, stages.rigid, search, progress, book, None, workers
+                )
+                placed = place(matching, flip=False)
+                bent = bent.before(placed.poses)
     canvas, volume = output_grids(series, placed.poses, reference, bent.reach if bent else 0)
     transforms = [to_linear(pose, canvas.centre) for pose in placed.poses]
     if bent:

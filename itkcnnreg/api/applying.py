@@ -19,6 +19,7 @@ from ..preprocess.labels import holds_labels
 from ..progress import Progress, counted, silent
 from ..stack.points import table_to_aligned, table_to_source
 from ..stack.replay import Replay, ReplayBack
+from ..workers import Scheduler, workers_of
 
 
 def apply(
@@ -29,6 +30,7 @@ def apply(
     labels: bool | None = None,
     inverse: bool = False,
     overwrite: bool = False,
+    scheduler: Scheduler = None,
     progress: Progress = silent,
 ) -> Literal["points", "labels", "intensities"]:
     """Carry images or a table of points through a result folder, and say which they were.
@@ -72,18 +74,15 @@ def apply(
     series = replay.series
     protected |= {Path(each.path) for each in series.sources if each.path}
     with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
-        if len(record.output.size) == 2:
+        if output.suffix.lower() == ".png":
             write_image(staged, replay.image())
         else:
-            planes = counted(replay.planes(), "Writing", replay.output.size[2], progress)
-            write_volume(
-                staged,
-                planes,
-                replay.output,
-                series.dtype,
-                series.components,
-                calibrated=replay.calibrated,
-            )
+            with workers_of(scheduler) as workers:
+                bands = counted(replay.bands(workers), "Writing", replay.count(), progress)
+                options = {"calibrated": replay.calibrated, "labels": replay.labels}
+                write_volume(
+                    staged, bands, replay.output, series.dtype, series.components, **options
+                )
     return "labels" if replay.labels else "intensities"
 
 

@@ -14,12 +14,14 @@ from ..errors import InputError
 from ..io.record import Record, numbered, write_record
 from ..io.series import Series, SeriesLike, open_series
 from ..io.staging import staged_folder
-from ..io.volume import FORMATS, write_image, write_volume
+from ..io.stored import band_height
+from ..io.volume import FORMATS, check_writable, write_volume
 from ..options import Format, check_choices
 from ..progress import Progress, counted, silent
 from ..report.page import write_page
 from ..report.previews import Previews
 from ..stack.replay import Replay, ReplayBack
+from ..workers import Scheduler, Workers, workers_of
 
 
 class Result:
@@ -57,52 +59,71 @@ class Result:
         format: Format = "nii.gz",
         fields: bool = False,
         overwrite: bool = False,
+        scheduler: Scheduler = None,
         progress: Progress = silent,
     ) -> None:
         """Write the aligned image, the transforms and the report, whole or not at all.
 
-        `fields` adds each transform as a vector image.
+        `fields` adds each transform as a vector image. `scheduler` is as in `align_stack`.
         """
         record, replay = self.record, Replay.of_own(self.record, self._own())
         fixed_path = record.settings.get("fixed")
         fixed = self._fixed or (self._reopened([fixed_path], "fixed") if fixed_path else None)
         inputs = {section.source.path for section in record.sections} | {fixed_path}
+        check_writable(name := f"aligned{FORMATS[format]}")
+        small = replay.series.overview()
+        previews = Previews(record, small, fixed and fixed.overview())
 
-        def planes() -> Iterator[np.ndarray]:
-            """Each section is drawn while it is in memory for its plane."""
-            waiting = deque(enumerate(record.sections))
-            for number, plane in enumerate(replay.planes()):
-                yield plane
-                while waiting and waiting[0][1].plane <= number:
-                    previews.add(replay.section(waiting.popleft()[0]))
+        def bands(workers: Workers) -> Iterator[np.ndarray]:
+            """Each section is drawn for the report while it is in memory for its plane."""
+            waiting, each = (
+                deque(enumerate(record.sections)),
+                replay.count() // (*record.output.size, 1)[2],
+            )
+            for number, band in enumerate(replay.bands(workers), 1):
+                yield band
+                while waiting and waiting[0][1].plane < number // each:
+                    previews.add(small[waiting.popleft()[0]])
             for index, _ in waiting:
-                previews.add(replay.section(index))
+                previews.add(small[index])
 
-        previews = Previews(record, replay.series, fixed)
-        with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
-            suffix = FORMATS[format]
+        with (
+            workers_of(scheduler) as workers,
+            staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged,
+        ):
             write_volume(
-                staged / f"aligned{suffix}",
-                counted(planes(), "Writing", (*record.output.size, 1)[2], progress),
+                staged / name,
+                counted(bands(workers), "Writing", replay.count(), progress),
                 record.output,
                 replay.series.dtype,
                 replay.series.components,
                 calibrated=record.calibrated,
             )
-            self._write_more(staged, suffix, progress)
+            self._write_more(staged, FORMATS[format], progress)
             write_page(staged / "report.html", record, previews)
             write_record(staged, record)
             if fields:
-                self._write_fields(staged / "fields", "nii.gz" if format == "ome.tif" else format)
+                self._write_fields(staged / "fields", "nii.gz" if "ome" in format else format)
 
     def _write_more(self, folder: Path, suffix: str, progress: Progress) -> None:
         """The files that only one kind of result has."""
 
     def _write_fields(self, folder: Path, format: str) -> None:
         folder.mkdir()
-        for index in range(len(self.record.sections)):
-            vectors = sitk.Cast(self.displacement(index), sitk.sitkVectorFloat32)
-            write_image(folder / f"{numbered(self.record, index)}{FORMATS[format]}", vectors)
+        record, canvas = self.record, self.record.canvas
+        width, height, *depth = canvas.size
+        rows = height if depth else band_height(canvas)
+        parts = [
+            canvas.window((0, top, 0)[: record.dimension], (width, min(rows, height - top), *depth))
+            for top in range(0, height, rows)
+        ]
+        for index, transform in enumerate(record.transforms):
+            vectors = (sitk.GetArrayFromImage(displacements(transform, part)) for part in parts)
+            bands = (b for v in vectors for b in v.astype(np.float32).reshape(-1, *v.shape[-3:]))
+            path = folder / f"{numbered(record, index)}{FORMATS[format]}"
+            write_volume(
+                path, bands, canvas, np.float32, record.dimension, calibrated=record.calibrated
+            )
 
     def _own(self) -> Series:
         if self._series is None:

@@ -87,7 +87,7 @@ def _open(stack: SeriesLike) -> Series:
         record = read_record(Path(stack))
         planes = [section.plane for section in record.sections if record.shows(section)]
         for suffix in FORMATS.values():
-            if (path := Path(stack, f"aligned{suffix}")).is_file():
+            if (path := Path(stack, f"aligned{suffix}")).exists():
                 return open_series(path).take(planes)
     return open_series(stack)
 
@@ -112,7 +112,7 @@ def _misalignment(again: AlignedStack, placed: np.ndarray) -> tuple[float, list[
 
 def _neighbours(series: Series, channel: int | None, progress: Progress) -> np.ndarray:
     """MSE and NCC (2, joints) over the middle part that neighbouring frames share."""
-    images = counted(series, "Comparing", len(series), progress)
+    images = counted(series.overview(4096), "Comparing", len(series), progress)
     rows = []
     for pair in pairwise(to_grey(image, channel) for image in images):
         shared = np.minimum(pair[0].shape, pair[1].shape)

@@ -26,6 +26,9 @@ Spacing = Annotated[
     Option(help="Pixel size and section thickness, with a unit: 5um, or 5,5,20um, or z=20um."),
 ]
 Channel = Annotated[int | None, Option(help="Match on this channel, from 0, not on the mean.")]
+Scheduler = Annotated[
+    str | None, Option(help="Run the work on this Dask scheduler, such as tcp://head:8786.")
+]
 Refine = Annotated[bool, Option(help="Optimise on each pair, after the networks.")]
 
 

@@ -41,6 +41,7 @@ def finish(
     ] = None,
     format: shared.OutputFormat = "nii.gz",
     fields: shared.Fields = False,
+    scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Correct an aligned stack and ready it for an atlas tool, without aligning again."""
@@ -71,7 +72,14 @@ def finish(
             grey=grey,
             progress=progress,
         )
-        stack.save(output, format=format, fields=fields, overwrite=overwrite, progress=progress)
+        stack.save(
+            output,
+            format=format,
+            fields=fields,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress,
+        )
     summarise(stack.record, output, format)
 
 

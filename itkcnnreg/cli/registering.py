@@ -39,11 +39,15 @@ def align(
     search: Annotated[bool, Option(help="Try all angles, not only how the sections lie.")] = True,
     flip: Annotated[bool, Option(help="Find sections that lie face down, and turn them.")] = True,
     refine: shared.Refine = True,
+    scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Align serial sections into a volume."""
+    from ..io.volume import check_writable
+
     sizes = shared.parse_spacing(spacing)
     check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
+    check_writable(f"aligned.{format}")
     with progress_bar() as progress:
         stack = itkcnnreg.align_stack(
             shared.sections_in(inputs),
@@ -59,9 +63,17 @@ def align(
             search=search,
             refine=refine,
             flip=flip,
+            scheduler=scheduler,
             progress=progress,
         )
-        stack.save(output, format=format, fields=fields, overwrite=overwrite, progress=progress)
+        stack.save(
+            output,
+            format=format,
+            fields=fields,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress,
+        )
     summarise(stack.record, output, format)
 
 
@@ -124,6 +136,7 @@ def apply(
     inverse: Annotated[
         bool, Option("--inverse", help="Go from the aligned space back to the inputs.")
     ] = False,
+    scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Replay a result on another channel or resolution, on labels or on points."""
@@ -134,6 +147,7 @@ def apply(
             output,
             labels=labels,
             inverse=inverse,
+            scheduler=scheduler,
             overwrite=overwrite,
             progress=progress,
         )

@@ -10,11 +10,14 @@ import SimpleITK as sitk
 
 from ..errors import InputError
 from ..geometry import Grid
+from .limits import check_count, check_plane, check_whole
 from .nifti import open_nifti
+from .paths import is_folder, is_zarr
 from .pictures import open_picture
-from .stored import Stored, itk_dtype, reading, stated_calibration, to_image
+from .stored import Box, Level, Stored, itk_dtype, reading, stated_calibration, to_image
 from .textheader import open_meta, open_nrrd
 from .tiff import open_tiff
+from .zarr import open_zarr
 
 
 class ItkImage(Protocol):
@@ -31,6 +34,7 @@ _READERS = {
     (".nii", ".nii.gz"): open_nifti,
     (".mha", ".mhd"): open_meta,
     (".nrrd", ".nhdr"): open_nrrd,
+    (".zarr",): open_zarr,
 }
 SUFFIXES = tuple(suffix for suffixes in _READERS for suffix in suffixes)
 
@@ -48,27 +52,33 @@ def read_image(path: str | os.PathLike[str], *, labels: bool = False) -> sitk.Im
         grid = stored.grid
         grid = Grid.plain((*grid.size, len(parts)), (*grid.spacing, grid.spacing[0]))
         stored = replace(stored, grid=grid, read=lambda index: parts[index].read(0))
+    check_whole(path, _bytes(stored) * stored.depth)
     with reading(Path(path)):
         return _load(stored)
 
 
 def is_image_file(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES)
+    return path.name.lower().endswith(SUFFIXES) or is_zarr(path)
 
 
 def open_file(path: Path, labels: bool, *, movie: bool = False) -> list[Stored]:
     """Read a file's header. Only a TIFF of unlike pages holds more than one image."""
     with reading(path):
-        if not path.is_file():
+        if is_folder(path) or not path.exists():
             cause = "is a folder, not an image" if path.is_dir() else "no such file"
             raise InputError(f"{path}: {cause}")
         if not is_image_file(path):
             raise InputError(f"{path}: unknown image format; use one of {', '.join(SUFFIXES)}")
-        if not path.stat().st_size:
+        if path.is_file() and not path.stat().st_size:
             raise InputError(f"{path}: the file is empty")
-        reader = next(r for suffixes, r in _READERS.items() if path.name.lower().endswith(suffixes))
+        reader = next(
+            (r for ends, r in _READERS.items() if path.name.lower().endswith(ends)), open_zarr
+        )
         parts = reader(path.absolute(), labels)
     for part in parts:
+        check_count(path, max(part.depth, part.frames, len(parts)))
+        check_plane(path, part.grid.size[0], part.grid.size[1], part.components)
+        check_whole(path, 0 if part.levels else _bytes(part))
         if part.frames > 1 and not movie:
             raise InputError(
                 f"{path}: holds several volumes, {part.frames} of {part.depth} planes; "
@@ -123,10 +133,24 @@ def _checked(stored: Stored, path: Path | None) -> Stored:
     shape = (stored.grid.size[1], stored.grid.size[0], stored.components)
 
     def read(index: int) -> np.ndarray:
+        check_whole(path, _bytes(stored))
         with reading(path or Path("the image")):
             return stored.read(index).reshape(shape).astype(stored.dtype, copy=False)
 
-    return replace(stored, read=read)
+    def checked(level: Level) -> Level:
+        def window(index: int, box: Box) -> np.ndarray:
+            with reading(path or Path("the image")):
+                pixels = level.read(index, box).reshape(box[3] - box[1], box[2] - box[0], -1)
+                return pixels.astype(stored.dtype, copy=False)
+
+        return Level(level.size, window)
+
+    return replace(stored, read=read, levels=tuple(map(checked, stored.levels)))
+
+
+def _bytes(stored: Stored) -> int:
+    """Of a plane."""
+    return stored.grid.size[0] * stored.grid.size[1] * stored.components * stored.dtype.itemsize
 
 
 def _load(stored: Stored) -> sitk.Image:

@@ -20,11 +20,12 @@ def is_listing(path: object) -> bool:
 def read_listing(path: Path) -> list[Path | None]:
     """A name to a line, from the list's own folder. A dash is a missing section, and gives None."""
     files: list[Path | None] = []
+    lines: dict[Path, int] = {}
     for number, line in _lines(path):
         file = None if line == _GAP else path.parent / line.replace("\\", "/")
-        if file and not (file.is_file() and is_image_file(file)):
+        if file and not (file.exists() and is_image_file(file)):
             raise InputError(f"{path}, line {number}: {line!r} is no image file there")
-        if file and file in files:
+        if file and lines.setdefault(file, number) != number:
             raise InputError(f"{path}, line {number}: {line!r} is listed twice")
         files.append(file)
     if not any(files):

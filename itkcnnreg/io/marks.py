@@ -14,6 +14,7 @@ from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_memory
 from .movies import Movie
 from .ordering import section_numbers
+from .paths import is_folder
 from .series import section_grid
 from .table import SUFFIXES as TABLES
 from .table import Table, read_table
@@ -113,7 +114,7 @@ def _listed(source: Any, movie: Movie, atlas: int | None) -> list[tuple[int | No
     given = [*map(as_path, source if isinstance(source, list | tuple) else [source])]
     items: list[Any] = []
     for item in given:
-        items += _files_in(item, movie) if isinstance(item, Path) and item.is_dir() else [item]
+        items += _files_in(item, movie) if isinstance(item, Path) and is_folder(item) else [item]
     alone = len(items) == 1 and items[0] is given[0]
     if alone and (atlas is not None or not isinstance(items[0], Path)):
         return [(atlas, items[0])]

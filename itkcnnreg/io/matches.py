@@ -20,6 +20,9 @@ class Refined(NamedTuple):
     matrix: np.ndarray
     score: float
     information: np.ndarray
+    detail: float = (
+        1.0  # below 1, the finest pixel at which the two agree, over the view's half-width
+    )
 
 
 @dataclass
@@ -68,7 +71,10 @@ class MatchBook:
             )
             return cls(
                 {key: (matrices, scores) for key, (matrices, scores) in proposals.items()},
-                {key: Refined(a, b, float(c), d) for key, (a, b, c, d) in refined.items()},
+                {
+                    key: Refined(a, b, float(c), d, float(e))
+                    for key, (a, b, c, d, e) in refined.items()
+                },
                 dict(content["sides"]),
             )
         except (ValueError, KeyError, TypeError) as error:

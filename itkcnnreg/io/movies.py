@@ -1,5 +1,6 @@
 """A movie of 2D or 3D frames with channels, read a frame at a time."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -14,8 +15,10 @@ from ..errors import InputError
 from ..geometry import Grid
 from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_memory
+from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
+from .paths import is_folder
 from .series import Source, Spacing, check_spacing, common_pixel, list_items, section_grid
 from .stored import Stored, itk_dtype, stated_calibration
 
@@ -60,6 +63,8 @@ def open_movie(source: MovieLike, *, spacing: Spacing | None = None, labels: boo
         raise InputError(f"{movie.name}: has no voxel size, so give --spacing x, y and z together")
     sizes = tuple(float(given or old) for given, old in zip((x, y, z), grid.spacing, strict=False))
     shape = (*grid.size[::-1], movie.components)
+    check_count(movie.name, len(movie))
+    check_whole(movie.name, math.prod(shape) * movie.dtype.itemsize)
     return replace(
         movie,
         grid=replace(grid, spacing=sizes),
@@ -74,8 +79,8 @@ def _open(source: Any, labels: bool) -> Movie:
     given = [Path(item) if isinstance(item, str | os.PathLike) else item for item in given]
     if len(given) == 1 and not isinstance(given[0], Path):
         return _in_memory(given[0])
-    if len(given) == 1 and given[0].is_dir():
-        files = [path for path in given[0].iterdir() if not path.is_dir()]
+    if len(given) == 1 and is_folder(given[0]):
+        files = [path for path in given[0].iterdir() if not is_folder(path)]
         own = [] if labels else sorted(path for path in files if _names_labels(path, files))
         frames = order_files(set(files) - set(own))
         if images := [path for path in frames if is_image_file(path) and path.name[0] != "."]:

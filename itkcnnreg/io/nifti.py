@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..geometry import Grid
+from .limits import check_plane
 from .raw import GZIP, RawPlanes, write_compressed
 from .stored import Stored, itk_dtype, itk_header, stated_calibration
 
@@ -35,6 +36,7 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     is_time = frames > 1 and slices == 1
     depth, frames = (frames, 1) if is_time else (slices, frames)
 
+    check_plane(path, width, height, channels)
     whole = Grid.of(itk_header(path, "NiftiImageIO"))
     n = 3 if depth > 1 else min(len(whole.size), 3)
     direction = np.reshape(whole.direction, (len(whole.size), -1))[:n, :n].ravel().tolist()
@@ -80,7 +82,9 @@ def write_nifti(
     frames: int | None = None,
 ) -> None:
     if max(*grid.size, frames or 1) > _LONGEST_SIDE:
-        raise InputError(f"{path}: NIfTI holds {_LONGEST_SIDE} pixels a side; use .mha or .ome.tif")
+        raise InputError(
+            f"{path}: NIfTI holds {_LONGEST_SIDE} pixels a side; use .ome.tif or .ome.zarr"
+        )
     is_rgb = components == 3 and dtype == np.uint8
     is_vector = components > 1 and not is_rgb
     n = len(grid.size)

@@ -1,11 +1,11 @@
 """A series of 2D sections that are read only when asked for."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from threading import Lock
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -14,11 +14,16 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import Grid
 from .images import ImageLike, is_image_file, open_file, open_memory
+from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
-from .stored import Stored, to_image
+from .paths import is_folder
+from .planes import Plane, Recent, StoredPlane
+from .stored import Box, Stored, to_image
 
 Spacing: TypeAlias = tuple[float | None, float | None, float | None]
+
+OVERVIEW = 1536  # pixels a side: larger sections are matched on reduced copies
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,7 @@ class Series(Sequence[sitk.Image]):
     is_time: bool
     dtype: np.dtype
     components: int
-    _readers: list[Callable[[], np.ndarray]]
-    _lock: Lock = field(default_factory=Lock)  # Readers keep their place in a file.
+    _planes: list[Plane]
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -67,11 +71,22 @@ class Series(Sequence[sitk.Image]):
     def __getitem__(self, index: int | slice) -> sitk.Image | list[sitk.Image]:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        with self._lock:
-            pixels = self._readers[index]()
-        if pixels.shape[-1] != self.components:
-            pixels = pixels.repeat(self.components, axis=-1)
-        return to_image(pixels.astype(self.dtype, copy=False), self.grids[index])
+        return self._image(self._planes[index].whole(), self.grids[index])
+
+    def region(self, index: int, box: Box) -> sitk.Image:
+        """Part of a section. Of one that is stored in tiles, no more is read."""
+        grid = self.grids[index].window(box[:2], (box[2] - box[0], box[3] - box[1]))
+        return self._image(self._planes[index].window(box), grid)
+
+    def overview(self, side: int = OVERVIEW) -> "Series":
+        """Each section halved until it is no larger than `side`, in the same physical space."""
+        factors = [2 ** max(math.ceil(math.log2(max(g.size) / side)), 0) for g in self.grids]
+        if max(factors) == 1 or len(self.grids[0].size) == 3:
+            return self
+        rows = list(zip(self._planes, self.grids, factors, strict=True))
+        planes = [Plane(partial(plane.reduced, grid.size, f)) for plane, grid, f in rows]
+        grids = [grid.finer([1 / f] * 2) for _, grid, f in rows]
+        return replace(self, grids=grids, frame=None, _planes=planes)
 
     def take(self, indices: Sequence[int]) -> "Series":
         """These sections in this order, with nothing said of the gaps between them."""
@@ -82,16 +97,13 @@ class Series(Sequence[sitk.Image]):
             planes=list(range(len(indices))),
             missing=[],
             frame=None,
-            _readers=[self._readers[k] for k in indices],
+            _planes=[self._planes[k] for k in indices],
         )
 
-    def mapped(self, change: Callable[[int, sitk.Image], sitk.Image]) -> "Series":
-        """Each section through `change`, which gets its index and must keep its grid and type."""
-
-        def read(index: int) -> np.ndarray:
-            return np.atleast_3d(sitk.GetArrayFromImage(change(index, self[index])))
-
-        return replace(self, _readers=[partial(read, k) for k in range(len(self))], _lock=Lock())
+    def mapped(self, changes: Iterable[Callable[[sitk.Image], sitk.Image]]) -> "Series":
+        """Each section through its own change, which must keep its grid and type."""
+        rows = zip(range(len(self)), changes, strict=False)
+        return replace(self, _planes=[Plane(partial(_changed, self.take([k]), c)) for k, c in rows])
 
     def as_volume(self) -> "Series":
         """A series of one 3D image, which is read whole."""
@@ -100,17 +112,27 @@ class Series(Sequence[sitk.Image]):
         if len({grid.size for grid in self.grids}) > 1 or self.planes[-1] >= len(self):
             raise InputError(f"{name}: its planes differ in size or have gaps, so are no volume")
         grid = self.frame or Grid.plain((*first.size, len(self)), (*first.spacing, self.thickness))
+        check_whole(name, math.prod(grid.size) * self.components * self.dtype.itemsize)
         if len({each.path for each in self.sources}) > 1:
             source = Source(str(Path(name).parent), None)
 
         def read() -> np.ndarray:
             pixels = np.empty((*grid.size[::-1], self.components), self.dtype)
-            for plane, reader in zip(pixels, self._readers, strict=True):
-                plane[:] = reader()
+            for slot, plane in zip(pixels, self._planes, strict=True):
+                slot[:] = plane.whole()
             return pixels
 
         sources = [Source(source.path, None)]
-        return replace(self, sources=sources, grids=[grid], planes=[0], _readers=[read])
+        return replace(self, sources=sources, grids=[grid], planes=[0], _planes=[Plane(read)])
+
+    def _image(self, pixels: np.ndarray, grid: Grid) -> sitk.Image:
+        if pixels.shape[-1] != self.components:
+            pixels = pixels.repeat(self.components, axis=-1)
+        return to_image(pixels.astype(self.dtype, copy=False), grid)
+
+
+def _changed(section: Series, change: Callable[[sitk.Image], sitk.Image]) -> np.ndarray:
+    return np.atleast_3d(sitk.GetArrayFromImage(change(section[0])))
 
 
 SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
@@ -152,19 +174,25 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
     only = Path(only) if isinstance(only, str | os.PathLike) else None
     listed = read_listing(only) if only and is_listing(only) else []
     items, skipped = list_items([file for file in listed if file] or source)
-    sections: list[tuple[Source, Stored, int]] = []
+    check_count(items[0] if isinstance(items[0], Path) else "the input", len(items))
+    sections: list[tuple[Source, Stored, Plane]] = []
+    recent = Recent()
     for position, item in enumerate(items):
         path = str(item.absolute()) if isinstance(item, Path) else None
         parts = open_file(item, labels) if path else [open_memory(item)]
-        pages = [(part, plane) for part in parts for plane in range(part.depth)]
+        pages = [
+            StoredPlane(part, plane, recent, (path, labels, number) if path else None)
+            for number, part in enumerate(parts)
+            for plane in range(part.depth)
+        ]
         if len(pages) > 1 and len(items) > 1:
             raise InputError(
                 f"{item if path else f'section {position}'}: is a stack of {len(pages)} images "
                 "where one section is expected; give it alone"
             )
-        for page, (part, plane) in enumerate(pages):
+        for page, plane in enumerate(pages):
             number = page if len(pages) > 1 else None if path else position
-            sections.append((Source(path, number), part, plane))
+            sections.append((Source(path, number), plane.stored, plane))
 
     images = {source: part for source, part, _ in sections}
     first = sections[0][1]
@@ -195,7 +223,7 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
         is_time=first.is_time,
         dtype=dtype,
         components=components,
-        _readers=[partial(part.read, plane) for _, part, plane in sections],
+        _planes=[plane for _, _, plane in sections],
     )
 
 
@@ -205,15 +233,15 @@ def list_items(source: Any) -> tuple[list[Any], list[str]]:
     items = [Path(item) if isinstance(item, str | os.PathLike) else item for item in given]
     name = "the list of sections"
     if len(items) == 1:
-        if not (isinstance(folder := items[0], Path) and folder.is_dir()):
+        if not (isinstance(folder := items[0], Path) and is_folder(folder)):
             return items, []
         try:
-            name, items = str(folder), order_files(p for p in folder.iterdir() if not p.is_dir())
+            name, items = str(folder), order_files(p for p in folder.iterdir() if not is_folder(p))
         except OSError as error:
             raise InputError(f"{folder}: cannot be read ({error.strerror})") from error
     kept, skipped = [], []
     for item in items:
-        is_file = isinstance(item, Path) and os.path.lexists(item) and not item.is_dir()
+        is_file = isinstance(item, Path) and os.path.lexists(item) and not is_folder(item)
         if is_file and item.name.startswith("."):
             continue
         if is_file and not is_image_file(item):
@@ -221,7 +249,9 @@ def list_items(source: Any) -> tuple[list[Any], list[str]]:
         else:
             kept.append(item)
     if not kept:
-        raise InputError(f"{name}: holds no PNG, JPEG, BMP, TIFF, NIfTI, MHA or NRRD image")
+        raise InputError(
+            f"{name}: holds no PNG, JPEG, BMP, TIFF, NIfTI, MHA, NRRD or OME-Zarr image"
+        )
     return kept, skipped
 
 

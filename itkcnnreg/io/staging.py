@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..errors import InputError
+from .paths import is_zarr_group
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 REPORT = "report.json"  # Its presence marks a finished result.
 _MANIFEST = ".written.json"  # tells a result's own files from those that the user adds
-_VOLUMES = (".nii", ".nii.gz", ".mha", ".nrrd", ".tif", ".tiff")
+_VOLUMES = (".nii", ".nii.gz", ".mha", ".nrrd", ".tif", ".tiff", ".zarr")
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 
 
@@ -27,7 +28,7 @@ def check_target(
     place = Path(target).resolve()
     with _writing(target):
         home = next(p for p in ([place] if folder else []) + list(place.parents) if p.exists())
-        if place.exists() and place.is_dir() != folder:
+        if place.exists() and (place.is_dir() and (folder or not is_zarr_group(place))) != folder:
             found, wanted = ("file", "folder") if folder else ("folder", "file")
             raise InputError(f"{target}: is a {found}, but the output is a {wanted}")
         if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
@@ -58,15 +59,20 @@ def staged_file(target: PathLike, *, overwrite: bool, inputs: Iterable[PathLike]
     inputs = list(inputs)
     check_target(target, overwrite=overwrite, inputs=inputs, folder=False)
     place = Path(target).resolve()
-    staged = _hidden(place.parent, "partial", Path(target).name)
+    staged, earlier = (_hidden(place.parent, s, Path(target).name) for s in ("partial", "earlier"))
     try:
         with _writing(target, staged):
             place.parent.mkdir(parents=True, exist_ok=True)
             yield staged
             check_target(target, overwrite=overwrite, inputs=inputs, folder=False)
+            if place.is_dir():  # an OME-Zarr, which cannot be replaced in one step
+                place.rename(earlier)
             staged.replace(place)
     finally:
-        staged.unlink(missing_ok=True)
+        if earlier.exists() and not place.exists():
+            earlier.rename(place)
+        for each in (staged, earlier):
+            shutil.rmtree(each) if each.is_dir() else each.unlink(missing_ok=True)
 
 
 @contextmanager

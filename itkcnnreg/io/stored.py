@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import SimpleITK as sitk
@@ -19,10 +20,23 @@ MILLIMETRES = {
     "cm": 10.0,
     "mm": 1.0,
     **dict.fromkeys(["µm", "μm", "\\u00b5m", "um", "micron", "microns", "micrometer"], 1e-3),
+    **{"centimeter": 10.0, "millimeter": 1.0, "nanometer": 1e-6},
     "nm": 1e-6,
     **dict.fromkeys(["å", "\\u00c5", "angstrom"], 1e-7),
     "pm": 1e-9,
 }
+
+
+WHOLE_PLANE, BAND = 2**24, 1024  # pixels, and rows
+
+Box: TypeAlias = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
+
+
+class Level(NamedTuple):
+    """One resolution of an image whose planes can be read in part."""
+
+    size: tuple[int, int]
+    read: Callable[[int, Box], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -37,10 +51,16 @@ class Stored:
     thickness_known: bool = False
     is_time: bool = False
     frames: int = 1  # above 1 in a movie of volumes, whose planes count on from frame to frame
+    levels: tuple[Level, ...] = ()  # the largest first; none unless it is stored in tiles
 
     @property
     def depth(self) -> int:
         return self.grid.size[2] if len(self.grid.size) == 3 else 1
+
+
+def band_height(grid: Grid) -> int:
+    """The rows of a plane that are made and written at a time: all, unless it is large."""
+    return grid.size[1] if grid.size[0] * grid.size[1] <= WHOLE_PLANE else BAND
 
 
 def stated_calibration(grid: Grid) -> tuple[bool, bool]:

@@ -1,10 +1,9 @@
-"""TIFF: plain, tiled, ImageJ and OME."""
+"""Reading TIFF: plain, tiled, ImageJ and OME."""
 
 import json
 import logging
 import math
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +16,13 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from ..errors import InputError
 from ..geometry import Grid
+from .limits import check_count, check_plane
 from .raw import RawPlanes
-from .stored import MILLIMETRES, Stored, itk_dtype, upright
+from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, upright
+from .tiles import read_tiles
 
 # OME has no field for a direction, so geometry travels in the image's description after this mark.
-_MARK = "ITK geometry: "
+MARK = "ITK geometry: "
 _SLIDE_EXTRAS = ("label", "macro", "overview", "thumbnail")
 
 
@@ -39,47 +40,14 @@ def open_tiff(path: Path, labels: bool) -> list[Stored]:
                 raise InputError(f"{path}: holds {len(found)} separate images; export one of them")
             pages = [page.aspage() for page in tiff.pages]
             found = [tifffile.TiffPageSeries([page]) for page in pages if not page.is_reduced]
-        return [_describe(path, tiff, series, labels) for series in found]
-
-
-def write_tiff(
-    path: Path,
-    planes: Iterable[np.ndarray],
-    grid: Grid,
-    dtype: np.dtype,
-    components: int,
-    calibrated: bool,
-    frames: int | None = None,
-) -> None:
-    if dtype.kind != "f" and dtype.itemsize == 8:
-        raise InputError(f"{path}: OME-TIFF cannot hold 64-bit integers; use .nii.gz or .mha")
-    width, height, depth = (*grid.size, 1)[:3]
-    geometry = json.dumps({k: getattr(grid, k) for k in ("spacing", "origin", "direction")})
-    is_rgb = components == 3 and dtype == np.uint8
-    metadata: dict[str, Any] = {
-        "axes": "TZYXS" if is_rgb else "TZCYX",
-        "Description": _MARK + geometry,
-        "UUID": str(uuid.uuid5(uuid.NAMESPACE_OID, f"{grid}{dtype}{components}")),
-    }
-    if calibrated:
-        sizes = zip("XYZ", grid.spacing, strict=False)
-        metadata |= {f"PhysicalSize{axis}": size * 1000 for axis, size in sizes}
-    tifffile.imwrite(
-        path,
-        iter(planes) if is_rgb else (p[..., c] for p in planes for c in range(components)),
-        shape=(
-            frames or 1,
-            depth,
-            *((height, width, 3) if is_rgb else (components, height, width)),
-        ),
-        dtype=dtype,
-        photometric="rgb" if is_rgb else "minisblack",
-        ome=True,
-        metadata=metadata,
-        bigtiff=(frames or 1) * math.prod(grid.size) * components * dtype.itemsize > 3.5e9,
-        compression="zlib",
-        compressionargs={"level": 1},
-    )
+        parts = []
+        for series in found:
+            stored, *smaller = (_describe(path, tiff, level, labels) for level in series.levels)
+            alike = [each for each in smaller if each.depth == stored.depth and stored.levels]
+            parts.append(
+                replace(stored, levels=sum((each.levels for each in alike), stored.levels))
+            )
+        return parts
 
 
 @contextmanager
@@ -119,6 +87,9 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
         raise InputError(f"{path}: its colours are neither grey nor RGB; convert it to RGB")
 
     sides = dict(kept)
+    check_plane(path, sides["X"], sides["Y"], sides.get("C", 1) * sides.get("S", 1))
+    for axis in stacked:
+        check_count(path, shape[axis])
     samples = np.arange(sides.get("S", 1))
     # Deep samples of a microscope's file, and the planes of a saved array, are data even when
     # tagged as alpha.
@@ -139,18 +110,21 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
     read_page = _page_reader(path, tiff, series, numbers.size)
     plane_axes, counts = [axis for axis in axes if axis in "YXCS"], [shape[i] for i in stacked]
 
-    def read(index: int) -> np.ndarray:
+    def read(index: int, box: Box | None = None) -> np.ndarray:
         at = dict(zip(stacked, np.unravel_index(index, counts or (1,)), strict=False))
         place = [at.get(axis, slice(None)) for axis in range(len(shape))]
         wanted = np.asarray(numbers[tuple(place[:split])])
-        pixels = np.stack([read_page(int(number)) for number in wanted.flat])
-        pixels = pixels.reshape(wanted.shape + shape[split:])[(..., *place[split:])]
+        part = {"X": box[2] - box[0], "Y": box[3] - box[1]} if box else {}
+        within = [part.get(axis, side) for axis, side in kept[split:]]
+        pages = [read_tiles(series[int(n)], box) if box else read_page(int(n)) for n in wanted.flat]
+        pixels = pages[0] if len(pages) == 1 else np.stack(pages)
+        pixels = pixels.reshape(*wanted.shape, *within)[(..., *place[split:])]
         pixels = pixels.transpose([plane_axes.index(a) for a in "YXCS" if a in plane_axes])
         if len(samples) < sides.get("S", 1):
             pixels = pixels[..., samples]
         if palette is not None:
             pixels = palette.take(pixels, axis=0)
-        return upright(pixels.reshape(sides["Y"], sides["X"], -1), orientation)
+        return upright(pixels.reshape(*pixels.shape[:2], -1), orientation)
 
     (dx, dy, dz), geometry = _calibration(tiff, first)
     is_time = "T" in axes and len(stacked) == 1
@@ -168,7 +142,11 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
         fields = ("origin", "direction", "spacing")[: 3 if stated else 2]
         grid = replace(grid, **{field: tuple(geometry[field]) for field in fields})
     frames = math.prod(counts[:-1])
-    return Stored(grid, dtype, components, read, calibrated, thickness_known, is_time, frames)
+    tiled = first.is_tiled and first.imagedepth == 1 and orientation == 1
+    levels = (Level((sides["X"], sides["Y"]), read),) if tiled else ()
+    return Stored(
+        grid, dtype, components, read, calibrated, thickness_known, is_time, frames, levels
+    )
 
 
 def _page_reader(
@@ -210,8 +188,8 @@ def _calibration(tiff: tifffile.TiffFile, page: Any) -> tuple[list[float], dict[
         sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "XYZ"]
         units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XYZ"]
         description = root.findtext("{*}Image/{*}Description", "")
-        if description.startswith(_MARK):
-            geometry = json.loads(description.removeprefix(_MARK))
+        if description.startswith(MARK):
+            geometry = json.loads(description.removeprefix(MARK))
     elif imagej := tiff.imagej_metadata:
         ratios = [page.tags.valueof(f"{axis}Resolution", (0, 0)) for axis in "XY"]
         sizes = [length / dots if dots else 0 for dots, length in ratios]

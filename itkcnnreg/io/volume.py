@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import SimpleITK as sitk
@@ -10,13 +12,16 @@ from numpy.typing import DTypeLike
 
 from ..errors import InputError
 from ..geometry import Grid
+from ..options import Format
 from .nifti import write_nifti
+from .paths import is_zarr
 from .pictures import write_png
-from .stored import itk_dtype, stated_calibration
+from .stored import band_height, itk_dtype, stated_calibration
 from .textheader import write_meta, write_nrrd
-from .tiff import write_tiff
+from .tiffwriter import write_tiff
+from .zarr import libraries, write_zarr
 
-FORMATS: dict[str, str] = {name: f".{name}" for name in ("nii.gz", "nii", "mha", "nrrd", "ome.tif")}
+FORMATS: dict[str, str] = {name: f".{name}" for name in get_args(Format)}
 
 _WRITERS: dict[str, Callable[..., None]] = {
     ".nii.gz": write_nifti,
@@ -31,7 +36,9 @@ _WRITERS: dict[str, Callable[..., None]] = {
 def check_writable(path: str | os.PathLike[str], *, png: bool = False) -> None:
     """Refuse a name that `write_volume` cannot write or, with `png`, that `write_image` cannot."""
     extra = [".png"] if png else []
-    if not Path(path).name.lower().endswith((*_WRITERS, *extra)):
+    if is_zarr(path):
+        libraries(Path(path))
+    elif not Path(path).name.lower().endswith((*_WRITERS, *extra)):
         choices = ", ".join([*FORMATS.values(), *extra])
         raise InputError(f"{path}: cannot write this format; end the name with one of {choices}")
 
@@ -44,13 +51,15 @@ def write_volume(
     components: int,
     *,
     calibrated: bool,
+    labels: bool = False,
 ) -> None:
-    """Write (y, x[, component]) arrays as the planes of `grid`, holding one at a time."""
+    """Write (y, x[, component]) arrays, one at a time: the planes of `grid`, or their bands."""
     check_writable(path)
     path = Path(path)
     pixel = itk_dtype(np.dtype(dtype), path).newbyteorder("<")
-    writer = next(w for suffix, w in _WRITERS.items() if path.name.lower().endswith(suffix))
-    writer(path, _checked(planes, grid, pixel, components), grid, pixel, components, calibrated)
+    writers = (w for suffix, w in _WRITERS.items() if path.name.lower().endswith(suffix))
+    writer = next(writers, partial(write_zarr, labels=labels))
+    writer(path, _bands(planes, grid, pixel, components), grid, pixel, components, calibrated)
 
 
 def write_movie(
@@ -67,7 +76,7 @@ def write_movie(
     if writer is write_nifti and not path.name.lower().endswith((".nii", ".nii.gz")):
         raise InputError(f"{path}: a movie is written as .nii.gz, .nii or .ome.tif")
     pixel, shape = dtype.newbyteorder("<"), (-1, grid.size[1], grid.size[0], components)
-    planes = (p for frame in frames for p in frame.astype(pixel, copy=False).reshape(shape))
+    planes = (b for f in frames for b in _bands(f.reshape(shape), grid, pixel, components))
     writer(path, planes, grid, pixel, components, calibrated, count)
 
 
@@ -83,12 +92,17 @@ def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:
     write_volume(path, planes, grid, planes.dtype, components, calibrated=calibrated)
 
 
-def _checked(
-    planes: Iterable[np.ndarray], grid: Grid, dtype: np.dtype, components: int
+def _bands(
+    parts: Iterable[np.ndarray], grid: Grid, dtype: np.dtype, components: int
 ) -> Iterator[np.ndarray]:
-    """Exactly the planes that the header promises, each (y, x, component)."""
-    width, height, depth = (*grid.size, 1)[:3]
-    for _, plane in zip(range(depth), planes, strict=True):
-        if np.atleast_3d(plane).shape != (height, width, components):
-            raise ValueError(f"a plane of shape {plane.shape} does not fit a grid of {grid.size}")
-        yield np.atleast_3d(plane).astype(dtype, casting="safe", copy=False)
+    """Exactly the rows that the header promises, as bands (y, x, component) of the usual height."""
+    (width, height, depth), rows, written = (*grid.size, 1)[:3], band_height(grid), 0
+    for part in map(np.atleast_3d, parts):
+        heights = height, min(rows, height - written % height)
+        if part.shape[1:] != (width, components) or len(part) not in heights:
+            raise ValueError(f"a plane of shape {part.shape} does not fit a grid of {grid.size}")
+        for top in range(0, len(part), rows):
+            yield part[top : top + rows].astype(dtype, casting="safe", copy=False)
+        written += len(part)
+    if written != height * depth:
+        raise ValueError(f"{written} rows do not fill a grid of {grid.size}")

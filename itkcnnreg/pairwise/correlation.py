@@ -1,7 +1,7 @@
 """The correlation network as a pairwise method."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,15 @@ class Correlation:
         """Only a lone pair is balanced over its regions: stacks gain nothing steady from it."""
         self.network, self.inputs, self.lone_pair = network.eval(), inputs, lone_pair
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a Dask worker: torch cannot send shared filters as they are."""
+        return _rebuilt, (
+            self.network.settings,
+            self.network.state_dict(),
+            self.inputs,
+            self.lone_pair,
+        )
+
     @torch.inference_mode()
     def prepare(self, windows: Sequence[Window]) -> list[Encoded]:
         features = self.network.encoder(self.inputs(*cut(windows, self.network.side)))
@@ -70,6 +79,14 @@ class Correlation:
         poses, scores = self.network.peaks(torch.cat(correlations), _CANDIDATES)
         order = np.argsort([k for members in groups.values() for k in members])
         return poses[order], _settle_ties(pairs, poses[order], scores[order])
+
+
+def _rebuilt(
+    settings: dict[str, int], weights: dict[str, Tensor], inputs: Inputs, lone_pair: bool
+) -> Correlation:
+    network = CorrelationNetwork(**settings)
+    network.load_state_dict(weights)
+    return Correlation(network, inputs, lone_pair=lone_pair)
 
 
 def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..networks.refinement import Refined, refine
 from ..preprocess.window import Window
 from .tensors import cut, to_matrices, to_poses, zooms
 
-_LARGEST_SIDE = 1024
+POLISHED = 1024  # the largest view
 _LEAST_LIKENESS = 0.7
 
 
@@ -20,7 +20,7 @@ def polish_pose(fixed: Window, moving: Window, matrix: np.ndarray) -> np.ndarray
     """Refine `matrix` on ever finer copies, for as long as the two images agree on them."""
     pair = [(fixed, moving)]
     poses, zoom = to_poses(matrix[None], pair), zooms(pair)
-    finest = min(max(fixed.native_side, 32), _LARGEST_SIDE)
+    finest = min(max(fixed.native_side, 32), POLISHED)
     for side in [finest >> k for k in (3, 2, 1) if finest >> k >= 100] + [finest]:
         views = [cut([window], side, cubic=True) for window in (fixed, moving)]
         fixed_view, moving_view = (torch.cat([standardise(*v), v[1]], 1) for v in views)

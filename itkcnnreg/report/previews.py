@@ -36,7 +36,7 @@ class Previews:
         self.cut_at = self.cut_at.clip(0, np.subtract(self.grid.size, 1))
         self.fixed = None
         if fixed is not None:
-            shown = self._shrunk(record.canvas.place(fixed[0]), _limits(fixed))
+            shown = self._shrunk(_laid(fixed[0], record.canvas), _limits(fixed))
             self.fixed = encoded(_side_by_side(self._drawn(shown, self._unmoved, None)))
 
     @property
@@ -48,7 +48,8 @@ class Previews:
     def add(self, image: sitk.Image) -> None:
         """Take the next section."""
         index = len(self.pictures["after"])
-        section, shown = self.record.sections[index], self._shrunk(image, self.limits)
+        section = self.record.sections[index]
+        shown = self._shrunk(_laid(image, section.grid), self.limits)
         fill = _display(np.array(section.background, np.float32)[None, None], self.limits).ravel()
         transforms = self._as_laid(section.grid), self.record.transforms[index]
         for stage, transform in zip(STAGES, transforms, strict=True):
@@ -109,6 +110,11 @@ class Previews:
         moved = (resample(shown, plane, transform, background=fill) for plane in self.planes)
         arrays = [sitk.GetArrayFromImage(image) for image in moved]
         return arrays if self.record.dimension == 2 else [array[0] for array in arrays]
+
+
+def _laid(image: sitk.Image, grid: Grid) -> sitk.Image:
+    """Where the image that was registered lay, of which this may be a reduced copy."""
+    return grid.resized(image.GetSize()).place(image)
 
 
 def _cuts(volume: Grid) -> list[Grid]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,14 +43,10 @@ class Corrections(NamedTuple):
 
     def undone(self, series: Series, surveys: list[Survey]) -> Series:
         """Each section where it lies, without its distortion."""
-
-        def undo(index: int, image: sitk.Image) -> sitk.Image:
-            pose = to_linear(self.poses[index], self.grid.centre)
-            field = export(self.fields[index, None], self.grid, self.grid)
-            transform, background = chain(pose, field, pose.GetInverse()), surveys[index].background
-            return resample(image, Grid.of(image), transform, background=background)
-
-        return series.mapped(undo)
+        rows = zip(self.poses, self.fields, surveys, strict=True)
+        return series.mapped(
+            partial(_undo, p, f.clone(), self.grid, s.background) for p, f, s in rows
+        )
 
     def before(self, poses: np.ndarray) -> "Corrections":
         """The same corrections of the sections, as fields that other poses follow."""
@@ -100,6 +97,14 @@ def find_corrections(
         fields[order] = own_parts(next(joints), next(joints), stage.stiffness)[present]
     fields = integrate(fields if reference is None else fields - fields[reference])
     return Corrections(fields, grid, placement.poses)
+
+
+def _undo(
+    pose: np.ndarray, field: Tensor, grid: Grid, background: tuple[float, ...], image: sitk.Image
+) -> sitk.Image:
+    linear = to_linear(pose, grid.centre)
+    transform = chain(linear, export(field[None], grid, grid), linear.GetInverse())
+    return resample(image, Grid.of(image), transform, background=background)
 
 
 def tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:

@@ -65,7 +65,7 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     variances = _variances(pairs, matches, order)
     variances *= np.diff(sections.planes[order])[:, None]
     variances[~linked] = np.inf
-    joints = Joints(variances[:, 0], variances[:, 1], trusted=across > 3 * _SURE)
+    joints = Joints(variances[:, 0], variances[:, 1], across > 3 * _SURE, sections.detail(pairs))
     return Chain(poses, placed, confidence, similarity, joints)
 
 

@@ -1,22 +1,34 @@
 """The first reading of a series: what must not steer the matching, and where the tissue lies."""
 
+from itertools import repeat
+
 import numpy as np
 
-from ..io.series import Series
+from ..io.series import OVERVIEW, Series
 from ..preprocess.fixtures import find_fixtures
 from ..preprocess.survey import Survey, survey
 from ..progress import Progress, counted
+from ..workers import Workers, here
 
 _SAMPLES = 7
 
 
-def without_fixtures(series: Series, channel: int | None) -> Series:
+def for_matching(series: Series, channel: int | None, side: int = OVERVIEW) -> Series:
+    """Reduced if it is large, and without what stays put in the frame."""
+    series = series.overview(side)
     chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES) * len(series) // 1).astype(int)
     fixtures = find_fixtures([series[int(index)] for index in chosen], channel)
     if not fixtures.masks and series.dtype.itemsize == 1:
         return series
-    return series.mapped(lambda _, image: fixtures.removed(image))
+    return series.mapped(repeat(fixtures.removed))
 
 
-def survey_all(series: Series, channel: int | None, progress: Progress) -> list[Survey]:
-    return [survey(image, channel) for image in counted(series, "Reading", len(series), progress)]
+def survey_all(
+    series: Series, channel: int | None, progress: Progress, workers: Workers = here
+) -> list[Survey]:
+    calls = ((series.take([index]), channel) for index in range(len(series)))
+    return list(counted(workers(_survey, calls), "Reading", len(series), progress))
+
+
+def _survey(section: Series, channel: int | None) -> Survey:
+    return survey(section[0], channel)

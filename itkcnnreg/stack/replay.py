@@ -1,7 +1,10 @@
 """Resampling images through a result: its own, another channel, another resolution or labels."""
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, product
 from typing import Self
 
 import numpy as np
@@ -11,15 +14,16 @@ from ..displacement import linear_part
 from ..errors import InputError
 from ..geometry import Grid, to_linear
 from ..io.record import Record
-from ..io.series import Series, SeriesLike, Source, open_series
-from ..io.stored import to_image
+from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
+from ..io.stored import band_height, to_image
 from ..preprocess.labels import holds_labels
 from ..preprocess.survey import background_of
-from ..resample import cast, resample
+from ..workers import Workers, here
 from .counterparts import check_geometry, fineness, in_order_of
-from .planes import Sources, blend, sources_of
+from .drawing import Layer, draw
+from .planes import Sources, sources_of
 
-_KEPT = 3  # sections in memory
+_TILE = 2048  # columns of a band that are resampled at a time
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,6 @@ class Replay:
     labels: bool
     own: bool  # whether these are the images that were registered
     factors: np.ndarray  # how many times finer they are, along each axis
-    _recent: dict[int, sitk.Image] = field(default_factory=dict)
 
     @classmethod
     def of_own(cls, record: Record, series: Series, labels: bool = False) -> Self:
@@ -62,59 +65,66 @@ class Replay:
         origin = grid.axes @ (np.linalg.solve(grid.axes, grid.origin) * spacing / grid.spacing)
         return replace(grid, spacing=spacing, origin=tuple(origin.tolist()))
 
-    def section(self, index: int) -> sitk.Image:
-        """Where the registered one lay."""
-        if index not in self._recent:
-            if len(self._recent) == _KEPT:
-                del self._recent[next(iter(self._recent))]
-            image = self.series[index]
-            self._recent[index] = self._laid(index).resized(image.GetSize()).place(image)
-        return self._recent[index]
+    def bands(self, workers: Workers = here) -> Iterator[np.ndarray]:
+        """The output as (y, x, component): its planes in order or, if large, their bands."""
+        output = self.output
+        if self.record.dimension == 3:
+            yield from draw(*next(self._tiles([(0, 1.0)], None)))
+            return
+        tiles = workers(draw, (tile for each in self._filled() for tile in self._tiles(*each)))
+        for tile in tiles:
+            if tile.shape[1] < output.size[0]:
+                rest = islice(tiles, -(-output.size[0] // tile.shape[1]) - 1)
+                tile = np.concatenate([tile, *rest], 1)
+            yield tile
 
-    def planes(self) -> Iterator[np.ndarray]:
-        """The output's planes in order, as (y, x, component). One with no source is background."""
-        plan = self._plan()
-        following = [sources[0][0] for sources in plan if sources] or [0]
-        for sources in plan:
-            if sources:
-                parts = [(self._moved(index), weight) for index, weight in sources]
-                pixels = parts[0][0] if len(parts) == 1 else cast(blend(parts), self.series.dtype)
-                following = following[1:] or following
-            else:
-                level = self._stained(following[0], np.array(self._background(following[0])))
-                shape = (*self.output.size[1::-1], self.series.components)
-                pixels = np.broadcast_to(cast(level, self.series.dtype), shape)
-            yield from pixels if self.record.dimension == 3 else [pixels]
+    def count(self) -> int:
+        """Of the bands."""
+        rows = self.output.size[1] if self.record.dimension == 3 else band_height(self.output)
+        return -(-self.output.size[1] // rows) * (*self.output.size, 1)[2]
 
     def image(self) -> sitk.Image:
         """The whole output, in memory."""
         pixels = np.empty((*self.output.size[::-1], self.series.components), self.series.dtype)
-        for slot, plane in zip(pixels.reshape(-1, *pixels.shape[-3:]), self.planes(), strict=True):
-            slot[:] = plane
+        rows, top = pixels.reshape(-1, *pixels.shape[-2:]), 0
+        for band in self.bands():
+            rows[top : top + len(band)] = band
+            top += len(band)
         return to_image(pixels, self.output)
 
-    def _moved(self, index: int) -> np.ndarray:
-        grid, transform = self._move(index)
-        grid, background = grid.finer(self.factors), self._background(index)
-        image = resample(
-            self.section(index), grid, transform, background=background, labels=self.labels
-        )
-        return self._stained(index, sitk.GetArrayFromImage(image).reshape(*grid.size[::-1], -1))
+    def _filled(self) -> Iterator[tuple[Sources, int | None]]:
+        """Each plane's sources or, if it has none, the section whose background it takes."""
+        plan = self._plan()
+        following = deque(sources[0][0] for sources in plan if sources)
+        last = following[-1] if following else 0
+        for sources in plan:
+            if sources:
+                following.popleft()
+            yield sources, None if sources else following[0] if following else last
 
-    def _stained(self, index: int, pixels: np.ndarray) -> np.ndarray:
-        stain = self.record.sections[index].stain
-        if not (stain and self.own) or self.labels:
-            return pixels
-        return cast(pixels * np.array(stain[0]) + stain[1], self.series.dtype)
+    def _tiles(
+        self, sources: Sources, blank: int | None
+    ) -> Iterator[tuple[list[Layer], Grid, bool]]:
+        layers = [self._layer(index, weight) for index, weight in sources]
+        index = sources[0][0] if blank is None else blank
+        layers = layers or [self._layer(index, 1.0)._replace(transform=None)]
+        grid = self._onto(index).finer(self.factors)
+        if self.record.dimension == 3 or (rows := band_height(grid)) == grid.size[1]:
+            yield layers, grid, self.labels
+            return
+        for top, left in product(range(0, grid.size[1], rows), range(0, grid.size[0], _TILE)):
+            size = min(_TILE, grid.size[0] - left), min(rows, grid.size[1] - top)
+            yield layers, grid.window((left, top), size), self.labels
 
-    def _background(self, index: int) -> tuple[float, ...]:
+    def _layer(self, index: int, weight: float) -> Layer:
+        section, own = self.record.sections[index], self.series.take([index])
+        own = replace(own, grids=[self._laid(index).resized(own.grids[0].size)])
         if self.labels and self.series.components == 1:
-            return (0,)
-        return (
-            self.record.sections[index].background
-            if self.own
-            else background_of(self.section(index))
-        )
+            background: tuple[float, ...] = (0,)
+        else:
+            background = section.background if self.own else background_of(own.overview()[0])
+        stain = section.stain if self.own and not self.labels else None
+        return Layer(own, self._transform(index), background, stain, weight)
 
     @staticmethod
     def _open(record: Record, source: SeriesLike, labels: bool) -> Series:
@@ -141,13 +151,15 @@ class Replay:
     def _plan(self) -> list[Sources]:
         return sources_of(self.record, self.labels) if self.record.kind == "stack" else [[(0, 1.0)]]
 
-    def _move(self, index: int) -> tuple[Grid, sitk.Transform]:
-        """The grid that an image goes onto, and the transform from there."""
+    def _onto(self, index: int) -> Grid:
+        return self.record.canvas
+
+    def _transform(self, index: int) -> sitk.Transform:
         record, transform = self.record, self.record.transforms[index]
         placed = record.sections[index].status == "placed"
         if index == record.settings.get("reference") and record.deformable and not placed:
             transform = to_linear(linear_part(transform), record.canvas.centre)  # its field is zero
-        return record.canvas, transform
+        return transform
 
 
 class ReplayBack(Replay):
@@ -173,7 +185,7 @@ class ReplayBack(Replay):
         return self.record.canvas
 
     def _space(self) -> Grid:
-        record, plane = self.record, self._frame(0)
+        record, plane = self.record, self._onto(0)
         if record.kind == "pair":
             return plane
         corner = [*record.canvas.to_index(plane.origin), 0]
@@ -184,17 +196,32 @@ class ReplayBack(Replay):
         rows = enumerate(self.record.sections)
         return [[(k, 1.0)] if self.record.shows(section) else [] for k, section in rows]
 
-    def _move(self, index: int) -> tuple[Grid, sitk.Transform]:
-        return self._frame(index), self.record.inverse(index)
+    def _onto(self, index: int) -> Grid:
+        return replace(self.record.sections[index].grid, size=self._largest)
 
-    def _frame(self, index: int) -> Grid:
-        grids = [section.grid for section in self.record.sections]
-        return replace(grids[index], size=tuple(np.max([g.size for g in grids], 0).tolist()))
+    def _transform(self, index: int) -> sitk.Transform:
+        return self.record.inverse(index)
+
+    @cached_property
+    def _largest(self) -> tuple[int, ...]:
+        return tuple(np.max([section.grid.size for section in self.record.sections], 0).tolist())
 
 
 def _some_planes(series: Series) -> Iterator[sitk.Image]:
-    """Up to 24 planes, evenly spread."""
+    """Up to 24 planes, evenly spread; of large ones, a few parts."""
     volume = series[0] if len(series.grids[0].size) == 3 else None
     count = len(series) if volume is None else volume.GetDepth()
-    for index in np.unique(np.linspace(0, count - 1, 24).round().astype(int)).tolist():
-        yield series[index] if volume is None else volume[:, :, index]
+    large = volume is None and max(series.grids[0].size) > 2 * OVERVIEW
+    for index in np.unique(
+        np.linspace(0, count - 1, 4 if large else 24).round().astype(int)
+    ).tolist():
+        if not large:
+            yield series[index] if volume is None else volume[:, :, index]
+            continue
+        size = np.array(series.grids[index].size)
+        for shares in product((0.2, 0.35, 0.5, 0.65), repeat=2):
+            (left, top), (right, bottom) = (
+                (low := (size * shares).astype(int)),
+                np.minimum(low + 512, size),
+            )
+            yield series.region(index, (int(left), int(top), int(right), int(bottom)))

@@ -1,7 +1,8 @@
 """A series ready for matching. Each section is encoded once, and each pair is matched once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 from scipy import ndimage as ndi
@@ -10,11 +11,14 @@ from ..geometry import Grid, View, angle_of, rigid
 from ..io.matches import Key, MatchBook, Refined, Side
 from ..io.series import Series
 from ..pairwise.method import Matches, Method, Proposals, Viewed, centred_starts
+from ..pairwise.patches import LARGE, Sheet, sharpen
 from ..preprocess.survey import Survey
 from ..preprocess.window import Window, view_around
 from ..progress import Progress, counted
+from ..workers import Workers, here
 
 _BATCH = 24
+_VIEWED = 1 / 64  # a pixel of the networks' views, over their half-width
 _HELD = 1e-3  # the weight of a match with a section that the user has placed
 
 
@@ -28,6 +32,8 @@ class Sections:
     search: bool
     progress: Progress
     book: MatchBook = field(default_factory=MatchBook)
+    full: Series | None = None  # the sections at full resolution
+    workers: Workers = here
     chosen: list[Side] = field(default_factory=list)
     settled: bool = False  # whether to make do with the pairs in the book where they are enough
     held: frozenset[int] = frozenset()  # sections that must not pull on the others
@@ -88,37 +94,78 @@ class Sections:
             if key not in book or (book[key].start != starts[k]).any()
         ]
         self.prepare(side for k in new for side in keys[k])
-        for batch in self._batches(len(new), "Refining"):
-            found = self.method.refine(
-                self._items([keys[k] for k in new[batch]]), starts[new[batch]]
-            )
-            for k, *parts in zip(new[batch], *found, strict=True):
-                book[keys[k]] = Refined(starts[k], *parts)
-        _, matrices, scores, information = map(np.stack, zip(*(book[k] for k in keys), strict=True))
+        calls = (
+            (self._items([keys[k] for k in new[b]]), starts[new[b]]) for b in _batches(len(new))
+        )
+        found = (
+            row
+            for each in self.workers(self.method.refine, calls)
+            for row in zip(*each, strict=True)
+        )
+        for row, k in zip(counted(found, "Refining", len(new), self.progress), new, strict=True):
+            book[keys[k]] = Refined(starts[k], *row)
+        self._sharpen([keys[k] for k in new if abs(pairs[k, 1] - pairs[k, 0]) == 1])
+        _, matrices, scores, information, _ = map(
+            np.stack, zip(*map(book.__getitem__, keys), strict=True)
+        )
         weights = [_HELD if self.held & {a[0], b[0]} else 1 for a, b in keys]
         return Matches(matrices, scores, information * np.reshape(weights, (-1, 1, 1)))
 
+    def detail(self, pairs: np.ndarray) -> float:
+        """The usual `Refined.detail` between neighbours."""
+        book, near = self.book.refined, pairs[np.diff(pairs)[:, 0] == 1]
+        details = [book[key].detail for key in map(self._key, near) if key in book]
+        return float(np.median(details or [1.0]))
+
     def prepare(self, sides: Iterable[Side]) -> None:
-        """Encode those that are new, holding only a few at full size at once."""
-        new, windows = sorted(set(sides) - self._prepared.keys()), dict[Side, Window]()
-        for side in counted(new, "Encoding", len(new), self.progress) if new else ():
-            found = self.survey(side)
-            image = found.grid.place(self.series[side[0]])
-            windows[side] = Window.around_tissue(image, found, self._widths[side[0]])
-            held = sum(window.image.GetNumberOfPixels() for window in windows.values())
-            if len(windows) == 8 or held > 4_000_000 or side == new[-1]:
-                self._prepared |= zip(
-                    windows, self.method.prepare([*windows.values()]), strict=True
-                )
-                windows = {}
+        """Encode those that are new, a few at a time."""
+        new = sorted(side for side in set(sides) if side not in self._prepared)
+        if not new:
+            return
+        step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 8))
+        calls = (
+            (
+                self.method,
+                [(self.series.take([s[0]]), self.survey(s), self._widths[s[0]]) for s in some],
+            )
+            for some in (new[start : start + step] for start in range(0, len(new), step))
+        )
+        found = chain.from_iterable(self.workers(_encode, calls))
+        self._prepared |= zip(new, counted(found, "Encoding", len(new), self.progress), strict=True)
 
     def _propose(self, keys: list[Key], starts: np.ndarray | None) -> Proposals:
         self.prepare(side for key in keys for side in key)
-        found = [
-            self.method.propose(self._items(keys[batch]), None if starts is None else starts[batch])
-            for batch in self._batches(len(keys), "Matching")
-        ]
+        batches = _batches(len(keys))
+        calls = ((self._items(keys[b]), None if starts is None else starts[b]) for b in batches)
+        found = counted(
+            self.workers(self.method.propose, calls), "Matching", len(batches), self.progress
+        )
         return Proposals(*map(np.concatenate, zip(*found, strict=True)))
+
+    def _sharpen(self, keys: list[Key]) -> None:
+        """Go on to full resolution, where that is much finer than the views."""
+        if (full := self.full) is None:
+            return
+        keys = [
+            k for k in keys if 2 * self._widths[k[0][0]] > LARGE * min(full.grids[k[0][0]].spacing)
+        ]
+        book = self.book.refined
+        mirrors = {
+            side: mirror(self.series.grids[side[0]], side[1]) for key in keys for side in key
+        }
+
+        def sheet(side: Side) -> Sheet:
+            return Sheet(full.take([side[0]]), self.series.take([side[0]]), self.surveys[side[0]])
+
+        calls = ((sheet(a), sheet(b), mirrors[b] @ book[a, b].matrix @ mirrors[a]) for a, b in keys)
+        found = counted(self.workers(sharpen, calls), "Sharpening", len(keys), self.progress)
+        for (matrix, pixel), (a, b) in zip(found if keys else (), keys, strict=True):
+            if (detail := pixel / self._widths[a[0]]) < 1:
+                book[a, b] = book[a, b]._replace(
+                    matrix=mirrors[b] @ matrix @ mirrors[a],
+                    information=book[a, b].information * max(_VIEWED / detail, 1) ** 2,
+                    detail=detail,
+                )
 
     def _as_laid(self, keys: list[Key]) -> np.ndarray:
         """Tissue on tissue, and frame on frame."""
@@ -133,11 +180,14 @@ class Sections:
     def _items(self, keys: list[Key]) -> list[tuple[Viewed, Viewed]]:
         return [(self._prepared[first], self._prepared[second]) for first, second in keys]
 
-    def _batches(self, count: int, stage: str) -> Iterator[slice]:
-        for start in range(0, count, _BATCH):
-            self.progress(stage, start, count)
-            yield slice(start, start + _BATCH)
-            self.progress(stage, min(start + _BATCH, count), count)
+
+def _batches(count: int) -> list[slice]:
+    return [slice(start, start + _BATCH) for start in range(0, count, _BATCH)]
+
+
+def _encode(method: Method, sections: list[tuple[Series, Survey, float]]) -> list[Viewed]:
+    windows = [Window.around_tissue(s.grid.place(one[0]), s, width) for one, s, width in sections]
+    return method.prepare(windows)
 
 
 def mirror(grid: Grid, side: int) -> np.ndarray:

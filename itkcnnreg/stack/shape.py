@@ -21,6 +21,7 @@ _RATIOS = np.geomspace(1e-4, 1e8, 25)  # of placement's variance to that of a st
 _STEPS = np.geomspace(1e-5, 0.3, 120)  # anatomy's step, in half-widths of the view
 # Its log-normal priors. A specimen mostly bends in one plane, and twists little.
 _ALONG, _ACROSS, _TWIST, _SPREAD = 0.004, 0.002, 0.001, 0.65
+_DRIFT = 0.6  # the usual step at most, in pixels of the finest detail that neighbours share
 _FREE = 1e9  # the variance of a step that says nothing
 _REACH = 0.6  # a turn counts as the shift that it causes this many half-widths out
 
@@ -31,6 +32,7 @@ class Joints(NamedTuple):
     turns: np.ndarray  # relative variance of anatomy's twist; infinite where nothing matched
     shifts: np.ndarray  # the same of its shift
     trusted: np.ndarray  # whether a sudden slip there is to be believed
+    detail: float = 1.0  # the finest pixel at which neighbours agree, in half-widths
 
 
 def restore_shape(
@@ -41,12 +43,14 @@ def restore_shape(
     `tissue` (n, 2) holds each section's tissue centre, and `frames` (n, 3, 3) the centre and
     heading of its frame, from which placement is measured. `width` is the usual half-width.
     """
+    # Sections that agree pixel for pixel are thin, so anatomy moves little between them.
+    scale = min(_DRIFT * joints.detail / _ALONG, 1)
     headings = angle_of(poses) - angle_of(frames)
     headings = wrap(headings - _usual(headings))
     if np.abs(wrap(np.diff(headings))).max() < np.pi / 4:
         headings = np.unwrap(headings)
     turns = _Steps.of(headings[:, None] * _REACH, joints.turns, joints.trusted)
-    twist = _anatomy(turns, _TWIST)[:, 0] / _REACH
+    twist = _anatomy(turns, _TWIST * scale)[:, 0] / _REACH
 
     # Put each step of twist back about the tissue, so that it brings no shift with it.
     pivots = move_back(poses, tissue)
@@ -57,7 +61,7 @@ def restore_shape(
     poses = poses @ np.stack(corrections)
 
     offsets = move_back(poses, frames[:, :2, 2]) / width
-    bend = np.cumsum(_bend(_Steps.of(offsets, joints.shifts, joints.trusted)), 0)
+    bend = np.cumsum(_bend(_Steps.of(offsets, joints.shifts, joints.trusted), scale), 0)
     return settle(poses @ rigid(0, np.r_[[[0, 0]], bend] * width), frames)
 
 
@@ -98,13 +102,13 @@ class _Steps(NamedTuple):
         return cls(values, np.where(linked & (slips | ~sudden), looseness, _FREE), slips, returns)
 
 
-def _bend(steps: _Steps) -> np.ndarray:
+def _bend(steps: _Steps, scale: float) -> np.ndarray:
     """Anatomy's shifts, fitted apart along the direction in which it moves most and across it."""
-    rough = _anatomy(steps, _ALONG)
+    rough = _anatomy(steps, _ALONG * scale)
     believed = rough[steps.looseness < _FREE]
     axes = np.linalg.eigh(believed.T @ believed).eigenvectors.T
     parts = [
-        _anatomy(steps._replace(values=steps.values @ axis[:, None]), usual)
+        _anatomy(steps._replace(values=steps.values @ axis[:, None]), usual * scale)
         for axis, usual in zip(axes, (_ACROSS, _ALONG), strict=True)
     ]
     return np.hstack(parts) @ axes

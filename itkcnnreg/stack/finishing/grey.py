@@ -10,19 +10,29 @@ from scipy import ndimage as ndi
 
 from ...io.record import Record
 from ...io.series import Series
+from ...io.stored import to_image
 from ...preprocess.survey import Survey
 from ...preprocess.tissue import density, outline_mask, scanned
 from ...resample import cast, resample
 from ..planes import blend, sources_of
 
+GREY_SIDE = 4096  # larger sections are halved until they fit
 _SHARED = 0.4  # of a piece must lie on tissue in a neighbour: in both if small, in none if large
 _SMALL, _LARGE = 0.02, 0.2  # of a section's tissue
 
 
 class GreyVolume:
     def __init__(self, record: Record, series: Series, surveys: list[Survey]) -> None:
-        """`series` is free of fixtures."""
+        """`series` is free of fixtures, and may be reduced."""
         self.record, self.series, self.surveys = record, series, surveys
+        factor = max(
+            s.grid.spacing[0] / own.grid.spacing[0]
+            for s, own in zip(surveys, record.sections, strict=True)
+        )
+        self.canvas, self.output = (
+            record.canvas.finer([1 / factor] * 2),
+            record.output.finer([1 / factor] * 2 + [1]),
+        )
         self.dtype = np.dtype(series.dtype.str.replace("i", "u"))
         usable = [section.status not in ("blank", "excluded") for section in record.sections]
         self.order = np.flatnonzero(usable).tolist()
@@ -33,7 +43,7 @@ class GreyVolume:
         self._laid, self._clean = lru_cache(4)(self._lay), lru_cache(2)(self._cleaned)
 
     def planes(self, mask: bool) -> Iterator[np.ndarray]:
-        empty = np.zeros(self.record.canvas.size[::-1], np.uint8 if mask else self.dtype)
+        empty = np.zeros(self.canvas.size[::-1], np.uint8 if mask else self.dtype)
         for sources in sources_of(self.record):
             parts = [(self._clean(k), weight) for k, weight in sources if k in self.order]
             if not parts:
@@ -45,6 +55,9 @@ class GreyVolume:
             else:
                 yield cast(blend([(both[0], weight) for both, weight in parts]), self.dtype)
 
+    def image(self, mask: bool) -> sitk.Image:
+        return to_image(np.stack([*self.planes(mask)]), self.output)
+
     def _lay(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         section, found = self.record.sections[index], self.surveys[index]
         signal = density(self.series[index], found, self.dark, self.full)
@@ -53,7 +66,7 @@ class GreyVolume:
             gains = section.stain[0]
             signal *= np.mean(gains) if found.channel is None else gains[found.channel]
         both = found.grid.place(sitk.GetImageFromArray(np.dstack([signal, mask]), True))
-        moved = resample(both, self.record.canvas, self.record.transforms[index])
+        moved = resample(both, self.canvas, self.record.transforms[index])
         values, shares = np.moveaxis(sitk.GetArrayFromImage(moved), 2, 0)
         return values, shares > 0.5
 

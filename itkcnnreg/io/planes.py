@@ -1,0 +1,142 @@
+"""One plane of an image, read whole, in part or reduced. Planes can be sent to other machines."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from ..resample import cast
+from .images import open_file
+from .stored import Box, Level, Stored
+
+_KEPT, _KEPT_BYTES = 3, 400e6
+_BAND = 2**23  # pixels that are reduced at a time
+
+
+class Recent:
+    """The last few planes that were read, or the last one if they are large."""
+
+    def __init__(self) -> None:
+        self._planes: dict[Hashable, np.ndarray] = {}
+        self.lock = Lock()  # readers keep their place in a file
+
+    def get(self, key: Hashable, read: Callable[[], np.ndarray]) -> np.ndarray:
+        with self.lock:
+            kept = self._planes
+            if key not in kept:
+                while len(kept) >= _KEPT or sum(p.nbytes for p in kept.values()) > _KEPT_BYTES:
+                    del kept[next(iter(kept))]
+                kept[key] = read()
+            return kept[key]
+
+
+class Plane:
+    """Pixels are (y, x, component), and must not be changed."""
+
+    def __init__(self, read: Callable[[], np.ndarray]) -> None:
+        self._read = read
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return ()
+
+    def whole(self) -> np.ndarray:
+        return self._read()
+
+    def window(self, box: Box, level: int = 0) -> np.ndarray:
+        left, top, right, bottom = box
+        return self.whole()[top:bottom, left:right]
+
+    def reduced(self, size: tuple[int, ...], factor: int) -> np.ndarray:
+        """Means of `factor` pixels a side, from the smallest level of a pyramid that has them."""
+        level, step, wanted = 0, factor, [-(-side // factor) for side in size]
+        for number, each in enumerate(self.levels):
+            scale = round(size[0] / each.size[0])
+            exact = all(abs(a / scale - b) <= 1 for a, b in zip(size, each.size, strict=True))
+            if exact and factor % scale == 0 and factor // scale < step:
+                level, step = number, factor // scale
+        width, height = self.levels[level].size if level else size
+        rows = max(_BAND // width // 512, 1) * 512 // step * step or step
+        bands = [
+            _means(self.window((0, top, width, min(top + rows, height)), level), step)
+            for top in range(0, height, rows)
+        ]
+        small = np.concatenate(bands)[: wanted[1], : wanted[0]]
+        short = np.subtract(wanted[::-1], small.shape[:2])  # a level's size may be rounded down
+        return np.pad(small, [(0, short[0]), (0, short[1]), (0, 0)], "edge")
+
+
+@dataclass(eq=False)
+class StoredPlane(Plane):
+    stored: Stored
+    index: int
+    recent: Recent
+    origin: tuple[str, bool, int] | None  # the file, whether it holds labels, and its part
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return self.stored.levels
+
+    def whole(self) -> np.ndarray:
+        return self.recent.get((id(self.stored), self.index), lambda: self.stored.read(self.index))
+
+    def window(self, box: Box, level: int = 0) -> np.ndarray:
+        if not self.levels:
+            return super().window(box)
+        with self.recent.lock:
+            return self.levels[level].read(self.index, box)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the file for itself."""
+        if self.origin:
+            return _LaterPlane, (*self.origin, self.index)
+        return Plane, (self.whole().view,)
+
+
+@dataclass(eq=False)
+class _LaterPlane(Plane):
+    """Opens its file on first use, because a scheduler unpacks tasks too."""
+
+    path: str
+    labels: bool
+    part: int
+    index: int
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return self._opened().levels
+
+    def whole(self) -> np.ndarray:
+        return self._opened().whole()
+
+    def window(self, box: Box, level: int = 0) -> np.ndarray:
+        return self._opened().window(box, level)
+
+    def _opened(self) -> StoredPlane:
+        path = Path(self.path)
+        parts, recent = _open(path, self.labels, path.exists() and path.stat().st_mtime_ns)
+        return StoredPlane(parts[self.part], self.index, recent, None)
+
+
+@lru_cache(2)
+def _open(path: Path, labels: bool, modified: int) -> tuple[list[Stored], Recent]:
+    return open_file(path, labels), Recent()
+
+
+def _means(pixels: np.ndarray, step: int) -> np.ndarray:
+    if step == 1:
+        return pixels
+    sums = pixels
+    for axis in (0, 1):
+        lines = np.moveaxis(sums, axis, 0)
+        sums = lines[::step].astype(np.promote_types(pixels.dtype, np.float32))
+        for offset in range(1, step):
+            sums[: len(lines[offset::step])] += lines[offset::step]
+        sums[:-1] /= step
+        sums[-1] /= (len(lines) - 1) % step + 1
+        sums = np.moveaxis(sums, 0, axis)
+    return cast(np.ascontiguousarray(sums), pixels.dtype)

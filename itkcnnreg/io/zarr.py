@@ -1,0 +1,168 @@
+"""Multiscale OME-Zarr. ome-zarr reads and writes the metadata, and zarr the pixels."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..geometry import Grid
+from ..resample import cast
+from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype
+
+_GEOMETRY = "itk_geometry"  # the format has no field for a direction
+_CHUNK = 512
+_LEVELS = 10  # at most, since bands are only so many times even
+
+
+def open_zarr(path: Path, labels: bool) -> list[Stored]:
+    zarr, ome = libraries(path)
+    location = ome.io.parse_url(path)
+    node = next(iter(ome.reader.Reader(location)()), None) if location else None
+    scales = (
+        next((s for s in node.specs if isinstance(s, ome.reader.Multiscales)), None)
+        if node
+        else None
+    )
+    if not (node and scales):
+        raise InputError(f"{path}: is no OME-Zarr image; if it holds several, name one's folder")
+    group = zarr.open_group(path, mode="r")
+    arrays, axes = [group[name] for name in scales.datasets], node.metadata["axes"]
+    names = [axis["name"].lower() for axis in axes]
+    if not {"x", "y"} <= set(names) <= set("tczyx"):
+        raise InputError(f"{path}: has axes {', '.join(names)}; expected y, x and any of t, c, z")
+    sides = dict.fromkeys("tcz", 1) | dict(zip(names, arrays[0].shape, strict=True))
+    is_time = sides["t"] > 1 and sides["z"] == 1
+
+    def level(array: Any) -> Level:
+        def read(index: int, box: Box) -> np.ndarray:
+            at = {"t": index // sides["z"], "z": index % sides["z"], "c": slice(None)}
+            at |= {"x": slice(*box[::2]), "y": slice(*box[1::2])}
+            kept = [name for name in names if name in "cyx"]
+            pixels = array[tuple(at[name] for name in names)]
+            return pixels.transpose([kept.index(name) for name in "yxc" if name in kept])
+
+        return Level((array.shape[names.index("x")], array.shape[names.index("y")]), read)
+
+    whole = [
+        a for a in arrays if all(a.shape[k] == sides[n] for k, n in enumerate(names) if n in "tcz")
+    ]
+    levels = tuple(map(level, whole))
+    steps = (node.metadata.get("coordinateTransformations") or [None])[0] or []
+    scale, shift = (
+        dict(zip(names, next((s[kind] for s in steps if kind in s), [0] * len(names)), strict=True))
+        for kind in ("scale", "translation")
+    )
+    units = {
+        n: MILLIMETRES.get(a.get("unit", "").lower(), 0) for n, a in zip(names, axes, strict=True)
+    }
+    known = {name: bool(units.get(name) and scale[name]) for name in "xyz"}
+    calibrated, depth = known["x"] and known["y"], sides["t" if is_time else "z"]
+    spacing = [scale[n] * units[n] if calibrated and known[n] else 1.0 for n in "xyz"]
+    origin = [shift[n] * units[n] if calibrated and known[n] else 0.0 for n in "xyz"]
+    thickness_known = calibrated and known["z"] and not is_time
+    spacing[2] = spacing[2 if thickness_known else 0]
+    geometry = {name: tuple(values) for name, values in group.attrs.get(_GEOMETRY, {}).items()}
+    n = 3 if depth > 1 or len(geometry.get("origin", ())) == 3 else 2
+    grid = Grid.plain((sides["x"], sides["y"], depth)[:n], tuple(spacing[:n]))
+    grid = replace(grid, origin=tuple(origin[:n]))
+    if geometry and (not calibrated or np.allclose(geometry["spacing"], grid.spacing, 1e-9, 0)):
+        grid = replace(grid, **geometry)
+    return [
+        Stored(
+            grid,
+            itk_dtype(arrays[0].dtype, path),
+            sides["c"],
+            lambda index: levels[0].read(index, (0, 0, *levels[0].size)),
+            calibrated,
+            thickness_known,
+            is_time,
+            1 if is_time else sides["t"],
+            levels,
+        )
+    ]
+
+
+def write_zarr(
+    path: Path,
+    bands: Iterable[np.ndarray],
+    grid: Grid,
+    dtype: np.dtype,
+    components: int,
+    calibrated: bool,
+    labels: bool,
+) -> None:
+    """Version 0.4, which every viewer opens. Each level halves x and y."""
+    zarr, ome = libraries(path)
+    width, height, depth = (*grid.size, 1)[:3]
+    count = min(max(math.ceil(math.log2(max(width, height) / 256)), 1), _LEVELS - 1) + 1
+    group = zarr.open_group(path, mode="w", zarr_format=2)
+    arrays = [
+        group.create_array(
+            str(k),
+            shape=(components, depth, -(-height >> k), -(-width >> k)),
+            dtype=dtype,
+            chunks=(1, 1, _CHUNK, _CHUNK),
+            chunk_key_encoding={"name": "v2", "separator": "/"},
+        )
+        for k in range(count)
+    ]
+    row = 0
+    for band in bands:
+        (z, top), pixels = divmod(row, height), np.moveaxis(band, 2, 0)
+        row += len(band)
+        for k, array in enumerate(arrays):
+            pixels = _halved(pixels, labels) if k else pixels
+            array[:, z, top >> k : (top >> k) + pixels.shape[1]] = pixels
+
+    unit = 1000 if calibrated else 1
+    spacing, origin = (
+        np.array([*each, rest][2::-1]) * unit
+        for each, rest in ((grid.spacing, 1), (grid.origin, 0))
+    )
+    datasets = []
+    for k in range(count):
+        factors = np.array([1, 2**k, 2**k])
+        shift = origin + (0 if labels else (factors - 1) / 2 * spacing)
+        steps = {
+            "scale": [1.0, *(spacing * factors).tolist()],
+            "translation": [0.0, *shift.tolist()],
+        }
+        moves = [{"type": kind, kind: values} for kind, values in steps.items()]
+        datasets.append({"path": str(k), "coordinateTransformations": moves})
+    lengths = {"unit": "micrometer"} if calibrated else {}
+    axes = [
+        {"name": "c", "type": "channel"},
+        *({"name": n, "type": "space"} | lengths for n in "zyx"),
+    ]
+    ome.writer.write_multiscales_metadata(
+        group, datasets, ome.format.FormatV04(), axes, name="image"
+    )
+    group.attrs[_GEOMETRY] = {
+        name: getattr(grid, name) for name in ("spacing", "origin", "direction")
+    }
+
+
+def _halved(pixels: np.ndarray, labels: bool) -> np.ndarray:
+    if labels:
+        return pixels[:, ::2, ::2]
+    even = np.pad(pixels, [(0, 0), *((0, side % 2) for side in pixels.shape[1:])], "edge")
+    total = even[:, ::2, ::2].astype(np.promote_types(pixels.dtype, np.float32))
+    return cast(
+        (total + even[:, 1::2, ::2] + even[:, ::2, 1::2] + even[:, 1::2, 1::2]) / 4, pixels.dtype
+    )
+
+
+def libraries(path: Path) -> tuple[Any, Any]:
+    try:
+        import ome_zarr.format
+        import ome_zarr.io
+        import ome_zarr.reader
+        import ome_zarr.writer
+        import zarr
+    except ImportError as error:
+        raise InputError(f"{path}: OME-Zarr needs pip install 'itkcnnreg[zarr]'") from error
+    return zarr, ome_zarr

@@ -1,0 +1,143 @@
+"""Taking a rigid match on to full resolution, on a few small patches of two large images."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from scipy import ndimage as ndi
+
+from ..geometry import Grid, move, rigid, to_linear
+from ..io.series import Series
+from ..networks.inputs import standardise
+from ..preprocess.grey import resize, to_grey
+from ..preprocess.survey import Survey
+from .intensities import refine_on_detail
+
+LARGE = 400  # pixels across the tissue, from which this improves on the networks' views
+_SIDE, _CELLS = 64, 4  # of a patch, and patches along each axis
+_STEP = 3  # how much finer each round is
+_ALIKE, _FEWEST = 0.7, 5  # the correlation of a patch that counts, and how many must
+_SCATTER = 0.7  # pixels: patches that disagree more than this with one pose show no rigid motion
+
+
+class Sheet(NamedTuple):
+    """One section."""
+
+    full: Series
+    small: Series  # as it was surveyed
+    survey: Survey
+
+
+@torch.inference_mode()
+def sharpen(fixed: Sheet, moving: Sheet, matrix: np.ndarray) -> tuple[np.ndarray, float]:
+    """Improve `matrix` for as long as the images agree. Also the finest pixel at which they did."""
+    finest, channel = (
+        max(min(each.full.grids[0].spacing) for each in (fixed, moving)),
+        fixed.survey.channel,
+    )
+    coarsest = 2 * fixed.survey.half_width / _SIDE / _CELLS
+    rounds = max(int(np.ceil(np.log(coarsest / finest) / np.log(_STEP) - 0.2)), 0) + 1
+    small = _grey(fixed.small[0], channel)
+    centres = _places(small, fixed.survey, moving.full.grids[0], matrix)
+    if len(centres) < _FEWEST:
+        return matrix, np.inf
+    # All of the first image is cut before the second is read, so that only one is ever held.
+    sizes = np.geomspace(finest, coarsest, rounds)[::-1].tolist()
+    firsts = [_patches(fixed.full, small, channel, centres, size, np.eye(3)) for size in sizes]
+    small, reached = _grey(moving.small[0], moving.survey.channel), np.inf
+    for size, first in zip(sizes, firsts, strict=True):
+        second = _patches(moving.full, small, moving.survey.channel, centres, size, matrix)
+        found = refine_on_detail(
+            first, second, torch.zeros(len(first), 3), torch.ones(len(first)), 5
+        )
+        shifts = found.poses[:, 1:].double().numpy() * _SIDE / 2
+        good = (found.similarity.numpy() > _ALIKE) & (np.abs(shifts) < 5).all(1)
+        if good.sum() < max(_FEWEST, len(good) / 2):
+            break
+        step, scatter = _fit(centres[good] / size, shifts[good], found.information[good].numpy())
+        if scatter > _SCATTER:
+            break
+        step[:2, 2] *= size
+        matrix, reached = matrix @ step, size
+    return matrix, reached
+
+
+def _grey(image: sitk.Image, channel: int | None) -> sitk.Image:
+    return Grid.of(image).place(sitk.GetImageFromArray(to_grey(image, channel)))
+
+
+def _places(small: sitk.Image, found: Survey, other: Grid, matrix: np.ndarray) -> np.ndarray:
+    """In each cell over the tissue, the physical point with the most detail that both show."""
+    grid = Grid.of(small).with_pixel(max(found.half_width / 100, *small.GetSpacing()))
+    grey = resize(sitk.GetArrayViewFromImage(small), grid.size)
+    detail = np.abs(grey - ndi.uniform_filter(grey, 5))
+    detail = ndi.uniform_filter(np.minimum(detail, np.quantile(detail, 0.97)), 9)[::3, ::3].ravel()
+    points = grid.to_physical(
+        np.mgrid[: grid.size[1] : 3, : grid.size[0] : 3][::-1].reshape(2, -1).T
+    )
+    for frame, seen in ((grid, points), (other, move(matrix, points))):
+        detail *= np.abs(move(np.linalg.inv(frame.frame), seen)).max(1) < 0.93
+    low, high = found.outline.min(0), found.outline.max(0)
+    cells = np.floor((points - low) / (high - low + 1e-30) * _CELLS)
+    places = []
+    for cell in itertools.product(range(_CELLS), repeat=2):
+        within = detail * (cells == cell).all(1)
+        places += [points[within.argmax()]] if within.max() > 0.3 * detail.max() else []
+    return np.array(places)
+
+
+def _patches(
+    full: Series,
+    small: sitk.Image,
+    channel: int | None,
+    centres: np.ndarray,
+    pixel: float,
+    matrix: np.ndarray,
+) -> torch.Tensor:
+    """(n, 2, side, side): the image where `matrix` takes each patch, and 1 where it reaches."""
+    own, transform, cuts = full.grids[0], to_linear(matrix, centres[0]), []
+    reduced = _shrunk(small, pixel) if pixel >= min(small.GetSpacing()) else None
+    for centre in centres:
+        patch = Grid.plain((_SIDE, _SIDE), (pixel, pixel))
+        patch = patch.moved(rigid(0, centre - patch.centre))
+        source = reduced
+        if source is None:
+            box = own.box_around(move(matrix, patch.padded(2).corners))
+            source = _shrunk(_grey(full.region(0, box or (0, 0, 1, 1)), channel), pixel)
+        layout = patch.origin, patch.spacing, patch.direction
+        cut = sitk.Resample(source, patch.size, transform, sitk.sitkLinear, *layout, np.nan)
+        cuts.append(sitk.GetArrayFromImage(cut))
+    values = torch.from_numpy(np.stack(cuts))[:, None]
+    valid = values.isfinite().float()
+    values = (values - values.nanmean((2, 3), keepdim=True)).nan_to_num()
+    return torch.cat([standardise(values, valid), valid], 1)
+
+
+def _shrunk(image: sitk.Image, pixel: float) -> sitk.Image:
+    factors = np.clip(np.round(pixel / np.array(image.GetSpacing())), 1, image.GetSize())
+    return sitk.BinShrink(image, factors.astype(int).tolist())
+
+
+def _fit(
+    points: np.ndarray, shifts: np.ndarray, information: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The small rigid motion behind the shifts, and their usual distance from it."""
+    middle = points.mean(0)
+    x, y = (points - middle).T
+    rows = np.concatenate([np.stack([-y, x], 1)[..., None], np.tile(np.eye(2), (len(x), 1, 1))], 2)
+    # A patch of parallel lines knows its shift only across them.
+    sureness = np.linalg.inv(np.linalg.inv(information.astype(float))[:, 1:, 1:])
+    sureness /= np.trace(sureness, axis1=1, axis2=2)[:, None, None]
+    misses = np.zeros(len(x))
+    for _ in range(5):
+        weighted = (
+            rows.mT @ sureness / (1 + (misses / (2 * np.median(misses) + 0.01)) ** 2)[:, None, None]
+        )
+        step = np.linalg.lstsq(
+            (weighted @ rows).sum(0), (weighted @ shifts[..., None]).sum(0)[:, 0]
+        )[0]
+        left = shifts - rows @ step
+        misses = np.sqrt(2 * np.einsum("ni,nij,nj->n", left, sureness, left).clip(0))
+    return rigid(step[0], middle + step[1:]) @ rigid(0, -middle), float(np.median(misses))

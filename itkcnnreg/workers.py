@@ -1,0 +1,68 @@
+"""Where tasks run: in this process, or on a Dask cluster."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from .errors import InputError
+
+_Result = TypeVar("_Result")
+
+Scheduler: TypeAlias = Any
+"""The address of a Dask scheduler, a `distributed.Client`, or None for this process."""
+
+
+class Workers(Protocol):
+    def __call__(self, task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
+        """`task(*arguments)` for each of `calls`, in order, and never far ahead of the reader."""
+
+
+def here(task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
+    return itertools.starmap(task, calls)
+
+
+@contextmanager
+def workers_of(scheduler: Scheduler) -> Iterator[Workers]:
+    if scheduler is None:
+        yield here
+    elif isinstance(scheduler, str):
+        with _connect(scheduler) as client:
+            yield _on(client)
+    else:
+        yield _on(scheduler)
+
+
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("a scheduler needs Dask: pip install 'itkcnnreg[dask]'") from error
+    try:
+        return Client(address, set_as_default=False, timeout=10)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{address}: no Dask scheduler answers there") from error
+
+
+def _on(client: Any) -> Workers:
+    def run(task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
+        ahead, running = 2 * max(sum(client.nthreads().values()), 2), deque[Any]()
+        for arguments in calls:
+            running.append(client.submit(_Call(task, arguments), pure=False))
+            if len(running) >= ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    return run
+
+
+class _Call:
+    """Keeps Dask from taking lists and tuples among the arguments apart."""
+
+    def __init__(self, task: Callable[..., Any], arguments: Iterable[Any]) -> None:
+        self.task, self.arguments, self.__name__ = task, tuple(arguments), task.__name__.strip("_")
+
+    def __call__(self) -> Any:
+        return self.task(*self.arguments)

@@ -14,7 +14,10 @@ from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.displacement import chain, jacobian
-from itkcnnreg.geometry import Grid
+from itkcnnreg.geometry import Grid, to_matrix
+from itkcnnreg.pairwise.pair import Pair as Images
+from itkcnnreg.pairwise.pair import find_field
+from itkcnnreg.pairwise.registry import make_stages
 from itkcnnreg.preprocess.grey import to_grey
 
 OURS = {
@@ -27,13 +30,14 @@ TRAINED = {
     for network in ("voxelmorph", "localnet")
     for suffix, kind in (("", "image"), ("-edges", "edges"))
 }
-METHODS = [*OURS, *TRAINED, *PEERS]
+METHODS = [*OURS, "network-only", *TRAINED, *PEERS]
 
 Timed = Callable[[Pair], tuple[sitk.Transform, float]]
 
 
 def measure(method: str, pairs: list[Pair], model: Path | None, threads: int) -> dict:
     register = _peer(method, threads) if method in PEERS else _ours(method, model)
+    register = _network_only if method == "network-only" else register
     if method not in ("bspline", "syn-cc"):  # loading is not timed; beside these two it is nothing
         register(pairs[0])
     transforms, seconds = zip(*map(register, pairs), strict=True)
@@ -58,6 +62,15 @@ def _ours(method: str, model: Path | None) -> Timed:
         return itkcnnreg.register(*pair.images, **options).transform, time.perf_counter() - start
 
     return register
+
+
+def _network_only(pair: Pair) -> tuple[sitk.Transform, float]:
+    """Timed as a peer is: from the rigid result to an ITK transform."""
+    rigid, dimension = itkcnnreg.register(*pair.images).transform, pair.images[0].GetDimension()
+    stage = make_stages("learned", None, dimension=dimension, deformable=True, refine=False)
+    start = time.perf_counter()
+    field = find_field(Images(list(pair.images), [None, None]), stage.deformable, to_matrix(rigid))
+    return chain(rigid, field), time.perf_counter() - start
 
 
 def _peer(method: str, threads: int) -> Timed:

@@ -8,6 +8,7 @@ from .api.scoring import Score as Score
 from .api.scoring import score as score
 from .api.tracked import Tracking as Tracking
 from .api.tracking import track as track
+from .compute import configure as configure
 from .errors import InputError as InputError
 from .io.images import read_image as read_image
 from .io.interop import to_itk as to_itk

@@ -33,8 +33,8 @@ class Warp(NamedTuple):
 
 
 def rounding_step(nodes: Grid) -> float:
-    """A power of two, under a hundredth of a node. Fields in such steps compress well."""
-    return float(2 ** np.floor(np.log2(min(nodes.spacing) / 100)))
+    """A power of two, under a fiftieth of a node. Fields in such steps compress well."""
+    return float(2 ** np.floor(np.log2(min(nodes.spacing) / 50)))
 
 
 def chain(*transforms: sitk.Transform) -> sitk.CompositeTransform:

@@ -165,9 +165,9 @@ def matrix_to_pose(matrix: np.ndarray, fixed: View, moving: View) -> np.ndarray:
 
 def gap(first: np.ndarray, second: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
     """The root-mean-square distance between rigid maps of the points `reach` from `centre`."""
-    difference = (first - second)[..., :2, :]
-    middle = (difference[..., :2] * centre[..., None, :]).sum(-1) + difference[..., 2]
-    return np.sqrt((middle**2).sum(-1) + (difference[..., 0] ** 2).sum(-1) * np.square(reach))
+    (a, b, x), (c, d, y) = np.moveaxis(first[..., :2, :] - second[..., :2, :], (-2, -1), (0, 1))
+    x, y = x + a * centre[..., 0] + b * centre[..., 1], y + c * centre[..., 0] + d * centre[..., 1]
+    return np.sqrt(x * x + y * y + (a * a + c * c) * np.square(reach))
 
 
 def affine(linear: np.ndarray, shift: ArrayLike) -> np.ndarray:

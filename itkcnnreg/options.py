@@ -6,6 +6,7 @@ from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args, get_or
 
 from .errors import InputError
 
+Device: TypeAlias = Literal["auto", "cpu", "cuda", "mps"]
 MethodName: TypeAlias = Literal["learned", "mattes", "chamfer"]
 Drift: TypeAlias = Literal["auto", "keep", "remove"]
 Fill: TypeAlias = Literal["none", "nearest", "linear"]

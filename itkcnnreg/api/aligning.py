@@ -77,7 +77,14 @@ def align_stack(
         raise InputError("the middle-out strategy always removes drift")
     check_sections(series, channel)
     check_scales([source.path or source.name for source in series.sources], series.grids)
-    stages = make_stages(method, model, deformable=deformable, stiffness=stiffness, refine=refine)
+    stages = make_stages(
+        method,
+        model,
+        deformable=deformable,
+        stiffness=stiffness,
+        refine=refine,
+        remote=scheduler is not None,
+    )
     keep_shape = strategy == "joint" and (
         drift == "keep" or (drift == "auto" and not series.is_time)
     )

@@ -2,12 +2,15 @@
 
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
 from ..errors import InputError
 from . import demo, finishing, registering, scoring, tracking, training
+from .start import started
 
+command: Callable[..., None]
 app = typer.Typer(
     help="Align sections, register images and track neurons, with ITK transforms as the result.",
     add_completion=False,
@@ -15,17 +18,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    demo.demo,
-    registering.align,
-    finishing.finish,
-    registering.register,
-    tracking.track,
-    registering.apply,
-    scoring.score,
+for command, networks in (
+    (demo.demo, True),
+    (registering.align, True),
+    (finishing.finish, False),
+    (registering.register, True),
+    (tracking.track, True),
+    (registering.apply, False),
+    (scoring.score, True),
 ):
-    app.command()(command)
-app.add_typer(training.app, name="train")
+    app.command()(started(command, networks=networks))
+train = typer.Typer(help="Train a model, or fine-tune one.", no_args_is_help=True)
+for command in (training.rigid, training.deformable):
+    train.command()(started(command))
+app.add_typer(train, name="train")
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 import itkcnnreg
@@ -11,8 +10,6 @@ import itkcnnreg
 from ..options import FieldInput, Input, Loss, Motion, Network, Schedule, UNet
 from .arguments import Channel, Overwrite
 from .terminal import progress_bar
-
-app = typer.Typer(help="Train a model, or fine-tune one.", no_args_is_help=True)
 
 Output = Annotated[Path, Option("--output", "-o", help="The safetensors file to write.")]
 Start = Annotated[str | None, Option(help="The model to fine-tune; by default, the shipped one.")]
@@ -25,7 +22,6 @@ Seed = Annotated[int, Option(help="Of the weights and of every draw.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from this run's checkpoint.")]
 
 
-@app.command()
 def rigid(
     data: Annotated[list[Path], Argument(help="Stack files, or folders of sections or of stacks.")],
     output: Output,
@@ -66,7 +62,6 @@ def rigid(
     print(f"Wrote {output} and its learning curve, {output}.csv. Use it with --model {output}")
 
 
-@app.command()
 def deformable(
     data: Annotated[list[Path], Argument(help="Images, stacks or volumes, or folders of them.")],
     output: Output,

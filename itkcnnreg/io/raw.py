@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -86,6 +87,10 @@ class RawPlanes:
 
 def write_compressed(file: BinaryIO, chunks: Iterable[bytes], wrapper: int) -> None:
     """Write one quickly compressed stream, with no name or date in it."""
-    stream = zlib.compressobj(1, wbits=wrapper)
-    file.writelines(map(stream.compress, chunks))
+    stream, pending = zlib.compressobj(1, wbits=wrapper), None
+    with ThreadPoolExecutor(1) as compressor:  # which works while the next chunk is made
+        for chunk in chunks:
+            file.write(pending.result() if pending else b"")
+            pending = compressor.submit(stream.compress, chunk)
+        file.write(pending.result() if pending else b"")
     file.write(stream.flush())

@@ -9,7 +9,7 @@ from scipy.interpolate import RBFInterpolator
 
 from ..geometry import affine
 from ..io.marks import Marks
-from ..pairwise.pair import match_rigidly
+from ..pairwise.pair import Pair, match_rigidly
 from ..pairwise.registry import Stages
 from ..preprocess.marker import Marker
 from ..progress import Progress, counted
@@ -71,8 +71,8 @@ def by_images(seen: Inspection, atlas: Atlas, stages: Stages, progress: Progress
     for index, marker in zip(order, markers, strict=True):
         trusted = [k for k, pose in poses.items() if pose.confidence >= 0.5]
         last = poses[min(trusted, key=lambda k: abs(k - index))].matrix
-        images = [fixed, _image(marker)]
-        match = partial(match_rigidly, images, [None, None], stages, refine=True, exact=False)
+        pair = Pair([fixed, _image(marker)], [None, None])
+        match = partial(match_rigidly, pair, stages, refine=True, exact=False)
         if not (found := match(last, search=False)):
             continue
         if len(scores) < 8 or found.score < np.median(scores):

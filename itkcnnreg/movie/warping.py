@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..geometry import Grid, move
 from ..metrics import ncc
-from ..networks.fields import compose, lattice, sample, targets
+from ..networks.fields import compose, lattice, moved, sample, targets
 from ..networks.filters import blur, halved
 from ..pairwise.copies import Copy
 from ..pairwise.deformable import Deformable
@@ -45,8 +45,8 @@ class Warper:
     def view(self, copy: Copy, matrix: np.ndarray, field: Tensor) -> Tensor:
         """(1, 2, *shape): a frame through a field and a matrix, and 1 where it reaches."""
         points = targets(field, self.shape)
-        seen = sample(copy.maps, self._moved(points, copy.grid.seen_from(self.work, matrix)))
-        inside = self._moved(points, self.frame.seen_from(self.work, matrix)).abs().amax(1) < 1
+        seen = sample(copy.maps, moved(points, copy.grid.seen_from(self.work, matrix)))
+        inside = moved(points, self.frame.seen_from(self.work, matrix)).abs().amax(1) < 1
         return torch.cat([seen, inside[:, None]], 1)
 
     def labels(self, drawn: np.ndarray, matrix: np.ndarray, field: Tensor) -> np.ndarray:
@@ -110,8 +110,3 @@ class Warper:
 
     def _on_work(self, points: np.ndarray, pose: Pose) -> np.ndarray:
         return move(np.linalg.inv(pose.matrix @ self.work.frame), points)
-
-    @staticmethod
-    def _moved(points: Tensor, matrix: np.ndarray) -> Tensor:
-        between = torch.tensor(matrix, dtype=torch.float32)
-        return (between[:-1, :-1] @ points.flatten(2) + between[:-1, -1:]).view(points.shape)

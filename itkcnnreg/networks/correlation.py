@@ -1,4 +1,4 @@
-"""The correlation head: score every turn and shift of two feature maps by FFT."""
+"""The correlation head: score every turn and shift of two feature maps, by their spectra."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .encoder import Encoder
+from .fourier import transform, transform_back
 from .poses import sampling_grid, turn, warp
 
 
@@ -51,24 +52,25 @@ class CorrelationNetwork(nn.Module):
         poses = F.pad(turns.reshape(-1, 1) * (2 * math.pi / self.angles), (0, 2))
         grid = sampling_grid(poses, 1.0, cells).reshape(len(turns), -1, cells, 2)
         turned = F.grid_sample(moving, grid.expand(n, -1, -1, -1), align_corners=False)
-        turned = turned.view(n, channels, -1, cells, cells)
-        spectra = torch.fft.rfft2(turned, (self.span, self.span)).flatten(3)
-        return torch.cat([spectra.real, spectra.imag], 1).permute(0, 3, 1, 2).contiguous()
+        turned = turned.view(n, -1, cells, cells).permute(0, 2, 3, 1)
+        return transform(turned, self.span).view(n, -1, 2 * channels, turns.shape[1])
 
     def correlate(self, fixed: Tensor, spectra: Tensor, zoom: Tensor) -> Tensor:
         """Correlations (n, angles, span, span), with no shift at index 0 and wrapping around.
 
-        The fixed maps supply the other three quadrants, which need no interpolation.
+        There are `spectra` for each fixed map, or one for all. The fixed maps supply the other
+        three quadrants, which need no interpolation.
         """
-        n, shape = len(fixed), (self.span, self.span)
+        (n, channels, cells, _), (groups, waves, _, _), span = fixed.shape, spectra.shape, self.span
         fixed = warp(fixed, fixed.new_zeros(n, 3), 1 / zoom) / zoom.view(-1, 1, 1, 1)
         quarters = torch.stack([fixed.rot90(-k, (2, 3)) for k in range(4)], 1)
-        own = torch.fft.rfft2(quarters, shape).flatten(3)
-        # conj(own) × spectra as one real product, which is several times faster than a complex one.
-        real, imaginary = torch.cat([own.real, own.imag], 2), torch.cat([-own.imag, own.real], 2)
-        product = torch.cat([real, imaginary], 1).permute(0, 3, 1, 2).contiguous() @ spectra
-        product = product.view(n, self.span, self.span // 2 + 1, 2, -1).permute(0, 4, 1, 2, 3)
-        return torch.fft.irfft2(torch.view_as_complex(product.contiguous()), shape)
+        quarters = quarters.view(groups, -1, channels, cells, cells).permute(0, 3, 4, 2, 1)
+        own = transform(quarters.flatten(3), span).view(groups, waves, 2, channels, -1)
+        # conj(own) × spectra as real products, which are several times faster than a complex one.
+        across = torch.stack([-own[:, :, 1], own[:, :, 0]], 2)
+        both = torch.cat([own, across], 4).flatten(2, 3)
+        maps = transform_back(both.mT @ spectra, span)
+        return maps.view(groups, span, span, n // groups, -1).permute(0, 3, 4, 1, 2).flatten(0, 1)
 
     def log_likelihood(
         self, fixed: Tensor, moving: Tensor, zoom: Tensor, poses: Tensor, rivals: Tensor
@@ -92,7 +94,9 @@ class CorrelationNetwork(nn.Module):
         weights = (1 - (angles - angle).abs()) * (1 - (shifts - shift).abs()).prod(-1)
         column, row = (shifts.long() % self.span).unbind(-1)
         plane = angles % self.angles // quarter * (2 + k) + corners[:, 0]
-        true = scores.flatten(1).gather(1, (plane * self.span + row) * self.span + column)
+        true = scores.reshape(len(scores), -1).gather(
+            1, (plane * self.span + row) * self.span + column
+        )
         return (true * weights).sum(1) - totals.flatten(1).logsumexp(1)
 
     def peaks(self, correlations: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .filters import resize
@@ -30,6 +31,12 @@ def targets(field: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """Where the field takes each of its nodes, or each pixel of an image of `shape`."""
     field = resize(field, shape or field.shape[2:])
     return lattice(field.shape[2:], field) + field
+
+
+def moved(points: Tensor, matrix: ArrayLike) -> Tensor:
+    """Points (1, dimension, *shape) through a homogeneous matrix."""
+    rows = points.new_tensor(matrix)[:-1]
+    return (rows[:, :-1] @ points.flatten(2) + rows[:, -1:]).view(points.shape)
 
 
 def sample(maps: Tensor, points: Tensor) -> Tensor:

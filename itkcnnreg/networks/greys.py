@@ -17,7 +17,13 @@ def match_greys(image: Tensor, seen: Tensor, wanted: Tensor, weights: Tensor) ->
     below, weights, wanted = 1 - above, weights.flatten(1), wanted.flatten(1)
 
     def total(values: Tensor) -> Tensor:
-        return values.new_zeros(len(values), _GREYS).scatter_add_(1, low, values * weights).double()
+        """On the CPU, as the solve is tiny and not every device has doubles."""
+        return (
+            values.new_zeros(len(values), _GREYS)
+            .scatter_add_(1, low, values * weights)
+            .cpu()
+            .double()
+        )
 
     diagonal = total(below * below) + total(above * above).roll(1, 1)
     beside = torch.diag_embed(total(below * above)[:, :-1], 1)
@@ -25,5 +31,5 @@ def match_greys(image: Tensor, seen: Tensor, wanted: Tensor, weights: Tensor) ->
     normal = torch.diag_embed(diagonal + 1e-6) + beside + beside.mT + 3 * bend.T @ bend
     curve = torch.linalg.solve(normal, total(below * wanted) + total(above * wanted).roll(1, 1))
     low, above = knots(image)
-    ends = (curve.float().gather(1, low + k) for k in (0, 1))
+    ends = (curve.float().to(image.device).gather(1, low + k) for k in (0, 1))
     return torch.lerp(next(ends), next(ends), above).view(image.shape)

@@ -29,7 +29,7 @@ class Regressor(nn.Module):
         """Poses (n, 3) from views (n, channels, side, side), of which the first channel is used."""
         both = torch.cat([fixed[:, :1], moving[:, :1]], 1)
         features = self.body(both.contiguous(memory_format=torch.channels_last))
-        with torch.autocast(features.device.type, enabled=False):
+        with torch.autocast("cpu", enabled=False):
             return self.head(features.float()).flatten(1) * 0.25
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..geometry import Grid
-from ..networks.fields import lattice, sample
+from ..networks.fields import lattice, moved, sample
 from ..networks.filters import resize_axis
 from ..preprocess.grey import to_grey, without_hot_pixels
 from ..preprocess.padding import find_scan
@@ -25,9 +25,7 @@ def working_grid(grid: Grid) -> Grid:
 
 def points_on(source: Grid, grid: Grid, matrix: np.ndarray) -> Tensor:
     """Where a physical `matrix` takes each pixel of `grid`, in the coordinates of `source`."""
-    between = torch.tensor(source.seen_from(grid, matrix), dtype=torch.float32)
-    centres = lattice(grid.size[::-1], between)
-    return (between[:-1, :-1] @ centres.flatten(2) + between[:-1, -1:]).view(centres.shape)
+    return moved(lattice(grid.size[::-1], torch.zeros(())), source.seen_from(grid, matrix))
 
 
 @dataclass(frozen=True)

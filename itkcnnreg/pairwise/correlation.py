@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..compute import device_of
 from ..geometry import View
 from ..networks.balance import balance
 from ..networks.correlation import CorrelationNetwork
@@ -17,7 +18,7 @@ from ..networks.poses import distance, warp
 from ..networks.refinement import refine
 from ..preprocess.window import Window
 from .method import Matches, Proposals
-from .tensors import cut, to_matrices, to_poses, zooms
+from .tensors import cut, to_array, to_matrices, to_poses, zooms
 
 _CANDIDATES = 5
 _TIE, _MOST_RIVALS = 0.1, 3  # how close a score is a rival, and how many are compared
@@ -36,6 +37,7 @@ class Correlation:
     def __init__(self, network: CorrelationNetwork, inputs: Inputs, *, lone_pair: bool) -> None:
         """Only a lone pair is balanced over its regions: stacks gain nothing steady from it."""
         self.network, self.inputs, self.lone_pair = network.eval(), inputs, lone_pair
+        self.device = device_of(network)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a Dask worker: torch cannot send shared filters as they are."""
@@ -48,36 +50,46 @@ class Correlation:
 
     @torch.inference_mode()
     def prepare(self, windows: Sequence[Window]) -> list[Encoded]:
-        features = self.network.encoder(self.inputs(*cut(windows, self.network.side)))
+        features = self.network.encoder(
+            self.inputs(*cut(windows, self.network.side, device=self.device))
+        )
         return [Encoded(w.view, features.take(slice(k, k + 1))) for k, w in enumerate(windows)]
 
     @torch.inference_mode()
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
-        poses, scores = self._search(pairs) if starts is None else _descend(pairs, starts)
-        return Proposals(to_matrices(poses, pairs), scores.double().numpy())
+        poses, scores = (
+            self._search(pairs) if starts is None else _descend(pairs, starts, self.device)
+        )
+        return Proposals(to_matrices(poses, pairs), to_array(scores))
 
     @torch.inference_mode()
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
-        (fixed, moving), zoom, poses = _batches(pairs), zooms(pairs), to_poses(starts, pairs)
+        (fixed, moving), zoom, poses = (
+            _batches(pairs),
+            zooms(pairs, self.device),
+            to_poses(starts, pairs, self.device),
+        )
         found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses, zoom, _FINE_STEPS)
-        scores = _score(fixed, moving, found.poses, zoom).double().numpy()
+        scores = to_array(_score(fixed, moving, found.poses, zoom))
         poses = found.poses
         if self.lone_pair:
             poses = balance(fixed.fine, moving.fine, poses, zoom)
-        return Matches(to_matrices(poses, pairs), scores, found.information.double().numpy())
+        return Matches(to_matrices(poses, pairs), scores, to_array(found.information))
 
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         # The moving image's spectra are the costly part, so pairs that share one go together.
         groups: dict[int, list[int]] = {}
         for index, (_, moving) in enumerate(pairs):
             groups.setdefault(id(moving), []).append(index)
-        zoom, correlations = zooms(pairs), []
+        zoom, correlations = zooms(pairs, self.device), []
         for members in groups.values():
             spectra = self.network.spectra(pairs[members[0]][1].features.coarse)
             fixed = torch.cat([pairs[k][0].features.coarse for k in members])
-            correlations.append(self.network.correlate(fixed, spectra, zoom[members]))
-        poses, scores = self.network.peaks(torch.cat(correlations), _CANDIDATES)
-        order = np.argsort([k for members in groups.values() for k in members])
+            correlations.append(self.network.correlate(fixed, spectra, zoom[torch.tensor(members)]))
+        # Joined as they lie in memory, with the shifts outermost.
+        joined = torch.cat([each.permute(2, 3, 0, 1) for each in correlations], 2)
+        poses, scores = self.network.peaks(joined.permute(2, 3, 0, 1), _CANDIDATES)
+        order = torch.tensor([k for members in groups.values() for k in members]).argsort()
         return poses[order], _settle_ties(pairs, poses[order], scores[order])
 
 
@@ -96,8 +108,8 @@ def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:
     close[:, _MOST_RIVALS:] = False
     if not close.any():
         return scores
-    tried = [pairs[row] for row in close.nonzero()[:, 0]]
-    (fixed, moving), zoom = _batches(tried), zooms(tried)
+    tried = [pairs[row] for row in close.nonzero()[:, 0].tolist()]
+    (fixed, moving), zoom = _batches(tried), zooms(tried, scores.device)
     found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses[close], zoom, 4)
     merits = torch.full_like(scores, -torch.inf)
     merits[close] = 0.6 * scores[close] + 1.2 * found.similarity
@@ -106,12 +118,12 @@ def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:
     return torch.where(close, scores[:, :1] - losses, scores - losses[:, :1].nan_to_num())
 
 
-def _descend(pairs: Pairs, starts: np.ndarray) -> tuple[Tensor, Tensor]:
-    (fixed, moving), zoom = _batches(pairs), zooms(pairs)
+def _descend(pairs: Pairs, starts: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    (fixed, moving), zoom = _batches(pairs), zooms(pairs, device)
     masks = [F.avg_pool2d(features.valid, 2) for features in (fixed, moving)]
     poses = [
         refine(fixed.coarse, masks[0], moving.coarse, masks[1], start, zoom, _COARSE_STEPS).poses
-        for start in to_poses(starts, pairs).unbind(1)
+        for start in to_poses(starts, pairs, device).unbind(1)
     ]
     return torch.stack(poses, 1), torch.stack([_score(fixed, moving, p, zoom) for p in poses], 1)
 

@@ -8,6 +8,7 @@ import SimpleITK as sitk
 import torch
 from torch import Tensor
 
+from ..compute import beside, device
 from ..displacement import to_transform
 from ..geometry import Grid
 from ..networks.fields import pixel
@@ -32,22 +33,25 @@ class Deformable:
     def of(cls, model: Model, stiffness: float, refine: bool, alike: bool = False) -> Self:
         assert isinstance(model.network, FieldNetwork)
         knows_labels = bool(model.training.get("settings", {}).get("dice"))
-        return cls(model.network, model.inputs, stiffness, refine, knows_labels, alike)
+        return cls(model.network.to(device()), model.inputs, stiffness, refine, knows_labels, alike)
 
     @torch.inference_mode()
     def __call__(self, fixed: Tensor, moving: Tensor) -> Tensor:
         """The field, on half as many nodes a side, between maps (1, 2, *shape) on one grid."""
-        levels = build_pyramid(fixed, moving, self.inputs)
+        levels = build_pyramid(*beside(self.network, (fixed, moving)), self.inputs)
         passes = 2 if self.refine and not self.knows_labels else 1
         field = stiffen(list(self.network(levels, passes))[-1], self.stiffness)
-        if not self.refine:
-            return field
-        return polish(levels, field, self.stiffness, trusted=self.knows_labels, alike=self.alike)
+        if self.refine:
+            field = polish(
+                levels, field, self.stiffness, trusted=self.knows_labels, alike=self.alike
+            )
+        return field.cpu()
 
     @torch.inference_mode()
     def predict(self, fixed: Tensor, moving: Tensor) -> Tensor:
         """The network's own answer."""
-        return list(self.network(build_pyramid(fixed, moving, self.inputs)))[-1]
+        levels = build_pyramid(*beside(self.network, (fixed, moving)), self.inputs)
+        return list(self.network(levels))[-1].cpu()
 
 
 def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTransform:

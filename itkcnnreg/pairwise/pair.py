@@ -1,21 +1,42 @@
 """Registration of two 2D or 3D images, from any start: a rigid pose, and then perhaps a field."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 
 from ..displacement import chain
 from ..geometry import Grid, is_rigid, to_euler, to_matrix
+from ..networks.filters import halved
 from ..preprocess.grey import to_grey, without_hot_pixels
 from ..preprocess.survey import background_of, survey
 from ..resample import resample
 from .copies import Copy, working_grid
-from .deformable import export
+from .deformable import Deformable, export
 from .method import Match
 from .planes import match_planes
 from .registry import Stages
 from .volumes import match_volumes
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The fixed and the moving image, and the channel of each to match on."""
+
+    images: list[sitk.Image]
+    channels: list[int | None]
+
+    @property
+    def work(self) -> Grid:
+        return working_grid(Grid.of(self.images[0]))
+
+    @cached_property
+    def copies(self) -> list[Copy]:
+        both = zip(self.images, self.channels, strict=True)
+        return [Copy.of(image, channel, min(self.work.spacing)) for image, channel in both]
 
 
 class Outcome(NamedTuple):
@@ -44,19 +65,14 @@ def register_pair(
         moved = resample(images[1], wider, initial, background=background_of(images[1]))
         images, start, before = [images[0], moved], unmoved, [initial]
 
-    exact = not stages.deformable
+    pair = Pair(images, channels)
     match = match_rigidly(
-        images, channels, stages, start, search=search, refine=refine, exact=exact
+        pair, stages, start, search=search, refine=refine, exact=not stages.deformable
     )
     matrix = match.matrix if match else unmoved if start is None else start
     parts = [*before, to_euler(matrix, grid.centre)]
     if stages.deformable:
-        work = working_grid(grid)
-        fixed, moving = (
-            Copy.of(*each, min(work.spacing)) for each in zip(images, channels, strict=True)
-        )
-        field = stages.deformable(fixed.on(work), moving.on(work, matrix))
-        parts.append(export(field if match else 0 * field, work, grid))
+        parts.append(find_field(pair, stages.deformable if match else None, matrix))
     transform = chain(*parts) if len(parts) > 1 else parts[0]
     if match is None:
         return Outcome(transform, "blank", 0.0, 0.0)
@@ -64,9 +80,18 @@ def register_pair(
     return Outcome(transform, status, match.confidence, match.score)
 
 
+def find_field(pair: Pair, stage: Deformable | None, matrix: np.ndarray) -> sitk.Transform:
+    """What remains after `matrix`. With no `stage` it is zero."""
+    (fixed, moving), work = pair.copies, pair.work
+    if stage is None:
+        field = torch.zeros(1, len(work.size), *halved(work.size[::-1]))
+    else:
+        field = stage(fixed.on(work), moving.on(work, matrix))
+    return export(field, work, Grid.of(pair.images[0]))
+
+
 def match_rigidly(
-    images: list[sitk.Image],
-    channels: list[int | None],
+    pair: Pair,
     stages: Stages,
     start: np.ndarray | None,
     *,
@@ -75,7 +100,7 @@ def match_rigidly(
     exact: bool,
 ) -> Match | None:
     """None if either image is flat. `exact` takes refinement on to the images' finest detail."""
-    pairs = list(zip(images, channels, strict=True))
+    images, pairs = pair.images, zip(pair.images, pair.channels, strict=True)
     if images[0].GetDimension() == 2:
         greys = [sitk.GetImageFromArray(without_hot_pixels(to_grey(*each))) for each in pairs]
         images = [Grid.of(image).place(grey) for image, grey in zip(images, greys, strict=True)]
@@ -84,8 +109,7 @@ def match_rigidly(
         return match_planes(
             images, surveys, stages.rigid, start, search=search, refine=refine, polished=polished
         )
-    pixel = min(working_grid(Grid.of(images[0])).spacing)
-    fixed, moving = (Copy.of(*each, pixel) for each in pairs)
+    fixed, moving = pair.copies
     return match_volumes(
         fixed, moving, stages.method, start, searching=search, refine=refine, exact=exact
     )

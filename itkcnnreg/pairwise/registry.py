@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
+from ..compute import device
 from ..errors import InputError
 from ..networks.correlation import CorrelationNetwork
 from ..networks.model import DEFAULT, Model, ModelLike, load_model, shipped_deformable
@@ -38,7 +39,9 @@ def make_stages(
     stiffness: float = 1.0,
     refine: bool = True,
     lone_pair: bool = False,
+    remote: bool = False,
 ) -> Stages:
+    """A `remote` rigid stage stays on the CPU, to be sent to workers."""
     chosen = models_by_kind(models, dimension)
     if "rigid" in chosen and method != "learned":
         raise InputError(f"a rigid model is for the learned method, not for {method}")
@@ -53,6 +56,7 @@ def make_stages(
     if method == "learned" and dimension == 2:
         model = chosen.get("rigid") or _shipped(DEFAULT)
         settings["model"] = model.name
+        model.network.to("cpu" if remote else device())
         if isinstance(model.network, Regressor):
             rigid = Regression(model.network, model.inputs)
         elif isinstance(model.network, CorrelationNetwork):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compute import device_of
 from ..geometry import View
 from ..metrics import ncc
 from ..networks.inputs import Inputs, standardise
@@ -15,7 +16,7 @@ from ..networks.regressors import Regressor
 from ..preprocess.window import Window
 from .intensities import refine_on_detail
 from .method import Matches, Proposals, centred_starts
-from .tensors import cut, to_matrices, to_poses, zooms
+from .tensors import cut, to_array, to_matrices, to_poses, zooms
 
 _ANGLES = 8
 _MOST_PREDICTIONS = 10
@@ -32,12 +33,12 @@ Pairs = Sequence[tuple[Copies, Copies]]
 
 class Regression:
     def __init__(self, network: Regressor, inputs: Inputs) -> None:
-        self.network, self.inputs = network.eval(), inputs
+        self.network, self.inputs, self.device = network.eval(), inputs, device_of(network)
 
     @torch.inference_mode()
     def prepare(self, windows: Sequence[Window]) -> list[Copies]:
-        shown = self.inputs(*cut(windows, self.network.side))
-        signal, valid = cut(windows, 2 * self.network.side)
+        shown = self.inputs(*cut(windows, self.network.side, device=self.device))
+        signal, valid = cut(windows, 2 * self.network.side, device=self.device)
         images = torch.cat([standardise(signal, valid), valid], 1)
         return [Copies(window.view, shown[k], images[k]) for k, window in enumerate(windows)]
 
@@ -45,10 +46,16 @@ class Regression:
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
         starts = centred_starts(pairs, _ANGLES) if starts is None else starts
         tries = [pair for pair in pairs for _ in starts[0]]
-        poses, zoom = to_poses(starts.reshape(-1, 3, 3), tries), zooms(tries)
+        poses, zoom = (
+            to_poses(starts.reshape(-1, 3, 3), tries, self.device),
+            zooms(tries, self.device),
+        )
         shown = [torch.stack([pair[k].shown for pair in tries]) for k in range(2)]
         images = _images(tries)
-        scores, active = _likeness(images[0], images[1], poses, zoom), torch.arange(len(tries))
+        scores, active = (
+            _likeness(images[0], images[1], poses, zoom),
+            torch.arange(len(tries), device=self.device),
+        )
         for _ in range(_MOST_PREDICTIONS):
             # Always from the original copy, through the composed pose, so that nothing blurs.
             step = self.network(
@@ -62,14 +69,14 @@ class Regression:
             if not len(active):
                 break
         shape = starts.shape
-        return Proposals(to_matrices(poses, tries).reshape(shape), scores.view(shape[:2]).numpy())
+        return Proposals(to_matrices(poses, tries).reshape(shape), to_array(scores.view(shape[:2])))
 
     @torch.inference_mode()
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
-        (fixed, moving), zoom = _images(pairs), zooms(pairs)
-        found = refine_on_detail(fixed, moving, to_poses(starts, pairs), zoom, 15)
-        scores = _likeness(fixed, moving, found.poses, zoom).double().numpy()
-        return Matches(to_matrices(found.poses, pairs), scores, found.information.double().numpy())
+        (fixed, moving), zoom = _images(pairs), zooms(pairs, self.device)
+        found = refine_on_detail(fixed, moving, to_poses(starts, pairs, self.device), zoom, 15)
+        scores = to_array(_likeness(fixed, moving, found.poses, zoom))
+        return Matches(to_matrices(found.poses, pairs), scores, to_array(found.information))
 
 
 def _images(pairs: Pairs) -> list[Tensor]:

@@ -13,21 +13,33 @@ from .method import Viewed
 ViewedPairs = Sequence[tuple[Viewed, Viewed]]
 
 
-def cut(windows: Sequence[Window], side: int, *, cubic: bool = False) -> tuple[Tensor, Tensor]:
+def cut(
+    windows: Sequence[Window], side: int, *, cubic: bool = False, device: torch.device | None = None
+) -> tuple[Tensor, Tensor]:
     """The signal and the mask of each window, both (n, 1, side, side)."""
-    cuts = torch.from_numpy(np.stack([window.cut(side, cubic=cubic) for window in windows]))
+    cuts = torch.from_numpy(np.stack([window.cut(side, cubic=cubic) for window in windows])).to(
+        device
+    )
     return cuts[:, :1], cuts[:, 1:]
 
 
-def zooms(pairs: ViewedPairs) -> Tensor:
-    return torch.tensor([float(a.view.half_width / b.view.half_width) for a, b in pairs])
+def zooms(pairs: ViewedPairs, device: torch.device | None = None) -> Tensor:
+    return torch.tensor(
+        [float(a.view.half_width / b.view.half_width) for a, b in pairs], device=device
+    )
 
 
-def to_poses(matrices: np.ndarray, pairs: ViewedPairs) -> Tensor:
+def to_poses(
+    matrices: np.ndarray, pairs: ViewedPairs, device: torch.device | None = None
+) -> Tensor:
     poses = [matrix_to_pose(m, a.view, b.view) for m, (a, b) in zip(matrices, pairs, strict=True)]
-    return torch.tensor(np.array(poses), dtype=torch.float32)
+    return torch.tensor(np.array(poses), dtype=torch.float32, device=device)
+
+
+def to_array(values: Tensor) -> np.ndarray:
+    return values.cpu().double().numpy()
 
 
 def to_matrices(poses: Tensor, pairs: ViewedPairs) -> np.ndarray:
-    rows = zip(poses.double().numpy(), pairs, strict=True)
+    rows = zip(to_array(poses), pairs, strict=True)
     return np.stack([pose_to_matrix(pose, a.view, b.view) for pose, (a, b) in rows])

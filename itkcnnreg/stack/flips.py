@@ -4,6 +4,7 @@ import numpy as np
 from scipy import ndimage as ndi
 
 from ..geometry import angle_of
+from .joint import near_pairs
 from .sections import Sections
 
 _REACH = 3  # how far apart sections are compared
@@ -15,27 +16,27 @@ _SWITCH, _EACH = 0.1, 0.005  # in score: the cost of a change of face, and of ea
 def turn_face_up(sections: Sections) -> Sections:
     """Mirror the sections that clearly match their neighbours better that way."""
     count = len(sections)
-    pairs = np.array([(j - s, j) for j in range(count) for s in range(1, min(j, _REACH) + 1)])
-    plain = sections.propose(pairs).scores.max(1)
     both = sections.showing(
         [*sections.chosen, *((index, 1) for index in sections.indices.tolist())]
     )
+    near = near_pairs(sections)
+    joints = near[np.diff(near)[:, 0] == 1]
+    scores = sections.propose(joints).scores.max(1)
 
-    def advantages(rows: np.ndarray) -> np.ndarray:
+    def advantages(pairs: np.ndarray) -> np.ndarray:
         """Of mirroring one of each pair. Only a mirror image that matches well counts."""
-        mirrored = both.propose(pairs[rows] + [0, count]).scores.max(1)
-        gain = mirrored - plain[rows]
-        gain = np.sign(gain) * (np.abs(gain) - _NOISE).clip(0)
+        plain, mirrored = (both.propose(pairs + np.array([0, k])).scores.max(1) for k in (0, count))
+        gain = np.sign(mirrored - plain) * (np.abs(mirrored - plain) - _NOISE).clip(0)
         return gain * np.where(
-            gain > 0, (3 * mirrored / np.quantile(plain, 0.75) - 1.5).clip(0, 1), 1
+            gain > 0, (3 * mirrored / np.quantile(scores, 0.75) - 1.3).clip(0, 1), 1
         )
 
-    joints = np.flatnonzero(np.diff(pairs)[:, 0] == 1)
-    shares = plain[joints] / ndi.percentile_filter(plain[joints], 75, 9, mode="mirror").clip(0.01)
-    suspects = joints[np.argsort(shares)[: max((shares < _DIP).sum(), 2)]]
-    if advantages(np.sort(suspects)).max() < _SWITCH / 5:
+    shares = scores / ndi.percentile_filter(scores, 75, 9, mode="mirror").clip(0.01)
+    suspects = np.sort(np.argsort(shares)[: max((shares < _DIP).sum(), 2)])
+    if advantages(joints[suspects]).max() < _SWITCH / 5:
         return sections
-    down = _likeliest(pairs, advantages(np.arange(len(pairs))), count)
+    pairs = np.array([(j - s, j) for j in range(count) for s in range(1, min(j, _REACH) + 1)])
+    down = _likeliest(pairs, advantages(pairs), count)
     return with_sides(sections, down if 2 * down.sum() <= count else ~down)
 
 

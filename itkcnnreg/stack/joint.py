@@ -13,6 +13,7 @@ from .shape import Joints
 from .solve import solve
 
 _NEAR, _FAR = 3, 7  # how far apart sections are matched: always, and across doubtful ones
+_CLEAR = 0.12  # the lead in score that makes a joint clear
 _SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
 _LEAST_SCORE, _LEAST_SHARE = 0.15, 0.4  # of a match, and of the score that is usual around it
 
@@ -29,8 +30,7 @@ class Chain(NamedTuple):
 
 def align_jointly(sections: Sections, refine: bool) -> Chain:
     count = len(sections)
-    near = [(j - step, j) for j in range(count) for step in range(1, min(j, _NEAR) + 1)]
-    graph = _match(sections, sections.worth_matching(near))
+    graph = _match(sections, near_pairs(sections))
     weighed = graph.with_mounting_prior()
     poses = most_consistent(weighed, count)
     own, cuts = margins(weighed, poses)
@@ -67,6 +67,18 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     variances[~linked] = np.inf
     joints = Joints(variances[:, 0], variances[:, 1], across > 3 * _SURE, sections.detail(pairs))
     return Chain(poses, placed, confidence, similarity, joints)
+
+
+def near_pairs(sections: Sections) -> np.ndarray:
+    """Those one and two apart and, unless all the joints between are clear, those three apart."""
+    count, clear = len(sections), np.zeros(len(sections), bool)
+    pairs = [(j - step, j) for j in range(count) for step in range(1, min(j, _NEAR) + 1)]
+    close = _match(sections, sections.worth_matching(p for p in pairs if p[1] - p[0] < _NEAR))
+    joints = close.take(np.flatnonzero(close.second - close.first == 1))
+    clear[joints.second] = joints.leads() > _CLEAR
+    return sections.worth_matching(
+        (i, j) for i, j in pairs if j - i < _NEAR or not clear[i + 1 : j + 1].all()
+    )
 
 
 def _match(sections: Sections, pairs: np.ndarray) -> Graph:

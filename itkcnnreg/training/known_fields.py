@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..compute import beside
 from ..networks.fields import pixel
 from ..networks.filters import resize
 from ..networks.inputs import Inputs
@@ -33,9 +34,9 @@ class KnownFields:
 
     def loss(self, rng: np.random.Generator) -> Tensor:
         """The field's error and the clean pair's misfit, on log scales: some pairs are hopeless."""
-        pairs = self.training.draw(self.batch, rng)
+        pairs = beside(self.network, self.training.draw(self.batch, rng))
         cleans = build_pyramid(pairs.clean_fixed, pairs.clean_moving, Inputs())
-        total = torch.zeros(())
+        total = pairs.fixed.new_zeros(())
         for coarseness, field in enumerate(self._fields(pairs)):
             total = total + (0.6 if coarseness else 1) * (_error(field, pairs) + 0.5).log().mean()
             if coarseness < 3:
@@ -54,7 +55,8 @@ class KnownFields:
     @cached_property
     def _validation_pairs(self) -> list[Distorted]:
         rng = np.random.default_rng(self.validation.seed)
-        return [self.validation.draw(self.batch, rng) for _ in range(_VALIDATION_BATCHES)]
+        drawn = [self.validation.draw(self.batch, rng) for _ in range(_VALIDATION_BATCHES)]
+        return beside(self.network, drawn)
 
     def _fields(self, pairs: Distorted) -> list[Tensor]:
         """The finest first."""

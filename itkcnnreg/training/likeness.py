@@ -10,6 +10,7 @@ from monai.losses import DiceLoss
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..compute import beside
 from ..metrics import ncc
 from ..networks.fields import roughness, warp
 from ..networks.filters import blur, halved, resize
@@ -47,9 +48,9 @@ class Likeness:
         return optimisers_for(self.network, self.rate)
 
     def loss(self, rng: np.random.Generator) -> Tensor:
-        batch = self.images.draw(self.batch, rng)
+        batch = beside(self.network, self.images.draw(self.batch, rng))
         levels = build_pyramid(batch.fixed, batch.moving, self.inputs)
-        fields, total = list(self.network(levels))[::-1], torch.zeros(())
+        fields, total = list(self.network(levels))[::-1], batch.fixed.new_zeros(())
         labels = {index: torch.cat(both) for index, both in enumerate(batch.labels) if both}
         for coarseness, (level, field) in enumerate(zip(levels, fields, strict=True)):
             losses = self._misfit(level, field) + self.smoothness * roughness(field)
@@ -80,7 +81,7 @@ class Likeness:
 
     @cached_property
     def _validation_pairs(self) -> list[Batch]:
-        return self.images.validation(_VALIDATION_PAIRS)
+        return beside(self.network, self.images.validation(_VALIDATION_PAIRS))
 
     def _misfit(self, level: Level, field: Tensor) -> Tensor:
         """(n,). MONAI's local NCC takes no mask, and is unstable on a flat background."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compute import device
 from ..networks.model import Model
 from ..networks.unets import FieldNetwork
 from ..options import MovieLoss
@@ -94,7 +95,7 @@ def fit_to_movie(
     }
     assert isinstance(model.network, FieldNetwork)
     pairs = _Pairs(atlas, training, checks or frames[:2])
-    task = Likeness(model.network, model.inputs, pairs, *settings.values())
+    task = Likeness(model.network.to(device()), model.inputs, pairs, *settings.values())
     settings |= {"steps": steps, "frames": len(training), "start": Path(start.name).name}
     model.name, model.training = "fitted", {"settings": settings, "curve": []}
     budget = Budget(steps, None)

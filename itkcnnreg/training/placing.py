@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..pairwise.method import Match
-from ..pairwise.pair import match_rigidly
+from ..pairwise.pair import Pair, match_rigidly
 from ..pairwise.registry import make_stages
 from ..progress import Progress, counted
 from .examples import Example
@@ -31,7 +31,9 @@ def place(
 
     def match(fixed: Example, moving: Example) -> Match:
         images, channels = [fixed.image[0], moving.image[0]], [channel] * 2
-        found = match_rigidly(images, channels, stages, None, search=True, refine=True, exact=False)
+        found = match_rigidly(
+            Pair(images, channels), stages, None, search=True, refine=True, exact=False
+        )
         return found or Match(unmoved, 0.0, 0.0)
 
     anchor = atlas or _typical(group, match)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute import device
 from ..errors import InputError
 from ..io.series import Series
 from ..io.staging import check_target, staged_file
@@ -57,6 +58,7 @@ class Run:
         start = Path(model.name).name if model.training else None
         settings = settings | vars(self.budget) | {"start": start}
         model.training = {"settings": settings, "curve": []}
+        model.network.to(device())
         if not self.resume:
             return model
         if not self.checkpoint.exists():
@@ -69,6 +71,7 @@ class Run:
         )
         if changed := [name for name in now if before.get(name) != now[name]]:
             raise InputError(f"{self.checkpoint}: was started with another {', '.join(changed)}")
+        saved.network.to(device())
         return saved
 
     def train(self, model: Model, task: Task, progress: Progress) -> Model:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..compute import beside
 from ..metrics import mse, ncc
 from ..networks.correlation import CorrelationNetwork
 from ..networks.encoder import Features
@@ -37,14 +38,14 @@ class RigidTask:
     def optimisers(self) -> list[Optimizer]:
         parameters = list(self.network.parameters())
         if isinstance(self.network, Regressor):
-            return [torch.optim.Adam(parameters, self.rate, fused=True)]
+            return [torch.optim.Adam(parameters, self.rate, fused=parameters[0].is_cpu)]
         # The encoder's filters are matrices, on which Muon gets much further in the same time.
         filters, rest = ([p for p in parameters if (p.ndim == 2) == wanted] for wanted in (1, 0))
         muon = torch.optim.Muon(filters, self.rate, 0.02, adjust_lr_fn="match_rms_adamw")
         return [muon, torch.optim.Adam(rest, self.rate / 2)]
 
     def loss(self, rng: np.random.Generator) -> Tensor:
-        pairs = draw_pairs(self.training.draw(self.batch, rng), self.recipe, rng)
+        pairs = self._draw(self.training, self.batch, rng)
         if isinstance(self.network, Regressor):
             pairs = in_four_turns(pairs)
             loss = self._pose_loss(_regress(self.network, pairs), pairs).mean()
@@ -68,9 +69,11 @@ class RigidTask:
     def _validation_pairs(self) -> list[Pairs]:
         rng = np.random.default_rng(self.validation.seed)
         return [
-            draw_pairs(self.validation.draw(_VALIDATION_BATCH, rng), self.recipe, rng)
-            for _ in range(_VALIDATION_BATCHES)
+            self._draw(self.validation, _VALIDATION_BATCH, rng) for _ in range(_VALIDATION_BATCHES)
         ]
+
+    def _draw(self, pool: Pool, count: int, rng: np.random.Generator) -> Pairs:
+        return beside(self.network, draw_pairs(pool.draw(count, rng), self.recipe, rng))
 
     def _predict(self, pairs: Pairs) -> Tensor:
         if isinstance(self.network, Regressor):
@@ -86,11 +89,15 @@ class RigidTask:
     ) -> Tensor:
         """Teach the coarse maps to find the true pose, and the fine maps to lead back to it."""
         fixed, moving = _encode(network, pairs)
-        rivals = torch.from_numpy(rng.integers(2, network.angles // 4, (self.batch, 2)))
+        rivals = torch.from_numpy(rng.integers(2, network.angles // 4, (self.batch, 2))).to(
+            pairs.poses.device
+        )
         search = network.log_likelihood(
             fixed.coarse, moving.coarse, pairs.zoom, pairs.poses, rivals
         )
-        slips = torch.from_numpy(rng.normal(0, [0.03, 0.018, 0.018], (self.batch, 3))).float()
+        slips = torch.from_numpy(rng.normal(0, [0.03, 0.018, 0.018], (self.batch, 3))).to(
+            pairs.poses
+        )
         precision = self._pose_loss(_refine(fixed, moving, pairs.poses + slips, pairs), pairs)
         if self.objective == "supervised":  # on a log scale, so that hopeless pairs do not dominate
             precision = (precision * network.side / 2 + 0.15).log()

@@ -119,6 +119,11 @@ def losses(options: argparse.Namespace) -> list[dict]:
                 row[f"{name} ncc"] = float(np.mean([found.frames[k].similarity for k in unseen]))
                 row[f"{name} kept"] = found.record.settings["fitted"]
             rows.append(row)
+        rigid = _rigid_dice(made, found, unseen)
+        rows.append(
+            dict.fromkeys(row, "")
+            | {"mode": row["mode"], "loss": "rigid only", "unsupervised dice": rigid}
+        )
     return rows
 
 
@@ -183,6 +188,15 @@ def _dice(made: Worm, found: itkcnnreg.Tracking, frames: list[int]) -> float:
     truths = (made.labels(k).max(0) if flat else made.labels(k) for k in frames)
     pairs = zip((pixels(found.labels(int(k))) for k in frames), truths, strict=True)
     return float(np.mean([mean_dice(*pair) for pair in pairs]))
+
+
+def _rigid_dice(made: Worm, found: itkcnnreg.Tracking, frames: list[int]) -> float:
+    labels, scores = found.labels(found.atlas), []
+    for k in frames:
+        back = parts_of(found.transforms[k])[0].GetInverse()
+        true = made.labels(k).max(0) if labels.GetDimension() == 2 else made.labels(k)
+        scores.append(mean_dice(pixels(sitk.Resample(labels, back, sitk.sitkLabelLinear)), true))
+    return float(np.mean(scores))
 
 
 def _through(peer, fixed, moving, rigid: sitk.Transform, threads: int) -> sitk.Transform:

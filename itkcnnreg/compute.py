@@ -15,8 +15,7 @@ _chosen: dict[str, torch.device] = {}
 @check_choices
 def configure(*, device: Device = "auto", threads: int | None = None) -> None:
     """Set both for all later calls. "auto" is CUDA where there is one, and else the CPU."""
-    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
-    if device in available and not available[device]():
+    if device in ("cuda", "mps") and not getattr(torch, device).is_available():
         raise InputError(f"device {device}: torch finds none on this machine")
     if threads is not None:
         if threads < 1:

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import SimpleITK as sitk
@@ -90,7 +91,15 @@ def test_each_deformable_peer_is_wired_to_succeed(name, module, monkeypatch):
     )
 
 
-def test_the_movie_benchmark_reuses_a_model(tmp_path):
-    rows = rows_from("movies.py", tmp_path, "transfer", "--frames", 2, "--steps", 1)
-    assert len(rows) == 2
-    assert all(0.3 < row["reused"] < 1 for row in rows)
+def test_the_movie_benchmark_reuses_a_model(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    options = SimpleNamespace(data=None, frames=2, steps=1)
+    assert [
+        0.3 < row["reused"] < 1 for row in importlib.import_module("movies").transfer(options)
+    ] == [True] * 2
+
+
+def test_the_scale_benchmark_runs_under_its_cap(tmp_path):
+    (row,) = rows_from("scale.py", tmp_path, "--cases", "3x512:2")
+    assert row["worst px"] < 0.5
+    assert row["peak MB"] < 2048

@@ -10,6 +10,7 @@ from ..io.matches import MatchBook
 from ..io.record import Record, Section
 from ..io.series import SeriesLike, Spacing, open_series
 from ..options import Drift, MethodName, Strategy, check_choices
+from ..pairwise.correlation import Correlation
 from ..pairwise.registry import Models, make_stages
 from ..progress import Progress, silent
 from ..stack.canvas import find_focus, find_tissue, output_grids
@@ -85,6 +86,8 @@ def align_stack(
         refine=refine,
         remote=scheduler is not None,
     )
+    # Other methods score a mirror image too loosely to be trusted with this.
+    flip &= search and isinstance(stages.rigid, Correlation) and not series.is_time
     keep_shape = strategy == "joint" and (
         drift == "keep" or (drift == "auto" and not series.is_time)
     )
@@ -102,7 +105,7 @@ def align_stack(
             reference=reference,
             refine=refine,
         )
-        placed, bent = place(matching, flip=flip and search and not series.is_time), None
+        placed, bent = place(matching, flip=flip), None
         if stages.deformable:
             canvas, _ = output_grids(series, placed.poses, reference)
             grid = tissue_grid(canvas, find_focus(surveys, placed.poses))

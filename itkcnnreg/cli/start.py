@@ -1,6 +1,7 @@
 """What every command does first: take --device and --threads, and load MONAI without delay."""
 
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -29,7 +30,7 @@ def started(command: Callable[..., None], *, networks: bool = True) -> Callable[
     def run(*, device: Device, threads: int | None, **options: Any) -> None:
         if threads:  # for the libraries that read it only as they load
             os.environ.update(dict.fromkeys(_POOLS, str(threads)))
-        if networks:
+        if networks and "monai" not in sys.modules:
             _load_monai()
         if networks or threads or device != "auto":
             itkcnnreg.configure(device=device, threads=threads)
@@ -50,8 +51,11 @@ def _load_monai() -> None:
     """This process is ours, so MONAI may take those packages for absent."""
     hidden: dict[str, Any] = {name: None for name in _UNUSED if name not in sys.modules}
     sys.modules.update(hidden)
+    gc.disable()  # modules make no garbage, and searching them for it is slow
     try:
         import monai  # noqa: F401
     finally:
+        gc.freeze()
+        gc.enable()
         for name in hidden:
             del sys.modules[name]

@@ -5,6 +5,7 @@ import math
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def write_tiff(
     plane = (height, width, components) if together else (components, height, width)
     tifffile.imwrite(
         path,
-        _tiles(parts) if tiled else parts,
+        _tiles(parts) if tiled else chain(parts),  # which tifffile cannot close
         shape=(frames or 1, depth, *plane),
         dtype=dtype,
         photometric="rgb" if is_rgb else "minisblack",

@@ -29,7 +29,9 @@ def balance(fixed: Tensor, moving: Tensor, poses: Tensor, zoom: Tensor) -> Tenso
         overlap = F.avg_pool2d((fixed * seen).ne(0).any(1).float(), _BLOCK).flatten(1)
         weights = F.normalize(fits.relu() * overlap, p=1)
         start, end = ((weights * points).sum(1, keepdim=True) for points in (here, there))
-        angle = (weights * (there - end) * (here - start).conj()).sum(1, keepdim=True).angle()
+        angle = (
+            (weights * (there - end) * (here - start).conj_physical()).sum(1, keepdim=True).angle()
+        )
         shift = end - start * torch.exp(1j * angle)
         found = compose(found, torch.cat([angle, shift.real, shift.imag], 1), zoom)
     return torch.where((distance(found, poses) * side / 2 > _LEAST_GAIN)[:, None], found, poses)

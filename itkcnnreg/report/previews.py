@@ -10,9 +10,10 @@ import SimpleITK as sitk
 from PIL import Image
 
 from ..displacement import last_field
-from ..geometry import Grid, angle_of, rigid, to_euler
+from ..geometry import Grid, angle_of, rigid, to_euler, to_matrix
 from ..io.record import Record
 from ..io.series import Series
+from ..io.stored import to_image
 from ..preprocess.grey import resize
 from ..resample import resample
 from .fields import draw_field
@@ -101,12 +102,21 @@ class Previews:
             resize(np.nan_to_num(channel.astype(np.float32)), small.size)
             for channel in np.moveaxis(channels, 2, 0)
         ]
-        pixels = _display(np.stack(planes, -1), limits)
-        return small.place(sitk.GetImageFromArray(pixels, isVector=True))
+        return to_image(_display(np.stack(planes, -1), limits), small)
 
     def _drawn(
         self, shown: sitk.Image, transform: sitk.Transform, fill: list[float] | None
     ) -> list[np.ndarray]:
+        if self.record.dimension == 2 and transform.IsLinear():  # Pillow is several times quicker
+            centred = rigid(0, (0.5, 0.5))
+            between = np.linalg.inv(Grid.of(shown).matrix) @ to_matrix(transform) @ self.grid.matrix
+            terms = (centred @ between @ np.linalg.inv(centred))[:2].ravel().tolist()
+            picture = Image.fromarray(sitk.GetArrayViewFromImage(shown))
+            layout = (self.grid.size[0], self.grid.size[1]), Image.Transform.AFFINE, terms
+            colour = tuple(map(int, fill or [0]))
+            return [
+                np.asarray(picture.transform(*layout, Image.Resampling.BILINEAR, fillcolor=colour))
+            ]
         moved = (resample(shown, plane, transform, background=fill) for plane in self.planes)
         arrays = [sitk.GetArrayFromImage(image) for image in moved]
         return arrays if self.record.dimension == 2 else [array[0] for array in arrays]

@@ -4,10 +4,9 @@ import numpy as np
 from scipy import ndimage as ndi
 
 from ..geometry import angle_of
-from .joint import near_pairs
+from .joint import NEAR, near_pairs
 from .sections import Sections
 
-_REACH = 3  # how far apart sections are compared
 _DIP = 0.9  # of the score that is usual nearby: a joint below it is tried mirrored
 _NOISE = 0.04  # differences of score that a symmetric specimen shows by chance
 _SWITCH, _EACH = 0.1, 0.005  # in score: the cost of a change of face, and of each section turned
@@ -19,9 +18,9 @@ def turn_face_up(sections: Sections) -> Sections:
     both = sections.showing(
         [*sections.chosen, *((index, 1) for index in sections.indices.tolist())]
     )
-    near = near_pairs(sections)
-    joints = near[np.diff(near)[:, 0] == 1]
-    scores = sections.propose(joints).scores.max(1)
+    pairs = np.array(near_pairs(count))
+    neighbours = np.diff(pairs)[:, 0] == 1
+    joints, scores = pairs[neighbours], sections.propose(pairs).scores.max(1)[neighbours]
 
     def advantages(pairs: np.ndarray) -> np.ndarray:
         """Of mirroring one of each pair. Only a mirror image that matches well counts."""
@@ -35,7 +34,6 @@ def turn_face_up(sections: Sections) -> Sections:
     suspects = np.sort(np.argsort(shares)[: max((shares < _DIP).sum(), 2)])
     if advantages(joints[suspects]).max() < _SWITCH / 5:
         return sections
-    pairs = np.array([(j - s, j) for j in range(count) for s in range(1, min(j, _REACH) + 1)])
     down = _likeliest(pairs, advantages(pairs), count)
     return with_sides(sections, down if 2 * down.sum() <= count else ~down)
 
@@ -56,12 +54,12 @@ def with_sides(sections: Sections, turned: np.ndarray) -> Sections:
 
 def _likeliest(pairs: np.ndarray, advantages: np.ndarray, count: int) -> np.ndarray:
     """Which sections lie face down, by dynamic programming over the faces of the last few."""
-    gains = np.zeros((count, _REACH))
+    gains = np.zeros((count, NEAR))
     gains[pairs[:, 1], np.diff(pairs)[:, 0] - 1] = advantages
     gains[1:, 0] -= _SWITCH
-    states = np.arange(2 ** (_REACH + 1))  # bit 0 is this section's face, and bit k that k before
-    differs = (states[:, None] >> np.arange(1, _REACH + 1) & 1) != (states & 1)[:, None]
-    totals, choices = np.zeros(2**_REACH), []
+    states = np.arange(2 ** (NEAR + 1))  # bit 0 is this section's face, and bit k that k before
+    differs = (states[:, None] >> np.arange(1, NEAR + 1) & 1) != (states & 1)[:, None]
+    totals, choices = np.zeros(2**NEAR), []
     for gain in gains:
         options = (totals[states >> 1] + differs @ gain - _EACH * (states & 1)).reshape(2, -1)
         totals = options.max(0)
@@ -69,5 +67,5 @@ def _likeliest(pairs: np.ndarray, advantages: np.ndarray, count: int) -> np.ndar
     state, down = int(totals.argmax()), []
     for choice in reversed(choices):
         down.append(bool(state & 1))
-        state = (int(choice[state]) << _REACH | state) >> 1
+        state = (int(choice[state]) << NEAR | state) >> 1
     return np.array(down[::-1])

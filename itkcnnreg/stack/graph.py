@@ -49,13 +49,6 @@ class Graph:
         apart = gap(maps[..., None, :, :], self.matrices, self.centres[:, None], 0.6 * widths)
         return self.gains * np.maximum(1 - (apart / (AGREEMENT * widths)) ** 2 / 4, 0)
 
-    def leads(self) -> np.ndarray:
-        """(n,): the best score less the best of those that lie elsewhere."""
-        best = self.matrices[np.arange(len(self.scores)), self.scores.argmax(1)]
-        widths = self.widths[:, None]
-        apart = gap(best[:, None], self.matrices, self.centres[:, None], 0.6 * widths)
-        return self.scores.max(1) - (self.scores * (apart > 1.5 * AGREEMENT * widths)).max(1)
-
     def agreeing(self, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The pairs (n, 2) that have a candidate which fits `poses`, its matrix and its score."""
         support = self.support(poses[self.second] @ np.linalg.inv(poses[self.first]))

@@ -12,8 +12,7 @@ from .sections import Sections
 from .shape import Joints
 from .solve import solve
 
-_NEAR, _FAR = 3, 7  # how far apart sections are matched: always, and across doubtful ones
-_CLEAR = 0.12  # the lead in score that makes a joint clear
+NEAR, _FAR = 3, 7  # how far apart sections are matched: always, and across doubtful ones
 _SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
 _LEAST_SCORE, _LEAST_SHARE = 0.15, 0.4  # of a match, and of the score that is usual around it
 
@@ -30,7 +29,7 @@ class Chain(NamedTuple):
 
 def align_jointly(sections: Sections, refine: bool) -> Chain:
     count = len(sections)
-    graph = _match(sections, near_pairs(sections))
+    graph = _match(sections, sections.worth_matching(near_pairs(count)))
     weighed = graph.with_mounting_prior()
     poses = most_consistent(weighed, count)
     own, cuts = margins(weighed, poses)
@@ -69,16 +68,8 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     return Chain(poses, placed, confidence, similarity, joints)
 
 
-def near_pairs(sections: Sections) -> np.ndarray:
-    """Those one and two apart and, unless all the joints between are clear, those three apart."""
-    count, clear = len(sections), np.zeros(len(sections), bool)
-    pairs = [(j - step, j) for j in range(count) for step in range(1, min(j, _NEAR) + 1)]
-    close = _match(sections, sections.worth_matching(p for p in pairs if p[1] - p[0] < _NEAR))
-    joints = close.take(np.flatnonzero(close.second - close.first == 1))
-    clear[joints.second] = joints.leads() > _CLEAR
-    return sections.worth_matching(
-        (i, j) for i, j in pairs if j - i < _NEAR or not clear[i + 1 : j + 1].all()
-    )
+def near_pairs(count: int) -> list[tuple[int, int]]:
+    return [(j - step, j) for j in range(count) for step in range(1, min(j, NEAR) + 1)]
 
 
 def _match(sections: Sections, pairs: np.ndarray) -> Graph:
@@ -91,7 +82,7 @@ def _bridges(own: np.ndarray, cuts: np.ndarray) -> list[tuple[int, int]]:
     return [
         (j - step, j)
         for j in range(len(own))
-        for step in range(_NEAR + 1, min(j, _FAR) + 1)
+        for step in range(NEAR + 1, min(j, _FAR) + 1)
         if weak[j - step : j].any() and min(own[j - step], own[j]) >= _SURE
     ]
 

@@ -117,7 +117,7 @@ def test_several_volumes_are_refused(tmp_path):
     array = noise((2, 5, 6, 7))
     tifffile.imwrite(tmp_path / "a.tif", array, imagej=True, metadata={"axes": "TZYX"})
     nibabel.save(nibabel.Nifti1Image(array, np.eye(4)), tmp_path / "a.nii")
-    with refused(r"a\.tif: has axes TZYX"):
+    with refused(r"a\.tif: holds several volumes"):
         read_image(tmp_path / "a.tif")
     with refused(r"a\.nii: holds several volumes"):
         read_image(tmp_path / "a.nii")

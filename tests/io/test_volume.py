@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import nibabel
 import numpy as np
 import pytest
@@ -12,8 +14,10 @@ from itkcnnreg.io.volume import FORMATS, check_writable, write_image, write_volu
 
 PIXELS = [("u1", 1), ("u1", 3), ("u1", 4), ("i1", 1), ("u2", 3), ("i4", 1), ("f4", 2), ("f8", 1)]
 
+SUFFIXES = [s for s in FORMATS.values() if "zarr" not in s or find_spec("ome_zarr")]
 
-@pytest.mark.parametrize("suffix", [*FORMATS.values(), ".TIF", ".MHA", ".NII.GZ"])
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".TIF", ".MHA", ".NII.GZ"])
 @pytest.mark.parametrize("size", [(7, 5, 3), (4, 6, 1), (7, 5)])
 def test_round_trip(tmp_path, capfd, suffix, size):
     grid, path = awkward_grid(size), tmp_path / f"é v{suffix}"
@@ -31,7 +35,7 @@ def test_round_trip(tmp_path, capfd, suffix, size):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("suffix", FORMATS.values())
+@pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_streamed_output_is_reproducible_and_keeps_calibration(tmp_path, suffix, calibrated):
     grid = Grid.plain((7, 5, 3), (0.5, 0.25, 2.0) if calibrated else None).window(
@@ -40,7 +44,10 @@ def test_streamed_output_is_reproducible_and_keeps_calibration(tmp_path, suffix,
     paths = [tmp_path / f"{name}{suffix}" for name in "ab"]
     for path in paths:
         write_volume(path, iter(noise((3, 5, 7))), grid, np.uint8, 1, calibrated=calibrated)
-    assert paths[0].read_bytes() == paths[1].read_bytes()
+    first, second = (
+        [f.read_bytes() for f in [p, *sorted(p.rglob("*"))] if f.is_file()] for p in paths
+    )
+    assert first == second != []
     series = open_series(paths[0])
     assert (series.calibrated, series.thickness_known) == (calibrated, calibrated)
     assert series.frame == grid
@@ -59,7 +66,7 @@ def test_other_libraries_see_colour_and_units(tmp_path):
         assert 'PhysicalSizeY="250.0"' in tiff.ome_metadata
 
 
-@pytest.mark.parametrize("suffix", FORMATS.values())
+@pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("shape", [(2, 5, 7), (3, 7, 5)])
 def test_wrong_planes_are_not_written_silently(tmp_path, suffix, shape):
     grid = Grid.plain((7, 5, 3))

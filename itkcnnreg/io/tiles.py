@@ -22,12 +22,17 @@ def read_tiles(page: Any, box: Box) -> np.ndarray:
     )
     page.parent.filehandle.open()
     with closing(page.parent.filehandle) as file:
+        tables = {"jpegtables": page.jpegtables, "jpegheader": first.jpegheader}
+        decode, lengths, offsets = (
+            first.decode,
+            page.databytecounts,
+            page.dataoffsets,
+        )  # all may seek
         for plane, row, column in itertools.product(range(planes), rows, columns):
             number = int(np.ravel_multi_index((plane, row, column), counts))
-            if length := page.databytecounts[number]:
-                file.seek(page.dataoffsets[number])
-                tables = {"jpegtables": page.jpegtables, "jpegheader": first.jpegheader}
-                tile = first.decode(file.read(length), number, **tables)[0][0]
+            if length := lengths[number]:
+                file.seek(offsets[number])
+                tile = decode(file.read(length), number, **tables)[0][0]
                 y, x = row * down - top, column * across - left
                 tile = tile[max(-y, 0) : bottom - top - y, max(-x, 0) : right - left - x]
                 pixels[plane, max(y, 0) :, max(x, 0) :][: len(tile), : tile.shape[1]] = tile

@@ -96,7 +96,9 @@ def _still(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     # An edge of tissue that happens to agree is part of a longer one that does not.
     parts, _ = ndi.label(common, np.ones((3, 3)))
     areas, agreeing = (np.bincount(parts.ravel(), w.ravel()) for w in (common, still))
-    mask = common & ((agreeing > 0.4 * areas) & (agreeing > (0 if many else 12)))[parts]
+    # A speck may also agree by chance, unless it is as stark as a dead pixel.
+    stark = np.bincount(parts[common], contrast > strong, len(areas)) > 0
+    mask = common & ((agreeing > 0.4 * areas) & ((agreeing > 12) | (stark & many)))[parts]
     if not mask.any():
         return mask
     mask = _with_lettering(ndi.binary_fill_holes(ndi.binary_dilation(mask, iterations=2)))

@@ -55,7 +55,7 @@ def test_large_sections_are_recovered_to_a_quarter_of_a_pixel():
 def test_part_of_a_tiled_section_equals_that_part_of_the_whole(tmp_path, shape, options):
     tifffile.imwrite(tmp_path / "a.tif", noise(shape), tile=(64, 96), **options)
     series, rng = open_series(tmp_path / "a.tif"), np.random.default_rng(0)
-    whole = pixels(series[-1])
+    whole = pixels(open_series(tmp_path / "a.tif")[-1])
     for _ in range(10):
         (left, right), (top, bottom) = (
             sorted(rng.choice(n + 1, 2, False).tolist()) for n in (415, 301)
@@ -69,7 +69,7 @@ def test_part_of_a_tiled_section_equals_that_part_of_the_whole(tmp_path, shape, 
 def test_an_overview_lies_where_its_section_does(tmp_path, pyramid):
     ramp = np.add.outer(3 * np.arange(403), np.arange(610)).astype(np.float32)
     with tifffile.TiffWriter(tmp_path / "a.tif") as file:
-        file.write(ramp, tile=(64, 64), subifds=int(pyramid))
+        file.write(ramp, tile=(64, 64), compression="zlib", subifds=int(pyramid))
         if pyramid:  # marked, to show that it is used
             halved = ramp[:402].reshape(201, 2, 305, 2).mean((1, 3))
             file.write(halved + 5000, tile=(64, 64), subfiletype=1)

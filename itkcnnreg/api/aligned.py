@@ -11,9 +11,8 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
-from ..displacement import in_volume, linear_part, parts_of
+from ..displacement import in_volume, linear_part
 from ..errors import InputError
-from ..io.interop import as_transform
 from ..io.matches import MATCHES, MatchBook
 from ..io.record import Record, Section
 from ..io.series import OVERVIEW, Series, Spacing, open_series
@@ -30,6 +29,7 @@ from ..stack.planes import made_up
 from ..stack.points import to_aligned, to_source
 from ..stack.reading import for_matching, survey_all
 from .results import Result
+from .revising import Changes, checked_transform, revised
 
 
 class AlignedStack(Result):
@@ -120,24 +120,35 @@ class AlignedStack(Result):
         record, book = self.record, self._matches
         if orientation is not None:
             framing.oriented(record, orientation)  # refuse a slip before the work
-        given = {self._index(key): _checked(each) for key, each in (place or {}).items()}
+        placed = {self._index(key): each for key, each in (place or {}).items()}
         out, back, over = ({*map(self._index, _listed(each))} for each in (exclude, include, flip))
-        if both := out & {*back, *given, *over}:
+        if both := out & {*back, *placed, *over}:
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
         clean, surveys = self._surveyed(progress)
+        given = {k: checked_transform(each, record, k, surveys[k]) for k, each in placed.items()}
         if out or back or given or over:
             out |= {k for k, s in enumerate(self.sections) if s.status == "excluded"}
             book = book.scaled([np.eye(3)] * len(surveys))  # a copy
-            record = _revised(
-                record, clean, surveys, book, out - {*back, *given}, given, over, progress
+            changes = Changes(out - {*back, *given}, given, over)
+            record = revised(record, self._own(), clean, surveys, book, changes, progress)
+            record = framing.widened(
+                replace(record, tissue=_tissue(record, self.sections, surveys))
             )
 
         if spacing is not None:
-            record, changes = framing.respaced(record, spacing)
-            keeps_shape = np.allclose(np.linalg.cond(np.array(changes)[:, :2, :2]), 1)
-            book = book.scaled(changes) if keeps_shape else MatchBook(sides=book.sides)
+            record, moves = framing.respaced(record, spacing)
+            keeps_shape = np.allclose(np.linalg.cond(np.array(moves)[:, :2, :2]), 1)
+            book = book.scaled(moves) if keeps_shape else MatchBook(sides=book.sides)
         record = framing.rotated(record, rotate) if rotate else record
         record = replace(record, tissue=_tissue(record, self.sections, surveys))
+        series = open_series(self._own(), spacing=record.settings["spacing"])
+        if isinstance(crop, str):  # the survey leaves out small pieces, and the mask does not
+            box = AlignedStack(record, series)._grey(progress).box()
+            corners = np.array([*(record.tissue or []), *box]).reshape(-1, 2)
+            record = replace(
+                record,
+                tissue=[corners.min(0).tolist(), corners.max(0).tolist()] if box else record.tissue,
+            )
         record = record if crop is None else framing.cropped(record, crop)
         record = record if orientation is None else framing.oriented(record, orientation)
 
@@ -148,7 +159,7 @@ class AlignedStack(Result):
         record = replace(record, settings=settings, sections=rows)
         record = evened(record, clean, surveys, progress) if settings.get("even") else record
         record = replace(record, filled=made_up(record))
-        return AlignedStack(record, open_series(self._own(), spacing=settings["spacing"]), book)
+        return AlignedStack(record, series, book)
 
     def _write_more(self, folder: Path, suffix: str, progress: Progress) -> None:
         record = self.record
@@ -170,7 +181,7 @@ class AlignedStack(Result):
         series, channel = self._own(), self.record.settings["channel"]
         fineness(self.record, series)  # the files may have changed since
         series = replace(series, planes=[section.plane for section in self.sections])
-        clean = for_matching(series, channel, side)
+        clean, _ = for_matching(series, channel, bool(self.record.settings.get("marks")), side)
         return clean, survey_all(clean, channel, progress)
 
     def _index(self, key: int | str) -> int:
@@ -186,44 +197,9 @@ class AlignedStack(Result):
 
 
 def _listed(keys: Any) -> list[Any]:
-    return [keys] if isinstance(keys, int | str) else list(keys)
-
-
-def _checked(transform: Any) -> sitk.Transform:
-    transform = as_transform(transform).Downcast()
-    if transform.GetDimension() != 2:
-        raise InputError("place: give a 2D transform, like those in transforms/")
-    for part in parts_of(transform):
-        if not (part.IsLinear() or isinstance(part, sitk.DisplacementFieldTransform)):
-            raise InputError(
-                f"place: a {part.GetName()} is neither linear nor a displacement field"
-            )
-    if not 1e-6 < abs(np.linalg.det(linear_part(transform))) < np.inf:
-        raise InputError("place: the transform has no inverse")
-    return transform
-
-
-def _revised(
-    record: Record,
-    clean: Series,
-    surveys: list[Survey],
-    book: MatchBook,
-    excluded: set[int],
-    given: dict[int, sitk.Transform],
-    flipped: set[int],
-    progress: Progress,
-) -> Record:
-    from ..pairwise.registry import make_stages  # torch is slow to load, and only this needs it
-    from ..stack.finishing.revision import revise
-    from ..stack.sections import Sections
-
-    if len(excluded) == len(surveys):
-        raise InputError("exclude: leaves no section")
-    settings = record.settings
-    method = make_stages(settings["method"], settings["model"]).rigid
-    sections = Sections(clean, surveys, method, settings["search"], progress, book)
-    sections.settled = bool(book.proposals) and not flipped
-    return revise(record, sections, excluded, given, flipped)
+    if np.asarray(keys).dtype == bool:  # one for each section
+        return np.flatnonzero(keys).tolist()
+    return [keys] if np.ndim(keys) == 0 else list(keys)
 
 
 def _tissue(

@@ -39,6 +39,7 @@ def align_stack(
     search: bool = True,
     refine: bool = True,
     flip: bool = True,
+    ignore_marks: bool = True,
     scheduler: Scheduler = None,
     progress: Progress = silent,
 ) -> AlignedStack:
@@ -60,6 +61,7 @@ def align_stack(
         search: Whether to try all angles, or only to improve on how the sections lie.
         refine: Whether to optimise on each pair, after the networks.
         flip: Whether to look for sections that lie face down, and turn them over.
+        ignore_marks: Whether to match without the scale bars, lettering and defects that stay put.
         scheduler: The address of a Dask scheduler, or a client, to match on.
         progress: Called with a stage's name, how much is done and its total.
     """
@@ -93,7 +95,7 @@ def align_stack(
     )
 
     with workers_of(scheduler) as workers:
-        clean = for_matching(series, channel)
+        clean, marked = for_matching(series, channel, ignore_marks)
         surveys = survey_all(clean, channel, progress, workers)
         matching = Sections(
             clean, surveys, stages.rigid, search, progress, MatchBook(), series, workers
@@ -138,6 +140,7 @@ def align_stack(
             "search": search,
             "refine": refine,
             "flip": flip,
+            "marks": marked,
         },
         sections=[
             Section(

@@ -138,7 +138,9 @@ class Result:
     def _reopened(self, paths: list[str], role: str) -> Series:
         paths = self.record.settings.get("slices", {}).get(role, paths)
         if moved := next((path for path in paths if not Path(path).exists()), None):
-            raise InputError(f"{moved}: is no longer there; pass the images to resample or apply")
+            raise InputError(
+                f"{moved}: is no longer there; put it back, or pass the images to resample or apply"
+            )
         series = open_series(paths, spacing=self.record.settings["spacing"])
         return series.as_volume() if self.record.dimension == 3 else series
 

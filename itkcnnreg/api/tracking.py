@@ -5,17 +5,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..geometry import Grid
-from ..io.marks import LabelsLike, Marks, Region, draw_marks, read_labelling
+from ..io.marks import LabelsLike, Marks, Region, read_labelling
 from ..io.movies import Movie, MovieLike, open_movie
 from ..io.record import Record, Section
 from ..io.series import Spacing
 from ..io.transforms import Transforms
-from ..movie.atlas import Atlas, make_atlas
+from ..movie.atlas import canvas_around, make_atlas
 from ..movie.frames import Frames
 from ..movie.inspection import inspect
 from ..movie.labelling import check_labels, choose_atlas, with_masks
-from ..movie.poses import Pose, by_images, by_spots
+from ..movie.poses import by_images, by_spots
 from ..movie.registration import Registrar, names_in
 from ..movie.store import Store
 from ..movie.traces import columns_of
@@ -27,12 +26,10 @@ from ..pairwise.deformable import Deformable
 from ..pairwise.registry import Models, make_stages, models_by_kind
 from ..preprocess.survey import SMALLEST_SIDE
 from ..progress import Progress, counted, silent
-from ..training.movie import Laid, fit_to_movie
+from ..training.movie import fit_to_movie, lay_frames
 from .tracked import Tracking
 
 DEFAULT_STEPS = 150
-_FITTED, _FITTED_LABELLED = 48, 96  # the most frames that the network is fitted on
-_CANVAS = 256  # pixels a side that the registered movie keeps at least
 
 
 @check_choices
@@ -121,7 +118,7 @@ def track(
     sound = [k for k in sound if seen.statuses[k] == "ok" and k not in held_out]
     start = network
     if steps := steps * bool(sound):
-        laid = _laid(seen.frames, reference, warper, poses, sound, taught)
+        laid = lay_frames(seen.frames, reference, warper, poses, sound, taught)
         network = fit_to_movie(
             network,
             laid[0],
@@ -135,7 +132,7 @@ def track(
     deformable = Deformable.of(network, 1.0, refine and not spotted, alike=True)
     registrar = Registrar(seen, reference, warper, deformable, refine, activity)
 
-    canvas = _canvas(grid, reference.work) if crop else grid
+    canvas = canvas_around(grid, reference.work) if crop else grid
     store, sections, marks, rows, comparisons = Store(canvas), [], [], [], dict[int, Comparison]()
     registered = registrar.frames(poses, labelled, held_out)
     for index, each in enumerate(counted(registered, "Registering", len(opened), progress)):
@@ -209,33 +206,3 @@ def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) 
 
 def _flattened(marks: Marks) -> Marks:
     return {n: Region(r.centre[:2], np.unique(r.voxels[:, :2], axis=0)) for n, r in marks.items()}
-
-
-def _laid(
-    frames: Frames,
-    atlas: Atlas,
-    warper: Warper,
-    poses: list[Pose],
-    sound: list[int],
-    taught: dict[int, Marks],
-) -> list[Laid]:
-    """The atlas, and then frames from all through the movie, as the network will meet them."""
-    chosen: set[int] = set()
-    for group, most in ((sound, _FITTED), ([k for k in sound if k in taught], _FITTED_LABELLED)):
-        chosen |= {*group[:: len(group) // most + 1]}
-    indices, laid = [atlas.index, *sorted(chosen)], []
-    for index, marker in zip(indices, frames.markers(indices), strict=True):
-        matrix, bend = poses[index].matrix, warper.bend(poses[index])
-        marks = atlas.marks if index == atlas.index else taught.get(index)
-        labels = warper.labels(draw_marks(marks, frames.grid), matrix, bend) if marks else None
-        view = warper.view(warper.copy(marker), matrix, bend)
-        laid.append(Laid(view if index == atlas.index else view.half(), labels))
-    return laid
-
-
-def _canvas(frame: Grid, work: Grid) -> Grid:
-    """A window of the atlas frame around the animal, with all its planes."""
-    size = np.minimum(np.maximum(1.2 * work.extent / frame.spacing, _CANVAS), frame.size)
-    size = np.array([*np.ceil(size[:2]), *frame.size[2:]], int)
-    start = np.rint(frame.to_index(work.centre) - (size - 1) / 2).clip(0, frame.size - size)
-    return frame.window(start, tuple(size.tolist()))

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
@@ -10,7 +10,7 @@ import itkcnnreg
 
 from ..errors import InputError
 from ..io.staging import check_target
-from ..options import Fill
+from ..options import Fill, Format
 from . import arguments as shared
 from .terminal import progress_bar, summarise
 
@@ -39,8 +39,10 @@ def finish(
     grey: Annotated[
         bool | None, Option("--grey/--no-grey", help="Also write grey tissue on black, and a mask.")
     ] = None,
-    format: shared.OutputFormat = "nii.gz",
-    fields: shared.Fields = False,
+    format: Annotated[Format | None, Option("--format", help="By default, the result's.")] = None,
+    fields: Annotated[
+        bool | None, Option("--fields/--no-fields", help="Write each transform as a vector image.")
+    ] = None,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
@@ -57,6 +59,9 @@ def finish(
     stack = itkcnnreg.load(result)
     if not isinstance(stack, itkcnnreg.AlignedStack):
         raise InputError(f"{result}: is a {stack.record.kind}; finish takes a result of align")
+    had: list[Format] = [name for name in get_args(Format) if (result / f"aligned.{name}").exists()]
+    format = format or (had[0] if had else "nii.gz")
+    fields = (result / "fields").is_dir() if fields is None else fields
     with progress_bar() as progress:
         stack = stack.finish(
             exclude=_sections(exclude),

@@ -38,6 +38,9 @@ def align(
     ] = "joint",
     search: Annotated[bool, Option(help="Try all angles, not only how the sections lie.")] = True,
     flip: Annotated[bool, Option(help="Find sections that lie face down, and turn them.")] = True,
+    ignore_marks: Annotated[
+        bool, Option(help="Match without scale bars, lettering and sensor defects.")
+    ] = True,
     refine: shared.Refine = True,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
@@ -63,6 +66,7 @@ def align(
             search=search,
             refine=refine,
             flip=flip,
+            ignore_marks=ignore_marks,
             scheduler=scheduler,
             progress=progress,
         )

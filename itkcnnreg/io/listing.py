@@ -1,5 +1,6 @@
 """A text file that names the sections, in order."""
 
+import re
 from pathlib import Path
 
 from ..errors import InputError
@@ -34,5 +35,5 @@ def read_listing(path: Path) -> list[Path | None]:
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:
-    lines = enumerate((line.strip().strip('"') for line in read_text(path).splitlines()), 1)
-    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+    lines = (re.sub(r"(^|\s)#(\s.*|$)|^\s*#.*", "", line) for line in read_text(path).splitlines())
+    return [(k, line.strip().strip('"')) for k, line in enumerate(lines, 1) if line.strip()]

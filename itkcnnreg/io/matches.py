@@ -20,9 +20,8 @@ class Refined(NamedTuple):
     matrix: np.ndarray
     score: float
     information: np.ndarray
-    detail: float = (
-        1.0  # below 1, the finest pixel at which the two agree, over the view's half-width
-    )
+    # The finest pixel at which the two agree, in half-widths of the view: 1 if none, 0 if untried.
+    detail: float = 0.0
 
 
 @dataclass

@@ -81,7 +81,13 @@ class Series(Sequence[sitk.Image]):
     def overview(self, side: int = OVERVIEW) -> "Series":
         """Each section halved until it is no larger than `side`, in the same physical space."""
         factors = [2 ** max(math.ceil(math.log2(max(g.size) / side)), 0) for g in self.grids]
-        if max(factors) == 1 or len(self.grids[0].size) == 3:
+        most = max(factors)
+        # One factor keeps what is drawn on the scans alike, where that leaves enough pixels.
+        factors = [
+            most if max(g.size) >= 256 * most else f
+            for g, f in zip(self.grids, factors, strict=True)
+        ]
+        if most == 1 or len(self.grids[0].size) == 3:
             return self
         rows = list(zip(self._planes, self.grids, factors, strict=True))
         planes = [Plane(partial(plane.reduced, grid.size, f)) for plane, grid, f in rows]
@@ -206,7 +212,7 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
     planes, missing = list(range(len(sections))), list[float]()
     if len(items) > 1 and all(isinstance(item, Path) for item in items):
         planes, missing = find_gaps(items)
-    if None in listed and len(items) > 1:
+    if listed and len(items) > 1:
         planes, missing = [k for k, file in enumerate(listed) if file], []
         planes = [plane - planes[0] for plane in planes]
     dtype, components = common_pixel(images, labels)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..errors import InputError
-from .paths import is_zarr_group
+from .paths import is_our_zarr
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -28,7 +28,7 @@ def check_target(
     place = Path(target).resolve()
     with _writing(target):
         home = next(p for p in ([place] if folder else []) + list(place.parents) if p.exists())
-        if place.exists() and (place.is_dir() and (folder or not is_zarr_group(place))) != folder:
+        if place.exists() and (place.is_dir() and (folder or not is_our_zarr(place))) != folder:
             found, wanted = ("file", "folder") if folder else ("folder", "file")
             raise InputError(f"{target}: is a {found}, but the output is a {wanted}")
         if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):

@@ -1,5 +1,6 @@
 """Multiscale OME-Zarr. ome-zarr reads and writes the metadata, and zarr the pixels."""
 
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,9 +12,9 @@ import numpy as np
 from ..errors import InputError
 from ..geometry import Grid
 from ..resample import cast
+from .paths import ZARR_GEOMETRY
 from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype
 
-_GEOMETRY = "itk_geometry"  # the format has no field for a direction
 _CHUNK = 512
 _LEVELS = 10  # at most, since bands are only so many times even
 
@@ -22,15 +23,15 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
     zarr, ome = libraries(path)
     location = ome.io.parse_url(path)
     node = next(iter(ome.reader.Reader(location)()), None) if location else None
-    scales = (
+    found = (
         next((s for s in node.specs if isinstance(s, ome.reader.Multiscales)), None)
         if node
         else None
     )
-    if not (node and scales):
+    if not (node and found):
         raise InputError(f"{path}: is no OME-Zarr image; if it holds several, name one's folder")
     group = zarr.open_group(path, mode="r")
-    arrays, axes = [group[name] for name in scales.datasets], node.metadata["axes"]
+    arrays, axes = [group[name] for name in found.datasets], node.metadata["axes"]
     names = [axis["name"].lower() for axis in axes]
     if not {"x", "y"} <= set(names) <= set("tczyx"):
         raise InputError(f"{path}: has axes {', '.join(names)}; expected y, x and any of t, c, z")
@@ -51,11 +52,13 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
         a for a in arrays if all(a.shape[k] == sides[n] for k, n in enumerate(names) if n in "tcz")
     ]
     levels = tuple(map(level, whole))
-    steps = (node.metadata.get("coordinateTransformations") or [None])[0] or []
-    scale, shift = (
-        dict(zip(names, next((s[kind] for s in steps if kind in s), [0] * len(names)), strict=True))
-        for kind in ("scale", "translation")
-    )
+    (whole_image, *_) = group.attrs.get("ome", group.attrs)["multiscales"]
+    scales, shifts = np.ones(len(names)), np.zeros(len(names))
+    for owner in (whole_image["datasets"][0], whole_image):
+        for step in owner.get("coordinateTransformations") or []:
+            factors = np.array(step.get("scale", 1))
+            scales, shifts = scales * factors, shifts * factors + step.get("translation", 0)
+    scale, shift = (dict(zip(names, each.tolist(), strict=True)) for each in (scales, shifts))
     units = {
         n: MILLIMETRES.get(a.get("unit", "").lower(), 0) for n, a in zip(names, axes, strict=True)
     }
@@ -65,7 +68,7 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
     origin = [shift[n] * units[n] if calibrated and known[n] else 0.0 for n in "xyz"]
     thickness_known = calibrated and known["z"] and not is_time
     spacing[2] = spacing[2 if thickness_known else 0]
-    geometry = {name: tuple(values) for name, values in group.attrs.get(_GEOMETRY, {}).items()}
+    geometry = {name: tuple(values) for name, values in group.attrs.get(ZARR_GEOMETRY, {}).items()}
     n = 3 if depth > 1 or len(geometry.get("origin", ())) == 3 else 2
     grid = Grid.plain((sides["x"], sides["y"], depth)[:n], tuple(spacing[:n]))
     grid = replace(grid, origin=tuple(origin[:n]))
@@ -141,7 +144,7 @@ def write_zarr(
     ome.writer.write_multiscales_metadata(
         group, datasets, ome.format.FormatV04(), axes, name="image"
     )
-    group.attrs[_GEOMETRY] = {
+    group.attrs[ZARR_GEOMETRY] = {
         name: getattr(grid, name) for name in ("spacing", "origin", "direction")
     }
 
@@ -165,4 +168,5 @@ def libraries(path: Path) -> tuple[Any, Any]:
         import zarr
     except ImportError as error:
         raise InputError(f"{path}: OME-Zarr needs pip install 'itkcnnreg[zarr]'") from error
+    logging.getLogger("ome_zarr").setLevel(logging.ERROR)  # it warns of every older version
     return zarr, ome_zarr

@@ -17,6 +17,7 @@ _NEAR, _COMPACT = 2.2, 1.6  # in spot widths: a label's distance from its spot, 
 _FAINT = 0.35  # of a bright spot: a fainter one without a label may be another animal's
 _FEWEST = 6  # spots, in a frame that is followed by them
 _EXPLAINED = 0.7, 0.9  # the share of its power that they hold, and that if tissue fills it
+_CANVAS = 256  # pixels a side that the registered movie keeps at least
 _MOST_PIXELS = {2: 384**2, 3: 56**3}
 
 
@@ -83,3 +84,11 @@ def _pin(marks: Marks, spots: np.ndarray, width: np.ndarray) -> dict[int, int]:
     gaps = cdist([marks[name].centre / width for name in names], spots / width)
     pairs = zip(*linear_sum_assignment(np.minimum(gaps, _NEAR) ** 2), strict=True)
     return {names[row]: int(column) for row, column in pairs if gaps[row, column] < _NEAR}
+
+
+def canvas_around(frame: Grid, work: Grid) -> Grid:
+    """A window of the atlas frame around the animal, with all its planes."""
+    size = np.minimum(np.maximum(1.2 * work.extent / frame.spacing, _CANVAS), frame.size)
+    size = np.array([*np.ceil(size[:2]), *frame.size[2:]], int)
+    start = np.rint(frame.to_index(work.centre) - (size - 1) / 2).clip(0, frame.size - size)
+    return frame.window(start, tuple(size.tolist()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ..compute import device
@@ -55,7 +56,9 @@ def make_stages(
     rigid: Method = Chamfer() if method == "chamfer" else Mattes()
     if method == "learned" and dimension == 2:
         model = chosen.get("rigid") or _shipped(DEFAULT)
-        settings["model"] = model.name
+        settings["model"] = (
+            str(Path(model.name).absolute()) if Path(model.name).is_file() else model.name
+        )
         model.network.to("cpu" if remote else device())
         if isinstance(model.network, Regressor):
             rigid = Regression(model.network, model.inputs)

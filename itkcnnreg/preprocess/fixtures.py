@@ -11,8 +11,8 @@ from scipy import ndimage as ndi
 from ..geometry import Grid
 from .grey import to_grey, without_hot_pixels
 
-_MOST = 0.2  # of the frame; anything larger that stands still is the scene itself
-_STILL, _DRAWN = 0.3, 0.01  # the most that a fixture's pixel varies, beside its contrast
+_STILL = 0.25  # the most that a fixture's pixel varies, beside its contrast; half for few images
+_MIDDLE = 0.22  # of the frame, from each side: beyond this margin lies its middle
 
 Corner = tuple[int, int]  # 0 for the first row or column, and 1 for the last
 
@@ -63,7 +63,7 @@ def find_fixtures(images: Sequence[sitk.Image], channel: int | None) -> Fixtures
     for corner in itertools.product(*(range(1 + bool(spread)) for spread in np.ptp(shapes, 0))):
         key = corner[0], corner[1]
         stacks = (np.stack([_at(each, key, shared) for each in kind]) for kind in (greys, details))
-        if (mask := _still(*stacks)).any():
+        if (mask := _marks(*stacks)).any():
             masks[key] = mask
     return Fixtures(masks)
 
@@ -73,49 +73,70 @@ def _at(values: np.ndarray, corner: Corner, shape: np.ndarray) -> np.ndarray:
     return values[top : top + shape[0], left : left + shape[1]]
 
 
-def _still(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
+def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
+    """Tissue may stand still too, so a mark must also look like one, or lie where marks do."""
     some = np.abs(details.ravel()[:: details.size // 50_000 | 1])
     noise, strong = np.quantile(some, [0.25, 0.99]) * [3, 1]
-    least = max(4 * noise, 0.15 * strong, 1e-3 * some.max())
-    # Only pixels with detail in nearly every image need a closer look.
-    sizes, spare = np.abs(details), len(greys) // 6
-    busy = (sizes > least).sum(0)
-    common = busy >= len(greys) - spare
+    busy = np.abs(details) > max(4 * noise, 0.15 * strong, 1e-3 * some.max())
+    still, contrast = _still(greys, details, busy)
+    if not still.any():
+        return still
+    mask = (still.mean(0) > 0.6) | (still.mean(1) > 0.6)[:, None]  # dead lines, borders, padding
+    mask = ndi.binary_dilation(mask & still)
+    usual, others = np.median(greys, 0), np.zeros_like(mask)
+    reach = max(max(still.shape) // 100, 2)
+    groups, _ = ndi.label(ndi.maximum_filter(still & ~mask, (3, 2 * reach + 3)))
+    margin, scene, ends = np.multiply(still.shape, _MIDDLE), 0, (usual.min(), usual.max())
+    for number, box in enumerate(ndi.find_objects(groups), 1):
+        own = still[box] & (groups[box] == number)
+        (height, width), area = own.shape, int(own.sum())
+        aside = any(
+            s.stop < m or s.start > n - m for s, m, n in zip(box, margin, still.shape, strict=True)
+        )
+        drawn = (
+            area > 12 and min(height, width) < min(still.shape) / 5 and _is_ink(usual[box], ends)
+        )
+        if area <= 2 and len(greys) > 4:  # a dead pixel, or else chance
+            mask[box] |= own & (contrast[box] > strong)
+        elif drawn and (aside or width > 4 * height):
+            # With room at its ends for a number that changes.
+            mask[box[0], max(box[1].start - height, 0) : box[1].stop + 2 * height] = True
+        elif aside and area > 12:
+            others[box] = True
+        elif area > 12:
+            scene += area
+    inside, outside = ((busy & part).sum() for part in (others, ~(others | mask)))
+    return mask | (others & (scene < 0.3 * (still & others).sum() and outside > inside))
+
+
+def _still(
+    greys: np.ndarray, details: np.ndarray, busy: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels that show the same detail in most images, and how strong it is."""
+    spare = (len(greys) - 1) // 2 if len(greys) > 4 else 0
+    common = busy.sum(0) >= len(greys) - spare
+    still, contrast = np.zeros_like(common), np.zeros(common.shape)
     if not common.any():
-        return common
+        return still, contrast
 
     def spread(values: np.ndarray) -> np.ndarray:
         values = values[:, common]
         return np.sort(np.abs(values - np.median(values, 0)), 0)[-1 - spare]
 
-    # Among a few images tissue often agrees by chance, so only what is drawn counts.
-    many, still = len(greys) > 4, np.zeros_like(common)
-    contrast = np.abs(np.median(details[:, common], 0))
+    contrast[common] = np.abs(np.median(details[:, common], 0))
     varying = np.minimum(spread(greys), spread(details))
-    still[common] = varying < (_STILL if many else _DRAWN) * contrast
+    still[common] = varying < _STILL / (1 if spare else 2) * contrast[common]
     # An edge of tissue that happens to agree is part of a longer one that does not.
     parts, _ = ndi.label(common, np.ones((3, 3)))
     areas, agreeing = (np.bincount(parts.ravel(), w.ravel()) for w in (common, still))
-    # A speck may also agree by chance, unless it is as stark as a dead pixel.
-    stark = np.bincount(parts[common], contrast > strong, len(areas)) > 0
-    mask = common & ((agreeing > 0.4 * areas) & ((agreeing > 12) | (stark & many)))[parts]
-    if not mask.any():
-        return mask
-    mask = _with_lettering(ndi.binary_fill_holes(ndi.binary_dilation(mask, iterations=2)))
-    if mask.mean() > _MOST:
-        return np.zeros_like(mask)
-    rest = ndi.uniform_filter(details, (1, 3, 3))[:, ~mask]
-    steady = rest.mean(0)
-    moving = np.square((np.abs(rest - steady) - noise).clip(0)).mean()
-    return mask & (moving > 0.02 * np.square(steady).mean())
+    return common & (agreeing > 0.4 * areas)[parts], contrast
 
 
-def _with_lettering(mask: np.ndarray) -> np.ndarray:
-    """Each line of text as a box, with room at its ends for a number that changes."""
-    lines = (mask.mean(0) > 0.6) | (mask.mean(1) > 0.6)[:, None]  # dead columns, edges of padding
-    joined = ndi.binary_closing(np.pad(mask & ~lines, 8), np.ones((1, 7)))[8:-8, 8:-8]
-    for rows, columns in ndi.find_objects(ndi.label(joined)[0]):
-        height, width = rows.stop - rows.start, columns.stop - columns.start
-        if 9 < height < len(mask) / 6 and 1.5 * height < width < 0.6 * mask.shape[1]:
-            mask[rows, max(columns.start - height, 0) : columns.stop + 2 * height] = True
-    return mask
+def _is_ink(patch: np.ndarray, ends: tuple[float, float]) -> bool:
+    """Whether it is as dark or as bright as anything in the image, and has hard edges."""
+    span = ends[1] - ends[0]
+    steps = max(np.abs(np.diff(patch, axis=axis)).max(initial=0) for axis in (0, 1))
+    ink = max(ends, key=lambda end: abs(end - np.median(patch[[0, -1]])))
+    return bool(
+        steps > 0.45 * np.ptp(patch) > 0.1 * span and (abs(patch - ink) < 0.1 * span).sum() > 5
+    )

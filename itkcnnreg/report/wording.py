@@ -66,6 +66,8 @@ def notes(record: Record) -> list[str]:
     for status, words in (("excluded", "Excluded"), ("placed", "Placed by your own transform")):
         if chosen := [k for k, section in enumerate(record.sections) if section.status == status]:
             lines.append(f"{words}: section(s) {_some(chosen)}.")
+    if record.settings.get("marks"):
+        lines.append("Marks that stay put in the frame, such as a scale bar, were not matched on.")
     if record.filled:
         planes = _some([each["plane"] for each in record.filled])
         lines.append(f"Made up from their neighbours, and so no data: plane(s) {planes}.")

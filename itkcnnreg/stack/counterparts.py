@@ -87,11 +87,7 @@ def check_geometry(record: Record, series: Series) -> None:
         corner = [*record.canvas.to_index(laid.origin), 0]
         given, laid = series.frame, record.output.window(corner, (*laid.size, len(series)))
     turned = not np.allclose(given.direction, laid.direction, atol=1e-3)
-    if (
-        turned
-        and "orientation" not in record.settings
-        and np.linalg.norm(given.centre - laid.centre) < pixel
-    ):
+    if turned and np.linalg.norm(given.centre - laid.centre) < pixel:
         raise InputError(
             f"{name}: is stored in another orientation than {known.source.name}; "
             "save both with the same axes"

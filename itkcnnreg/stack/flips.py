@@ -40,7 +40,12 @@ def turn_face_up(sections: Sections) -> Sections:
 
 def with_sides(sections: Sections, turned: np.ndarray) -> Sections:
     """Turn these over, about whichever axis leaves each nearer to its neighbour's heading."""
+    if not turned.any():
+        return sections
     chosen, first = list(sections.chosen), int(np.argmin(turned))
+    if turned.all():
+        chosen[0] = chosen[0][0], int(not chosen[0][1])
+        sections.book.sides[chosen[0][0]] = chosen[0][1]
     for k in [*range(first + 1, len(chosen)), *range(first - 1, -1, -1)]:
         if turned[k]:
             index, side = chosen[k]

@@ -13,14 +13,16 @@ from ..workers import Workers, here
 _SAMPLES = 7
 
 
-def for_matching(series: Series, channel: int | None, side: int = OVERVIEW) -> Series:
-    """Reduced if it is large, and without what stays put in the frame."""
+def for_matching(
+    series: Series, channel: int | None, ignore_marks: bool, side: int = OVERVIEW
+) -> tuple[Series, bool]:
+    """Reduced if it is large, and without hot pixels or marks; and whether it had any marks."""
     series = series.overview(side)
-    chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES) * len(series) // 1).astype(int)
+    chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * len(series) // 1)
     fixtures = find_fixtures([series[int(index)] for index in chosen], channel)
     if not fixtures.masks and series.dtype.itemsize == 1:
-        return series
-    return series.mapped(repeat(fixtures.removed))
+        return series, False
+    return series.mapped(repeat(fixtures.removed)), bool(fixtures.masks)
 
 
 def survey_all(

@@ -16,6 +16,7 @@ from ..geometry import Grid, to_linear
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
 from ..io.stored import band_height, to_image
+from ..preprocess.grey import to_grey
 from ..preprocess.labels import holds_labels
 from ..preprocess.survey import background_of
 from ..workers import Workers, here
@@ -170,6 +171,12 @@ class ReplayBack(Replay):
         if record.kind == "pair":
             return Replay._open(record, source, labels)
         series, depth = open_series(source, labels=labels), record.output.size[2]
+        if (frame := series.frame) and _is_turned(frame, record.output):
+            # As an atlas tool may save it: the same volume, with its axes swapped or reversed.
+            code = sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(
+                record.output.direction
+            )
+            series = open_series(sitk.DICOMOrient(series.as_volume()[0], code))
         if len(series) != depth:
             name = series.sources[0].path or "the input"
             raise InputError(f"{name}: has {len(series)} plane(s), but the volume has {depth}")
@@ -208,7 +215,7 @@ class ReplayBack(Replay):
 
 
 def _some_planes(series: Series) -> Iterator[sitk.Image]:
-    """Up to 24 planes, evenly spread; of large ones, a few parts."""
+    """Up to 24 planes, evenly spread; of large ones, a few parts with edges in them."""
     volume = series[0] if len(series.grids[0].size) == 3 else None
     count = len(series) if volume is None else volume.GetDepth()
     large = volume is None and max(series.grids[0].size) > 2 * OVERVIEW
@@ -218,10 +225,18 @@ def _some_planes(series: Series) -> Iterator[sitk.Image]:
         if not large:
             yield series[index] if volume is None else volume[:, :, index]
             continue
-        size = np.array(series.grids[index].size)
-        for shares in product((0.2, 0.35, 0.5, 0.65), repeat=2):
-            (left, top), (right, bottom) = (
-                (low := (size * shares).astype(int)),
-                np.minimum(low + 512, size),
-            )
-            yield series.region(index, (int(left), int(top), int(right), int(bottom)))
+        small = series.take([index]).overview(256)[0]
+        grey, (width, height) = to_grey(small), series.grids[index].size
+        edges = np.abs(np.diff(grey, append=grey[:, -1:])).ravel()
+        for place in np.argsort(-edges)[: max(np.count_nonzero(edges) // 4, 1)][
+            :: len(edges) // 50 + 1
+        ][:8]:
+            y, x = np.array(np.unravel_index(place, grey.shape)) * (height, width) // grey.shape
+            box = max(x - 256, 0), max(y - 256, 0), min(x + 256, width), min(y + 256, height)
+            yield series.region(index, (int(box[0]), int(box[1]), int(box[2]), int(box[3])))
+
+
+def _is_turned(given: Grid, wanted: Grid) -> bool:
+    """Whether a volume lies where another does, and is stored along other axes."""
+    near = np.linalg.norm(given.centre - wanted.centre) < max(*given.spacing, *wanted.spacing)
+    return bool(near and not np.allclose(given.axes, wanted.axes, atol=1e-3))

@@ -104,7 +104,8 @@ class Sections:
         )
         for row, k in zip(counted(found, "Refining", len(new), self.progress), new, strict=True):
             book[keys[k]] = Refined(starts[k], *row)
-        self._sharpen([keys[k] for k in new if abs(pairs[k, 1] - pairs[k, 0]) == 1])
+        beside = np.flatnonzero(np.abs(np.diff(pairs)) == 1)
+        self._sharpen([keys[k] for k in beside if not book[keys[k]].detail])
         _, matrices, scores, information, _ = map(
             np.stack, zip(*map(book.__getitem__, keys), strict=True)
         )
@@ -114,7 +115,7 @@ class Sections:
     def detail(self, pairs: np.ndarray) -> float:
         """The usual `Refined.detail` between neighbours."""
         book, near = self.book.refined, pairs[np.diff(pairs)[:, 0] == 1]
-        details = [book[key].detail for key in map(self._key, near) if key in book]
+        details = [book[key].detail or 1 for key in map(self._key, near) if key in book]
         return float(np.median(details or [1.0]))
 
     def prepare(self, sides: Iterable[Side]) -> None:
@@ -160,6 +161,7 @@ class Sections:
         calls = ((sheet(a), sheet(b), mirrors[b] @ book[a, b].matrix @ mirrors[a]) for a, b in keys)
         found = counted(self.workers(sharpen, calls), "Sharpening", len(keys), self.progress)
         for (matrix, pixel), (a, b) in zip(found if keys else (), keys, strict=True):
+            book[a, b] = book[a, b]._replace(detail=1.0)
             if (detail := pixel / self._widths[a[0]]) < 1:
                 book[a, b] = book[a, b]._replace(
                     matrix=mirrors[b] @ matrix @ mirrors[a],

@@ -217,3 +217,43 @@ def test_a_result_of_format_1_can_be_finished():
 def test_slips_are_named(stack, options, message):
     with refused(message):
         stack.finish(**options)
+
+
+def test_atlas_labels_saved_along_other_axes_come_back_the_same(stack):
+    done = stack.finish(orientation="coronal")
+    labels = done.mask() * image_on(
+        done.record.output, np.indices(done.record.output.size[::-1], np.uint8)[2]
+    )
+    straight, turned = (
+        pixels(done.resample(each, labels=True, inverse=True))
+        for each in (labels, sitk.DICOMOrient(labels, "RAS"))
+    )
+    np.testing.assert_array_equal(turned, straight)
+
+
+def test_cropping_to_the_tissue_keeps_a_small_separate_piece(specimen):
+    planes = np.pad(specimen[:5], [(0, 0), (0, 0), (0, 40)])
+    planes[:, 58:68, 140:150] = 0.7
+    done = itkcnnreg.align_stack(planes).finish(crop="tissue")
+    assert ndi.label(pixels(done.mask())[2])[1] == 2
+    assert done.record.canvas.size[1] < 100
+
+
+def test_the_volume_grows_to_hold_a_placed_section(specimen):
+    stack = itkcnnreg.align_stack(specimen[:4, 25:105])
+    lower = sitk.Euler2DTransform((0, 0), 0, (0, -30))
+    volume = pixels(stack.finish(place={3: lower}).resample())
+    assert volume[3].sum() == pytest.approx(specimen[3].sum(), 0.01)
+    with refused("far off the volume"):
+        stack.finish(place={3: sitk.Euler2DTransform((0, 0), 0, (900, 0))})
+
+
+def test_sections_may_be_chosen_as_numpy_gives_them(stack):
+    for chosen in (stack.confidence < 0.01, stack.confidence.argmin()):
+        assert [s.status for s in stack.finish(exclude=chosen).sections].count("excluded") == 1
+    assert stack.finish(exclude=stack.confidence < 0).sections[0].status == "ok"
+
+
+def test_a_whole_stack_can_be_turned_over(specimen):
+    stack = itkcnnreg.align_stack(specimen[:3]).finish(flip=range(3))
+    assert [section.status for section in stack.sections] == ["mirrored"] * 3

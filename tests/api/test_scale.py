@@ -150,6 +150,8 @@ def test_ome_zarr_from_elsewhere_is_aligned_and_labels_are_not_blended(specimen,
             tmp_path / "out", labels, tmp_path / "l.zarr", labels=True, overwrite=overwrite
         )
     assert set(np.unique(zarr.open_group(tmp_path / "l.zarr")["1"][:])) == {0, 200}
+    with refused("is a folder"):
+        itkcnnreg.apply(tmp_path / "out", labels, tmp_path / "in.zarr", overwrite=True)
     with refused("already exists"):
         itkcnnreg.apply(tmp_path / "out", labels, tmp_path / "l.zarr")
 

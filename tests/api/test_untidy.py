@@ -187,3 +187,24 @@ def test_a_transform_that_does_not_fit_on_the_disk_is_not_left_cut_short(tmp_pat
     ended = subprocess.run([sys.executable, "-c", program, tmp_path / name], capture_output=True)
     assert b"cannot be written" in ended.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("trouble", ["border", "some", "jpeg"])
+def test_less_tidy_marks_do_not_steer_either(specimen, tmp_path, trouble):
+    count = 4 if trouble == "jpeg" else 12
+    slides = mount(np.pad(specimen[:count], [(0, 0), (16, 16), (16, 16)]) / 3, angle=25, shift=10)
+    for index, image in enumerate(slides.images):
+        image = np.array(image if trouble == "some" and index % 4 == 1 else marked(image, 1, 255))
+        if trouble == "border":
+            image[[2, -3], 2:-2] = image[2:-2, [2, -3]] = 255
+        Image.fromarray(image).save(tmp_path / f"s{index}.{'jpg' if trouble == 'jpeg' else 'png'}")
+    assert slides.errors(itkcnnreg.align_stack(tmp_path).transforms).joints.max() < 1.5
+
+
+def test_still_tissue_is_kept_though_dust_or_a_cell_moves(section):
+    y, x = np.mgrid[:160, :160]
+    cells = [np.exp(-((x - 20 - 12 * k) ** 2 + (y - 20) ** 2) / 20) for k in range(8)]
+    frames = [(section + cell).astype(np.float32) for cell in cells]
+    assert not find_fixtures([*map(sitk.GetImageFromArray, frames)], None).masks
+    found = itkcnnreg.register(frames[0], frames[3]).transform
+    assert found.TransformPoint((80, 80)) == pytest.approx((80, 80), abs=0.1)

@@ -178,7 +178,7 @@ def test_track_reports_on_held_out_labels(run, tmp_path):
 
 
 def test_finish_corrects_a_result_in_place(run, result, tmp_path):
-    out = shutil.copytree(result, tmp_path / "out")
+    itkcnnreg.load(result).save(out := tmp_path / "out", format="mha")
     own = f"s30.png={out / 'transforms' / '0002.tfm'}"
     words = "finish", out, "-o", out, "--exclude", "5-6,s210", "--place", own, "--fill", "nearest"
     with pytest.raises(SystemExit, match="pass --overwrite"):
@@ -187,4 +187,4 @@ def test_finish_corrects_a_result_in_place(run, result, tmp_path):
     assert "× 1.25 mm" in said
     assert "Excluded: section(s) 5, 6, 19." in said
     assert "plane(s) 5, 6, 9, 17, 20." in said
-    assert sitk.ReadImage(out / "aligned.nii.gz").GetSize() == (100, 90, 25)
+    assert sitk.ReadImage(out / "aligned.mha").GetSize() == (100, 90, 25)

@@ -102,7 +102,20 @@ def cropped(record: Record, box: str | tuple[slice, ...]) -> Record:
     ranges = [range(n)[part] for n, part in zip(size, (*box, slice(None)), strict=False)]
     if not all(ranges):
         raise InputError(f"crop: leaves nothing of the volume, which is {'×'.join(map(str, size))}")
+    record = replace(record, settings=record.settings | {"cropped": True})
     return _window(record, [each.start for each in ranges], [each.stop for each in ranges])
+
+
+def widened(record: Record) -> Record:
+    """To hold tissue that has been moved past the canvas, unless that was cropped on purpose."""
+    size = np.array(record.canvas.size)
+    if not record.tissue or record.settings.get("cropped"):
+        return record
+    low, high = np.array(record.tissue)
+    margin = _MARGIN * np.max(high - low)
+    start = np.where(low < 0, np.floor(low - margin), 0).astype(int)
+    stop = np.where(high > size - 1, np.ceil(high + margin), size).astype(int)
+    return _window(record, [*start, 0], [*stop, record.output.size[2]])
 
 
 def oriented(record: Record, orientation: str) -> Record:

@@ -1,7 +1,7 @@
 """The volume as atlas tools want it: grey tissue on black, and its mask."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import compress
 
 import numpy as np
@@ -57,6 +57,12 @@ class GreyVolume:
 
     def image(self, mask: bool) -> sitk.Image:
         return to_image(np.stack([*self.planes(mask)]), self.output)
+
+    def box(self) -> list[list[float]]:
+        """The mask's first and last pixel on the result's canvas, if it has any."""
+        found = np.argwhere(reduce(np.maximum, self.planes(True)))[:, ::-1]
+        ends = self.canvas.to_physical([found.min(0), found.max(0)]) if len(found) else None
+        return [] if ends is None else self.record.canvas.to_index(ends).tolist()
 
     def _lay(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         section, found = self.record.sections[index], self.surveys[index]

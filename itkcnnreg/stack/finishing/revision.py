@@ -89,7 +89,7 @@ def _guided(
                 matrices, scores = book.proposals[first, second]
                 scores = (np.arange(len(scores)) == 0) * max(scores.max(), 0.5)
                 book.proposals[first, second] = np.broadcast_to(matrix, matrices.shape), scores
-                book.refined[first, second] = Refined(matrix, matrix, scores[0], np.eye(3))
+                book.refined[first, second] = Refined(matrix, matrix, scores[0], np.eye(3), 1.0)
                 guides.add(k)
     return replace(sections, book=book if guides else sections.book, held=frozenset(guides)), guides
 

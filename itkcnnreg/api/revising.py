@@ -1,0 +1,84 @@
+"""Checking the user's rulings on a stack's sections, and solving it again under them."""
+
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..displacement import linear_part, parts_of
+from ..errors import InputError
+from ..geometry import move
+from ..io.interop import as_transform
+from ..io.matches import MatchBook
+from ..io.record import Record
+from ..io.series import Series
+from ..preprocess.survey import Survey
+from ..progress import Progress
+
+
+def checked_transform(transform: Any, record: Record, index: int, found: Survey) -> sitk.Transform:
+    transform = as_transform(transform).Downcast()
+    if transform.GetDimension() != 2:
+        raise InputError("place: give a 2D transform, like those in transforms/")
+    for part in parts_of(transform):
+        if not (part.IsLinear() or isinstance(part, sitk.DisplacementFieldTransform)):
+            raise InputError(
+                f"place: a {part.GetName()} is neither linear nor a displacement field"
+            )
+    if not 1e-6 < abs(np.linalg.det(linear_part(transform))) < np.inf:
+        raise InputError("place: the transform has no inverse")
+    middle, canvas = move(np.linalg.inv(linear_part(transform)), found.centre), record.canvas
+    near = canvas.padded(np.array(canvas.size) // 2)
+    if not near.holds(near.to_index(middle)):
+        raise InputError(
+            f"place: section {index} would lie far off the volume; give the transform from the "
+            f"volume to the section, in {'millimetres' if record.calibrated else 'pixels'}"
+        )
+    return transform
+
+
+class Changes(NamedTuple):
+    excluded: set[int]
+    given: dict[int, sitk.Transform]
+    flipped: set[int]
+
+
+class _Method:
+    """A result's own, loaded only if a pair has to be matched."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def __getattr__(self, step: str) -> Any:
+        return lambda *arguments: getattr(self._loaded, step)(*arguments)
+
+    @cached_property
+    def _loaded(self) -> Any:
+        from ..pairwise.registry import make_stages
+
+        return make_stages(self._settings["method"], self._settings["model"]).rigid
+
+
+def revised(
+    record: Record,
+    full: Series,
+    clean: Series,
+    surveys: list[Survey],
+    book: MatchBook,
+    changes: Changes,
+    progress: Progress,
+) -> Record:
+    from ..stack.finishing.revision import revise  # torch is slow to load, and only this needs it
+    from ..stack.sections import Sections
+
+    if len(changes.excluded) == len(surveys):
+        raise InputError("exclude: leaves no section")
+    if not book.proposals:
+        mirrored = [np.linalg.det(linear_part(each)) < 0 for each in record.transforms]
+        book.sides = dict.fromkeys(np.flatnonzero(mirrored).tolist(), 1) | book.sides
+    method, search = cast(Any, _Method(record.settings)), record.settings["search"]
+    sections = Sections(clean, surveys, method, search, progress, book)
+    sections.full = None if record.deformable else full
+    sections.settled = bool(book.proposals) and not changes.flipped
+    return revise(record, sections, *changes)

@@ -49,3 +49,22 @@ def test_a_deformable_model_of_format_1():
     np.testing.assert_allclose(
         field[0, 0, [4, 10, 16], 12].tolist(), [-0.0213, -0.0441, -0.06875], atol=1e-4
     )
+
+
+def test_a_finished_result_of_format_2(monkeypatch):
+    monkeypatch.chdir(STORED)
+    stack = itkcnnreg.load("result-2")
+    assert (stack.sections[1].status, stack.record.filled[0]["plane"]) == ("excluded", 1)
+    saved = sitk.ReadImage("result-2/aligned.nii.gz")
+    np.testing.assert_array_equal(pixels(stack.resample()), pixels(saved))
+    monkeypatch.delattr("itkcnnreg.pairwise.correlation.Correlation.propose")
+    assert stack.finish(include=[1]).record.filled == []
+
+
+def test_a_movie_of_format_2(monkeypatch):
+    monkeypatch.chdir(STORED)
+    result = itkcnnreg.load("result-2-movie")
+    saved = pixels(sitk.ReadImage("result-2-movie/aligned.nii.gz"))
+    np.testing.assert_array_equal(pixels(result.resample(1)), saved[1, 0])
+    x, y = (round(result.trace(3, axis)[1]) for axis in "xy")
+    assert (result.labels(1)[x, y], result.model.dimension) == (3, 2)

@@ -101,12 +101,15 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
         elif drawn and (aside or width > 4 * height):
             # With room at its ends for a number that changes.
             mask[box[0], max(box[1].start - height, 0) : box[1].stop + 2 * height] = True
-        elif aside and area > 12:
+        elif aside and area > 12 and len(greys) > 4:
             others[box] = True
         elif area > 12:
             scene += area
-    inside, outside = ((busy & part).sum() for part in (others, ~(others | mask)))
-    return mask | (others & (scene < 0.3 * (still & others).sum() and outside > inside))
+    # What is not drawn counts only if there is more elsewhere, and that clearly moves.
+    inside, outside = (busy[:, part].sum(0) for part in (others, ~(others | mask)))
+    steady = outside[outside > len(greys) / 2].sum() > 0.4 * outside.sum()
+    moves = outside.sum() > inside.sum() and scene < 0.3 * (still & others).sum() and not steady
+    return mask | (others & moves)
 
 
 def _still(
@@ -129,7 +132,7 @@ def _still(
     # An edge of tissue that happens to agree is part of a longer one that does not.
     parts, _ = ndi.label(common, np.ones((3, 3)))
     areas, agreeing = (np.bincount(parts.ravel(), w.ravel()) for w in (common, still))
-    return common & (agreeing > 0.4 * areas)[parts], contrast
+    return common & (agreeing > (0.4 if spare else 0.75) * areas)[parts], contrast
 
 
 def _is_ink(patch: np.ndarray, ends: tuple[float, float]) -> bool:

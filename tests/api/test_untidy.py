@@ -208,3 +208,11 @@ def test_still_tissue_is_kept_though_dust_or_a_cell_moves(section):
     assert not find_fixtures([*map(sitk.GetImageFromArray, frames)], None).masks
     found = itkcnnreg.register(frames[0], frames[3]).transform
     assert found.TransformPoint((80, 80)) == pytest.approx((80, 80), abs=0.1)
+
+
+def test_a_grey_label_beside_moving_tissue_is_a_mark(specimen):
+    slides = mount(np.pad(specimen[:7], [(0, 0), (16, 16), (16, 16)]), angle=90, shift=12)
+    slides.images[:, 6:22, 8:24] = 70 * ndi.zoom(np.eye(2) + 0.5, 8, order=0)
+    (mask,) = find_fixtures([*map(sitk.GetImageFromArray, slides.images)], None).masks.values()
+    assert mask[6:22, 8:24].all()
+    assert not mask[40:120, 40:120].any()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import tifffile
-from field_peers import greedy, syn_default
+from field_peers import greedy, syn, syn_default
 from isolation import isolated, peak_megabytes
 from movie_cases import PREALIGNED, RAW, worm
 from tables import write_results
@@ -77,7 +77,7 @@ def nuclei(options: argparse.Namespace) -> list[dict]:
         "default": found.transforms,
         "no-spots": itkcnnreg.track(folder, **given, spots=False).transforms,
     }
-    for name, peer in PEERS.items():
+    for name, peer in (PEERS | {"syn-only": syn}).items():
         pairs = zip(images[1:], rigid[1:], strict=True)
         methods[name] = [None, *(_through(peer, images[0], *p, options.threads) for p in pairs)]
 

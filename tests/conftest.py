@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,12 @@ from support import bent_pair, oblique_volume, small_worm, tilted_grid, turn_abo
 import itkcnnreg
 from itkcnnreg.synthetic.sectioning import mount
 from itkcnnreg.synthetic.specimen import larva
+
+
+def pytest_configure():
+    """Two processes run the tests, so the workers that are about to start get a thread each."""
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"):
+        os.environ.setdefault(name, "1")
 
 
 @pytest.fixture(scope="session")

@@ -81,7 +81,10 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     still, contrast = _still(greys, details, busy)
     if not still.any():
         return still
-    mask = (still.mean(0) > 0.6) | (still.mean(1) > 0.6)[:, None]  # dead lines, borders, padding
+    signs = (
+        np.sign(contrast) * still
+    )  # alike all along a dead line, a border or the edge of padding
+    mask = (abs(signs.mean(0)) > 0.7) | (abs(signs.mean(1)) > 0.7)[:, None]
     mask = ndi.binary_dilation(mask & still)
     usual, others = np.median(greys, 0), np.zeros_like(mask)
     reach = max(max(still.shape) // 100, 2)
@@ -97,7 +100,7 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
             area > 12 and min(height, width) < min(still.shape) / 5 and _is_ink(usual[box], ends)
         )
         if area <= 2 and len(greys) > 4:  # a dead pixel, or else chance
-            mask[box] |= own & (contrast[box] > strong)
+            mask[box] |= own & (abs(contrast[box]) > strong)
         elif drawn and (aside or width > 4 * height):
             # With room at its ends for a number that changes.
             mask[box[0], max(box[1].start - height, 0) : box[1].stop + 2 * height] = True
@@ -105,17 +108,15 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
             others[box] = True
         elif area > 12:
             scene += area
-    # What is not drawn counts only if there is more elsewhere, and that clearly moves.
-    inside, outside = (busy[:, part].sum(0) for part in (others, ~(others | mask)))
-    steady = outside[outside > len(greys) / 2].sum() > 0.4 * outside.sum()
-    moves = outside.sum() > inside.sum() and scene < 0.3 * (still & others).sum() and not steady
-    return mask | (others & moves)
+    # What is not drawn counts only if the middle moves, and holds more than it does.
+    inside, outside = ((busy & part).sum() for part in (others, ~(others | mask)))
+    return mask | (others & (scene < 0.3 * (still & others).sum() and outside > inside))
 
 
 def _still(
     greys: np.ndarray, details: np.ndarray, busy: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels that show the same detail in most images, and how strong it is."""
+    """The pixels that show the same detail in most images, and that detail."""
     spare = (len(greys) - 1) // 2 if len(greys) > 4 else 0
     common = busy.sum(0) >= len(greys) - spare
     still, contrast = np.zeros_like(common), np.zeros(common.shape)
@@ -126,9 +127,9 @@ def _still(
         values = values[:, common]
         return np.sort(np.abs(values - np.median(values, 0)), 0)[-1 - spare]
 
-    contrast[common] = np.abs(np.median(details[:, common], 0))
+    contrast[common] = np.median(details[:, common], 0)
     varying = np.minimum(spread(greys), spread(details))
-    still[common] = varying < _STILL / (1 if spare else 2) * contrast[common]
+    still[common] = varying < _STILL / (1 if spare else 2) * abs(contrast[common])
     # An edge of tissue that happens to agree is part of a longer one that does not.
     parts, _ = ndi.label(common, np.ones((3, 3)))
     areas, agreeing = (np.bincount(parts.ravel(), w.ravel()) for w in (common, still))

@@ -90,7 +90,7 @@ def test_train_writes_a_model_that_align_takes(run, specimen, tmp_path, monkeypa
     said = run("train", "rigid", "stack.tif", "-o", "m", "--network", "fcn", "--minutes", "0.005")
     assert "median error" in said
     run("align", "stack.tif", "-o", "out", "--model", "m", "--no-search")
-    assert itkcnnreg.load("out").record.settings["model"] == "m"
+    assert itkcnnreg.load("out").record.settings["model"] == str(tmp_path / "m")
 
 
 def test_a_failed_run_names_the_file_and_leaves_the_earlier_result(run, scans, result, tmp_path):

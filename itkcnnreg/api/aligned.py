@@ -77,7 +77,7 @@ class AlignedStack(Result):
         return to_source(self.record, points)
 
     def grey(self) -> sitk.Image:
-        """The tissue, bright on black, without dust, padding or uneven light."""
+        """The tissue, bright on black, without dust, padding or marks."""
         return self._grey().image(mask=False)
 
     def mask(self) -> sitk.Image:

@@ -114,9 +114,8 @@ def align_stack(
             bent = find_corrections(
                 clean, channel, placed, grid, stages.deformable, reference, progress
             )
-            if refine and bent.reach > min(
-                grid.spacing
-            ):  # distortion had made the poses less exact
+            # Distortion had made the poses less exact.
+            if refine and bent.reach > min(grid.spacing):
                 book = MatchBook(sides=matching.book.sides)
                 undone = bent.undone(clean, surveys)
                 matching = Sections(

@@ -1,5 +1,8 @@
 """What a result needs its user to know, in words, for the page and the terminal alike."""
 
+import numpy as np
+
+from ..displacement import linear_part
 from ..io.record import Record
 
 _ADVICE = {
@@ -66,6 +69,9 @@ def notes(record: Record) -> list[str]:
     for status, words in (("excluded", "Excluded"), ("placed", "Placed by your own transform")):
         if chosen := [k for k, section in enumerate(record.sections) if section.status == status]:
             lines.append(f"{words}: section(s) {_some(chosen)}.")
+    parts = enumerate(map(linear_part, record.transforms if record.kind == "stack" else ()))
+    if turned := [index for index, matrix in parts if np.linalg.det(matrix) < 0]:
+        lines.append(f"Turned over: section(s) {_some(turned)}.")
     if record.settings.get("marks"):
         lines.append("Marks that stay put in the frame, such as a scale bar, were not matched on.")
     if record.filled:

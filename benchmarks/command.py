@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 
@@ -20,10 +21,9 @@ def timed_command() -> None:
     try:
         runpy.run_module("itkcnnreg", run_name="__main__")
     finally:
-        first, second, end = marks["align_stack"], marks["save"], time.perf_counter()
-        print(
-            f"import {first - start:.1f} s, align {second - first:.1f} s, write {end - second:.1f} s"
-        )
+        ends = start, marks["align_stack"], marks["save"], time.perf_counter()
+        for name, (first, last) in zip(("import", "align", "write"), pairwise(ends), strict=True):
+            print(f"{name}: {last - first:.1f} s")
 
 
 def main() -> None:

@@ -160,7 +160,7 @@ class Sections:
 
         calls = ((sheet(a), sheet(b), mirrors[b] @ book[a, b].matrix @ mirrors[a]) for a, b in keys)
         found = counted(self.workers(sharpen, calls), "Sharpening", len(keys), self.progress)
-        for (matrix, pixel), (a, b) in zip(found if keys else (), keys, strict=True):
+        for (matrix, pixel), (a, b) in zip(found, keys, strict=True):
             book[a, b] = book[a, b]._replace(detail=1.0)
             if (detail := pixel / self._widths[a[0]]) < 1:
                 book[a, b] = book[a, b]._replace(

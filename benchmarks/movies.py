@@ -15,7 +15,7 @@ from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.displacement import chain, parts_of
-from itkcnnreg.io.stored import to_image
+from itkcnnreg.geometry import to_image
 from itkcnnreg.synthetic.worm import Worm, mean_dice
 
 PEERS = {"syn": syn_default, "greedy": greedy}

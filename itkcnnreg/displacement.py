@@ -9,7 +9,18 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 from scipy.spatial import KDTree
 
-from .geometry import Grid, affine, lift, move, to_3d, to_linear, to_matrix, to_pixels, to_vectors
+from .geometry import (
+    Grid,
+    affine,
+    lift,
+    move,
+    to_3d,
+    to_image,
+    to_linear,
+    to_matrix,
+    to_pixels,
+    to_vectors,
+)
 
 _ROUND_TRIP = 0.07  # pixels; the inverse's grid is refined until it is this exact
 _FINEST, _MOST_NODES = 8, 2_000_000  # limits of that refinement: its factor, and the nodes in all
@@ -76,8 +87,7 @@ def recast(
 
 def to_transform(field: np.ndarray, grid: Grid) -> sitk.DisplacementFieldTransform:
     """From a field (dimension, *shape) in pixels of its own grid, x first."""
-    vectors = sitk.GetImageFromArray(to_vectors(field.astype(float), grid), isVector=True)
-    return sitk.DisplacementFieldTransform(grid.place(vectors))
+    return sitk.DisplacementFieldTransform(to_image(to_vectors(field.astype(float), grid), grid))
 
 
 def field_of(transform: sitk.DisplacementFieldTransform) -> tuple[np.ndarray, Grid]:
@@ -96,7 +106,7 @@ def displacements(transform: sitk.Transform, grid: Grid) -> sitk.Image:
 def jacobian(transform: sitk.Transform, grid: Grid) -> np.ndarray:
     """The change of area or volume at each pixel. ITK's own filter ignores the grid's direction."""
     field = to_pixels(sitk.GetArrayFromImage(displacements(transform, grid.padded(1))), grid)
-    image = sitk.GetImageFromArray(np.moveaxis(field, 0, -1), isVector=True)
+    image = to_image(np.moveaxis(field, 0, -1), Grid.plain(field.shape[:0:-1]))
     determinants = sitk.GetArrayFromImage(sitk.DisplacementFieldJacobianDeterminant(image))
     return determinants[(slice(1, -1),) * len(grid.size)]
 
@@ -139,8 +149,8 @@ def invert_on_nodes(transform: sitk.Transform) -> sitk.Transform:
     inverse, moving = np.zeros_like(field), field.any(0)
     nodes = np.array(np.nonzero(moving)[::-1], float)
     inverse[:, moving] = _solve(field, nodes, step / max(grid.spacing))[0] - nodes
-    vectors = sitk.GetImageFromArray(np.rint(to_vectors(inverse, grid) / step) * step, True)
-    return chain(sitk.DisplacementFieldTransform(grid.place(vectors)), rigid.GetInverse())
+    vectors = to_image(np.rint(to_vectors(inverse, grid) / step) * step, grid)
+    return chain(sitk.DisplacementFieldTransform(vectors), rigid.GetInverse())
 
 
 def carry_back(transform: sitk.Transform, points: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ homogeneous and act on column vectors.
 
 import itertools
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -36,7 +36,7 @@ class Grid:
     @property
     def matrix(self) -> np.ndarray:
         """From index to physical point."""
-        return affine(self.axes * self.spacing, self.origin)
+        return _matrix(self.spacing, self.origin, self.direction)
 
     @property
     def centre(self) -> np.ndarray:
@@ -132,6 +132,24 @@ class Grid:
         return image
 
 
+@lru_cache(64)
+def _matrix(*parts: tuple[float, ...]) -> np.ndarray:
+    """Each section asks for its grid's matrix many times."""
+    spacing, origin, direction = parts
+    matrix = affine(np.reshape(direction, (len(origin), -1)) * spacing, origin)
+    matrix.flags.writeable = False
+    return matrix
+
+
+def to_image(pixels: np.ndarray, grid: Grid) -> sitk.Image:
+    """From an array of the grid's shape, with any channels last."""
+    pixels = pixels.reshape(*grid.size[::-1], -1)
+    if pixels.shape[-1] == 1:
+        return grid.place(sitk.GetImageFromArray(pixels[..., 0], False))
+    # This is three times quicker than making a vector image, which ITK first clears pixel by pixel.
+    return grid.place(sitk.GetImageFromArray(pixels, False).ToVectorImage())
+
+
 @dataclass(frozen=True)
 class View:
     """A square of physical space. Networks see it with coordinates from -1 to 1."""
@@ -150,24 +168,36 @@ class View:
         """From lengths along the view's axes, measured from its centre, to physical points."""
         return rigid(self.angle, self.centre)
 
+    @cached_property
+    def back(self) -> np.ndarray:
+        return np.linalg.inv(self.frame)
+
 
 def pose_to_matrix(pose: np.ndarray, fixed: View, moving: View) -> np.ndarray:
     """Physical matrices (..., 3, 3) from the networks' poses (..., 3); see `networks.poses`."""
     between = rigid(pose[..., 0], pose[..., 1:] * moving.half_width)
-    return moving.frame @ between @ np.linalg.inv(fixed.frame)
+    return moving.frame @ between @ fixed.back
 
 
 def matrix_to_pose(matrix: np.ndarray, fixed: View, moving: View) -> np.ndarray:
-    between = np.linalg.inv(moving.frame) @ matrix @ fixed.frame
+    between = moving.back @ matrix @ fixed.frame
     shift = between[..., :2, 2] / moving.half_width
     return np.concatenate([angle_of(between)[..., None], shift], -1)
 
 
 def gap(first: np.ndarray, second: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
     """The root-mean-square distance between rigid maps of the points `reach` from `centre`."""
-    (a, b, x), (c, d, y) = np.moveaxis(first[..., :2, :] - second[..., :2, :], (-2, -1), (0, 1))
-    x, y = x + a * centre[..., 0] + b * centre[..., 1], y + c * centre[..., 0] + d * centre[..., 1]
-    return np.sqrt(x * x + y * y + (a * a + c * c) * np.square(reach))
+    return np.linalg.norm(
+        footprint(first, centre, reach) - footprint(second, centre, reach), axis=-1
+    )
+
+
+def footprint(matrices: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
+    """Four numbers (..., 4) for each rigid map, between which the distance is their `gap`."""
+    across, down, shift = (matrices[..., :2, k] for k in range(3))
+    moved = across * centre[..., :1] + down * centre[..., 1:] + shift
+    heading = across * np.asarray(reach)[..., None]
+    return np.concatenate(np.broadcast_arrays(moved, heading), -1)
 
 
 def affine(linear: np.ndarray, shift: ArrayLike) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import SimpleITK as sitk
 
-from .geometry import Grid, to_matrix
+from .geometry import Grid, to_image, to_matrix
 
 
 def resample(
@@ -30,7 +30,7 @@ def resample(
         moved = np.empty((*grid.size[::-1], count), pixels.dtype)
         for c in range(count):
             moved[..., c] = _linear(pixels[..., c], source, grid, transform, fill[c])
-    return grid.place(sitk.GetImageFromArray(moved if count > 1 else moved[..., 0], count > 1))
+    return to_image(moved, grid)
 
 
 def _keeps_lattice(source: Grid, grid: Grid, transform: sitk.Transform) -> bool:
@@ -76,7 +76,7 @@ def _warp(
     interpolator: int,
     fill: float,
 ) -> np.ndarray:
-    image = source.place(sitk.GetImageFromArray(values, isVector=False))
+    image = to_image(values, source)
     geometry = grid.origin, grid.spacing, grid.direction
     size = [int(side) for side in grid.size]
     return sitk.GetArrayFromImage(

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import InputError
+from ..geometry import to_image
 from ..io.listing import is_listing
 from ..io.movies import open_movie
 from ..io.record import read_record
 from ..io.series import SeriesLike, section_grid
 from ..io.staging import REPORT, staged_file
-from ..io.stored import to_image
 from ..io.table import SUFFIXES as TABLES
 from ..io.table import read_table, write_table
 from ..io.volume import check_writable, write_image, write_movie, write_volume

@@ -9,11 +9,11 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import InputError
+from ..geometry import to_image
 from ..io.marks import Marks, draw_marks, regions_of
 from ..io.movies import Movie, open_movie
 from ..io.record import Record, Section, write_record
 from ..io.staging import staged_folder
-from ..io.stored import to_image
 from ..io.table import Table, read_table, write_table
 from ..io.volume import FORMATS, write_movie
 from ..movie.frames import Frames

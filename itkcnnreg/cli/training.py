@@ -44,6 +44,7 @@ def rigid(
     batch: Batch = None,
     generated: Annotated[float, Option(help="The share of pairs from generated tissue.")] = 0.5,
     seed: Seed = 0,
+    workers: Annotated[int, Option(help="Processes that draw pairs, to keep a GPU busy.")] = 0,
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:

@@ -9,12 +9,12 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import InputError
-from ..geometry import Grid
+from ..geometry import Grid, to_image
 from .limits import check_count, check_plane, check_whole
 from .nifti import open_nifti
 from .paths import is_folder, is_zarr
 from .pictures import open_picture
-from .stored import Box, Level, Stored, itk_dtype, reading, stated_calibration, to_image
+from .stored import Box, Level, Stored, itk_dtype, reading, stated_calibration
 from .textheader import open_meta, open_nrrd
 from .tiff import open_tiff
 from .zarr import open_zarr

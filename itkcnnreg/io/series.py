@@ -12,14 +12,14 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import InputError
-from ..geometry import Grid
+from ..geometry import Grid, to_image
 from .images import ImageLike, is_image_file, open_file, open_memory
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
 from .paths import is_folder
 from .planes import Plane, Recent, StoredPlane
-from .stored import Box, Stored, to_image
+from .stored import Box, Stored
 
 Spacing: TypeAlias = tuple[float | None, float | None, float | None]
 

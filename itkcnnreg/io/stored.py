@@ -77,12 +77,6 @@ def itk_dtype(dtype: np.dtype, name: object) -> np.dtype:
     return np.dtype(wider.get(dtype.str[1:], dtype.str[1:]))
 
 
-def to_image(pixels: np.ndarray, grid: Grid) -> sitk.Image:
-    pixels = pixels.reshape(*grid.size[::-1], -1)
-    is_vector = pixels.shape[-1] > 1
-    return grid.place(sitk.GetImageFromArray(pixels if is_vector else pixels[..., 0], is_vector))
-
-
 def upright(plane: np.ndarray, orientation: int) -> np.ndarray:
     """Apply an EXIF or TIFF orientation. Those from 5 to 8 swap the axes."""
     if 5 <= orientation <= 8:

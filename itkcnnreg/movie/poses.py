@@ -7,7 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.interpolate import RBFInterpolator
 
-from ..geometry import affine
+from ..geometry import affine, to_image
 from ..io.marks import Marks
 from ..pairwise.pair import Pair, match_rigidly
 from ..pairwise.registry import Stages
@@ -101,4 +101,4 @@ def _carried(points: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> np
 
 
 def _image(marker: Marker) -> sitk.Image:
-    return marker.grid.place(sitk.GetImageFromArray(marker.compressed))
+    return to_image(marker.compressed, marker.grid)

@@ -6,9 +6,9 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import InputError
+from ..geometry import to_image
 from ..io.movies import Movie
 from ..io.record import Record
-from ..io.stored import to_image
 from ..resample import resample
 from .frames import Frames
 

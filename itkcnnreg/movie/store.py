@@ -9,7 +9,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..displacement import Warp, chain, rounding_step
-from ..geometry import Grid, to_euler, to_vectors
+from ..geometry import Grid, to_euler, to_image, to_vectors
 
 
 class Store:
@@ -36,5 +36,5 @@ class Store:
         widths = [*zip(before[::-1], after[::-1], strict=True), (0, 0)]
         vectors = np.pad(steps.reshape(*nodes.size[::-1], -1), widths) * rounding_step(nodes)
         grid = nodes.window(-before, vectors.shape[-2::-1])
-        field = sitk.DisplacementFieldTransform(grid.place(sitk.GetImageFromArray(vectors, True)))
+        field = sitk.DisplacementFieldTransform(to_image(vectors, grid))
         return chain(to_euler(matrix, self.canvas.centre), field)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .encoder import Encoder
-from .fourier import transform, transform_back
-from .poses import sampling_grid, turn, warp
+from .fourier import PERIOD, transform, transform_back
+from .poses import sampling_grid, turn
 
 
 class CorrelationNetwork(nn.Module):
@@ -32,7 +32,9 @@ class CorrelationNetwork(nn.Module):
         }
         self.side, self.angles = side, angles
         self.cells = side // 4
-        self.span = self.cells * 3 // 2  # shifts searched along each axis, in cells
+        self.span = int(self.cells * PERIOD)  # shifts searched along each axis, in cells
+        # Only waves of four cells or longer are compared, and this many samples across hold them.
+        self.reach, self.samples = self.span // 4, self.cells * 5 // 8
         self.encoder = Encoder(width, coarse_channels, fine_channels)
         self.log_sharpness = nn.Parameter(torch.tensor(math.log(50.0)))
 
@@ -46,14 +48,14 @@ class CorrelationNetwork(nn.Module):
 
         `turns` (n, k) picks k of those angles for each map, by index.
         """
-        n, channels, cells, _ = moving.shape
+        (n, channels, _, _), side = moving.shape, self.samples
         if turns is None:
             turns = torch.arange(self.angles // 4, device=moving.device)[None]
         poses = F.pad(turns.reshape(-1, 1) * (2 * math.pi / self.angles), (0, 2))
-        grid = sampling_grid(poses, 1.0, cells).reshape(len(turns), -1, cells, 2)
+        grid = sampling_grid(poses, 1.0, side).reshape(len(turns), -1, side, 2)
         turned = F.grid_sample(moving, grid.expand(n, -1, -1, -1), align_corners=False)
-        turned = turned.view(n, -1, cells, cells).permute(0, 2, 3, 1)
-        return transform(turned, self.span).view(n, -1, 2 * channels, turns.shape[1])
+        turned = turned.view(n, -1, side, side).permute(0, 2, 3, 1)
+        return transform(turned, self.reach).view(n, -1, 2 * channels, turns.shape[1])
 
     def correlate(self, fixed: Tensor, spectra: Tensor, zoom: Tensor) -> Tensor:
         """Correlations (n, angles, span, span), with no shift at index 0 and wrapping around.
@@ -61,15 +63,17 @@ class CorrelationNetwork(nn.Module):
         There are `spectra` for each fixed map, or one for all. The fixed maps supply the other
         three quadrants, which need no interpolation.
         """
-        (n, channels, cells, _), (groups, waves, _, _), span = fixed.shape, spectra.shape, self.span
-        fixed = warp(fixed, fixed.new_zeros(n, 3), 1 / zoom) / zoom.view(-1, 1, 1, 1)
+        (n, channels, _, _), (groups, waves, _, _) = fixed.shape, spectra.shape
+        side, span = self.samples, self.span
+        grid = sampling_grid(fixed.new_zeros(n, 3), 1 / zoom, side)
+        fixed = F.grid_sample(fixed, grid, align_corners=False) / zoom.view(-1, 1, 1, 1)
         quarters = torch.stack([fixed.rot90(-k, (2, 3)) for k in range(4)], 1)
-        quarters = quarters.view(groups, -1, channels, cells, cells).permute(0, 3, 4, 2, 1)
-        own = transform(quarters.flatten(3), span).view(groups, waves, 2, channels, -1)
+        quarters = quarters.view(groups, -1, channels, side, side).permute(0, 3, 4, 2, 1)
+        own = transform(quarters.flatten(3), self.reach).view(groups, waves, 2, channels, -1)
         # conj(own) × spectra as real products, which are several times faster than a complex one.
         across = torch.stack([-own[:, :, 1], own[:, :, 0]], 2)
         both = torch.cat([own, across], 4).flatten(2, 3)
-        maps = transform_back(both.mT @ spectra, span)
+        maps = transform_back(both.mT @ spectra, self.reach, span)
         return maps.view(groups, span, span, n // groups, -1).permute(0, 3, 4, 1, 2).flatten(0, 1)
 
     def log_likelihood(

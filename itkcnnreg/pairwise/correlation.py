@@ -23,6 +23,7 @@ from .tensors import cut, to_array, to_matrices, to_poses, zooms
 _CANDIDATES = 5
 _TIE, _MOST_RIVALS = 0.1, 3  # how close a score is a rival, and how many are compared
 _FINE_STEPS, _COARSE_STEPS = 5, 12
+_SETTLED, _NEARLY = 0.1, 0.2  # a last step in pixels of the maps: for an answer, and for a rival
 
 
 class Encoded(NamedTuple):
@@ -69,7 +70,9 @@ class Correlation:
             zooms(pairs, self.device),
             to_poses(starts, pairs, self.device),
         )
-        found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses, zoom, _FINE_STEPS)
+        found = refine(
+            fixed.fine, fixed.valid, moving.fine, moving.valid, poses, zoom, _FINE_STEPS, _SETTLED
+        )
         scores = to_array(_score(fixed, moving, found.poses, zoom))
         poses = found.poses
         if self.lone_pair:
@@ -110,7 +113,9 @@ def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:
         return scores
     tried = [pairs[row] for row in close.nonzero()[:, 0].tolist()]
     (fixed, moving), zoom = _batches(tried), zooms(tried, scores.device)
-    found = refine(fixed.fine, fixed.valid, moving.fine, moving.valid, poses[close], zoom, 4)
+    found = refine(
+        fixed.fine, fixed.valid, moving.fine, moving.valid, poses[close], zoom, 3, _NEARLY
+    )
     merits = torch.full_like(scores, -torch.inf)
     merits[close] = 0.6 * scores[close] + 1.2 * found.similarity
     # The winner takes the best score, so that pairs stay comparable. The rest fall behind.

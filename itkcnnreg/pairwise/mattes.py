@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from ..geometry import Grid, View
+from ..geometry import Grid, View, to_image
 from ..preprocess.grey import resize
 from ..preprocess.window import Window
 from .classical import Classical
@@ -59,7 +59,7 @@ def _images(level: np.ndarray, half_width: float) -> tuple[sitk.Image, sitk.Imag
     pixel = 2 * half_width / side
     grid = Grid.plain((side, side), (pixel, pixel)).window([(1 - side) / 2] * 2, (side, side))
     image, mask = level[0].astype(np.float32), (level[1] > 0.99).astype(np.uint8)
-    return grid.place(sitk.GetImageFromArray(image)), grid.place(sitk.GetImageFromArray(mask))
+    return to_image(image, grid), to_image(mask, grid)
 
 
 def _method(

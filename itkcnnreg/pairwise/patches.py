@@ -8,7 +8,7 @@ import SimpleITK as sitk
 import torch
 from scipy import ndimage as ndi
 
-from ..geometry import Grid, move, rigid, to_linear
+from ..geometry import Grid, move, rigid, to_image, to_linear
 from ..io.series import Series
 from ..networks.inputs import standardise
 from ..preprocess.grey import resize, to_grey
@@ -65,7 +65,7 @@ def sharpen(fixed: Sheet, moving: Sheet, matrix: np.ndarray) -> tuple[np.ndarray
 
 
 def _grey(image: sitk.Image, channel: int | None) -> sitk.Image:
-    return Grid.of(image).place(sitk.GetImageFromArray(to_grey(image, channel)))
+    return to_image(to_grey(image, channel), Grid.of(image))
 
 
 def _places(small: sitk.Image, found: Survey, other: Grid, matrix: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from scipy import ndimage as ndi
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
-from ..geometry import affine, move, to_euler, to_matrix
+from ..geometry import affine, move, to_euler, to_image, to_matrix
 from ..metrics import ncc
 from ..networks.fields import lattice
 from ..networks.filters import slopes
@@ -120,7 +120,7 @@ def _edges(copy: Copy) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _image(copy: Copy, scale: float) -> sitk.Image:
-    image = copy.grid.place(sitk.GetImageFromArray(copy.maps[0, 0].numpy()))
+    image = to_image(copy.maps[0, 0].numpy(), copy.grid)
     image.SetSpacing(np.multiply(copy.grid.spacing, scale).tolist())
     image.SetOrigin(np.multiply(copy.grid.origin, scale).tolist())
     return image

@@ -8,8 +8,8 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from ..geometry import Grid
-from .grey import to_grey, without_hot_pixels
+from ..geometry import Grid, to_image
+from .grey import median, to_grey, without_hot_pixels
 
 _STILL = 0.25  # the most that a fixture's pixel varies, beside its contrast; half for few images
 _MIDDLE = 0.22  # of the frame, from each side: beyond this margin lies its middle
@@ -36,8 +36,7 @@ class Fixtures:
             rows[covered] = rows[nearest]
         for channel in rows.T if pixels.itemsize > 1 else ():
             channel[:] = without_hot_pixels(channel)
-        cleaned = sitk.GetImageFromArray(rows.reshape(pixels.shape), pixels.ndim == 3)
-        return Grid.of(image).place(cleaned)
+        return to_image(rows, Grid.of(image))
 
     def _patch(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         if shape not in self._patches:
@@ -86,7 +85,7 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     )  # alike all along a dead line, a border or the edge of padding
     mask = (abs(signs.mean(0)) > 0.7) | (abs(signs.mean(1)) > 0.7)[:, None]
     mask = ndi.binary_dilation(mask & still)
-    usual, others = np.median(greys, 0), np.zeros_like(mask)
+    usual, others = median(greys), np.zeros_like(mask)
     reach = max(max(still.shape) // 100, 2)
     groups, _ = ndi.label(ndi.maximum_filter(still & ~mask, (3, 2 * reach + 3)))
     margin, scene, ends = np.multiply(still.shape, _MIDDLE), 0, (usual.min(), usual.max())
@@ -125,9 +124,9 @@ def _still(
 
     def spread(values: np.ndarray) -> np.ndarray:
         values = values[:, common]
-        return np.sort(np.abs(values - np.median(values, 0)), 0)[-1 - spare]
+        return np.sort(np.abs(values - median(values)), 0)[-1 - spare]
 
-    contrast[common] = np.median(details[:, common], 0)
+    contrast[common] = median(details[:, common])
     varying = np.minimum(spread(greys), spread(details))
     still[common] = varying < _STILL / (1 if spare else 2) * abs(contrast[common])
     # An edge of tissue that happens to agree is part of a longer one that does not.

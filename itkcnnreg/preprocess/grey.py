@@ -29,6 +29,12 @@ def without_hot_pixels(grey: np.ndarray) -> np.ndarray:
     return grey.clip(middle - reach, middle + reach) if reach else grey
 
 
+def median(values: np.ndarray) -> np.ndarray:
+    """Along the first axis. Where that is short, NumPy's own takes several times as long."""
+    ordered = np.sort(values, 0)
+    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+
+
 def resize(
     grey: np.ndarray,
     size: tuple[int, ...],

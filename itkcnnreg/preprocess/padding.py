@@ -1,10 +1,13 @@
 """Finding the scan inside an image that software has padded or turned."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage as ndi
 from scipy.spatial import ConvexHull, QhullError
+
+from .grey import median
 
 _SAMPLES = 320  # along the longer side
 _RINGING = 0.025  # of the range: what resampling and JPEG leave in the padding
@@ -36,9 +39,9 @@ def find_scan(grey: np.ndarray) -> Scan | None:
     sample = grey[::step, ::step]
     sides = sample[0], sample[-1], sample[:, 0], sample[:, -1]
     low, high = float(sample.min()), float(sample.max())
-    corner = float(np.median(sample[[0, 0, -1, -1], [0, -1, 0, -1]]))
+    corner = float(median(sample[[0, 0, -1, -1], [0, -1, 0, -1]]))
     for fill in dict.fromkeys((high, low, corner)):
-        if max(_longest_run(side == fill) / len(side) for side in sides) >= 0.15:
+        if any(_has_run(side == fill, 0.15 * len(side)) for side in sides):
             if fill in (high, low):
                 real = np.abs(sample - fill) > _RINGING * (high - low)
             else:  # the scan holds this value too, but not in patches that reach the edge
@@ -48,8 +51,8 @@ def find_scan(grey: np.ndarray) -> Scan | None:
     return None
 
 
-def _longest_run(flags: np.ndarray) -> int:
-    return int(np.diff(np.flatnonzero(np.concatenate([[True], ~flags, [True]]))).max()) - 1
+def _has_run(flags: np.ndarray, length: float) -> bool:
+    return b"\1" * math.ceil(length) in flags.tobytes()
 
 
 def _rectangle(sample: np.ndarray, real: np.ndarray) -> Scan | None:
@@ -73,7 +76,8 @@ def _rectangle(sample: np.ndarray, real: np.ndarray) -> Scan | None:
         along = corners @ axes.T
         scan = Scan(axes, along.min(0), along.max(0))
         inside = scan.holds(x, y)
-        rim = inside & ~ndi.binary_erosion(inside, iterations=3, border_value=1)
-        if rim.any() and real[::2, ::2][rim].mean() > 0.8 and real[::2, ::2][inside].mean() > 0.9:
-            return scan
+        if inside.any() and real[::2, ::2][inside].mean() > 0.9:
+            rim = inside & ~ndi.binary_erosion(inside, iterations=3, border_value=1)
+            if rim.any() and real[::2, ::2][rim].mean() > 0.8:
+                return scan
     return None

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 
 from ..geometry import Grid, move
-from .grey import resize, sides, to_grey
+from .grey import median, resize, sides, to_grey
 from .padding import Scan, find_scan
 
 SMALLEST_SIDE = 8
@@ -76,7 +76,8 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
         centre = mass @ points / mass.sum()
         outline = points[(points @ _COMPASS).argmax(0)]
         reach = np.linalg.norm(points - centre, axis=1)
-        radius = float(np.quantile(reach, 0.985, weights=mass, method="inverted_cdf"))
+        outward = reach.argsort()
+        radius = float(reach[outward[mass[outward].cumsum().searchsorted(0.985 * mass.sum())]])
         radius = max(radius + max(small.spacing), extent.max() / 40, 8 * min(grid.spacing))
 
     rim_rows, rim_columns = np.nonzero(rim)
@@ -122,16 +123,16 @@ def _fit_shading(
     y_power, x_power = [0, 0, 1, 0, 1, 2], [0, 1, 0, 2, 1, 0]
     rows, columns = np.nonzero(rim)
     terms, values = down[rows][:, y_power] * across[columns][:, x_power], thumbnail[rim]
-    level = float(_median(values))
+    level = float(median(values))
     values = values.astype(float) - level
     fitted = np.zeros(6)
     for _ in range(3):
         misfit = np.abs(values - terms @ fitted)
-        near = misfit <= 3 * _median(misfit)
-        normal = terms[near].T @ terms[near]
-        fitted = np.linalg.solve(normal + 0.3 * np.eye(6), terms[near].T @ values[near])
+        near = misfit <= 3 * median(misfit)
+        kept = terms.T * near
+        fitted = np.linalg.solve(kept @ terms + 0.3 * np.eye(6), kept @ values)
     # Texture along the rim says little about the light, so trust the fit as far as it explains.
-    before, after = _median(np.abs(values)), _median(np.abs(values - terms @ fitted))
+    before, after = median(np.abs(values)), median(np.abs(values - terms @ fitted))
     shading = np.zeros((3, 3))
     shading[y_power, x_power] = fitted * np.clip(3 * (1 - after / (before + 1e-30)), 0, 1)
     shading[0, 0] += level
@@ -152,9 +153,3 @@ def _tissue(signal: np.ndarray) -> np.ndarray:
     masses = np.bincount(parts.ravel(), weights.ravel())
     large = masses >= 0.1 * masses.max()
     return weights * large[parts] if masses[large].sum() > 0.6 * masses.sum() else weights
-
-
-def _median(values: np.ndarray) -> np.floating:
-    """As NumPy's, without the overhead that is most of its time on a few hundred values."""
-    ordered = np.sort(values)
-    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2

@@ -10,10 +10,9 @@ import SimpleITK as sitk
 from PIL import Image
 
 from ..displacement import last_field
-from ..geometry import Grid, angle_of, rigid, to_euler, to_matrix
+from ..geometry import Grid, angle_of, rigid, to_euler, to_image, to_matrix
 from ..io.record import Record
 from ..io.series import Series
-from ..io.stored import to_image
 from ..preprocess.grey import resize
 from ..resample import resample
 from .fields import draw_field
@@ -95,7 +94,7 @@ class Previews:
             pixels = np.stack(
                 [_display(np.nan_to_num(plane, posinf=0, neginf=0), limits) for plane in channels]
             )
-            return grid.place(sitk.GetImageFromArray(pixels, isVector=True))
+            return to_image(pixels, grid)
         wanted = grid.extent / self.grid.spacing[0]
         small = grid.resized(tuple(np.clip(wanted, 1, grid.size).round().astype(int).tolist()))
         planes = [

@@ -1,10 +1,9 @@
 """Finding the sections that were mounted face down."""
 
 import numpy as np
-from scipy import ndimage as ndi
 
 from ..geometry import angle_of
-from .joint import NEAR, near_pairs
+from .nearby import NEAR, near_pairs, neighbours, shares_of_usual
 from .sections import Sections
 
 _DIP = 0.9  # of the score that is usual nearby: a joint below it is tried mirrored
@@ -18,9 +17,8 @@ def turn_face_up(sections: Sections) -> Sections:
     both = sections.showing(
         [*sections.chosen, *((index, 1) for index in sections.indices.tolist())]
     )
-    pairs = np.array(near_pairs(count))
-    neighbours = np.diff(pairs)[:, 0] == 1
-    joints, scores = pairs[neighbours], sections.propose(pairs).scores.max(1)[neighbours]
+    pairs, joints = near_pairs(count), neighbours(count)
+    scores = sections.propose(joints).scores.max(1)
 
     def advantages(pairs: np.ndarray) -> np.ndarray:
         """Of mirroring one of each pair. Only a mirror image that matches well counts."""
@@ -30,9 +28,12 @@ def turn_face_up(sections: Sections) -> Sections:
             gain > 0, (3 * mirrored / np.quantile(scores, 0.75) - 1.3).clip(0, 1), 1
         )
 
-    shares = scores / ndi.percentile_filter(scores, 75, 9, mode="mirror").clip(0.01)
+    # Mirror images double the work, so go from the weak joints to the pairs around them to all.
+    shares = shares_of_usual(scores)
     suspects = np.sort(np.argsort(shares)[: max((shares < _DIP).sum(), 2)])
-    if advantages(joints[suspects]).max() < _SWITCH / 5:
+    suspects = suspects[advantages(joints[suspects]) >= _SWITCH / 5]
+    around = pairs[((pairs[:, :1] <= suspects + 1) & (pairs[:, 1:] >= suspects)).any(1)]
+    if not len(around) or not np.diff(_likeliest(around, 2 * advantages(around), count)).any():
         return sections
     down = _likeliest(pairs, advantages(pairs), count)
     return with_sides(sections, down if 2 * down.sum() <= count else ~down)

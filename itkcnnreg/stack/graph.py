@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from ..geometry import View, angle_of, gap, wrap
+from ..geometry import View, angle_of, footprint, wrap
 from ..pairwise.method import Proposals
 
 AGREEMENT = 0.15  # maps agree within this share of the view's half-width
@@ -27,6 +27,7 @@ class Graph:
     scores: np.ndarray  # (n, k)
     centres: np.ndarray  # (n, 2): of the first section's view
     widths: np.ndarray  # (n,): that view's half-width
+    footprints: np.ndarray  # (n, k, 4): the matrices, as `measure` gives them
     gains: np.ndarray  # (n, k): the log-odds of each candidate against "none of these"
 
     @classmethod
@@ -34,7 +35,8 @@ class Graph:
         first, second = pairs.T
         centres = np.array([views[k].centre for k in first])
         widths = np.array([views[k].half_width for k in first])
-        return cls(first, second, *proposals, centres, widths, _gains(proposals.scores))
+        footprints = _footprints(proposals.matrices, centres[:, None], widths[:, None])
+        return cls(first, second, *proposals, centres, widths, footprints, _gains(proposals.scores))
 
     def take(self, index: np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -43,15 +45,18 @@ class Graph:
         names = [field.name for field in fields(self)]
         return type(self)(*(np.concatenate([getattr(self, n), getattr(other, n)]) for n in names))
 
-    def support(self, maps: np.ndarray) -> np.ndarray:
-        """What each candidate (..., n, k) gives to `maps` (..., n, 3, 3) of the pairs."""
-        widths = self.widths[:, None]
-        apart = gap(maps[..., None, :, :], self.matrices, self.centres[:, None], 0.6 * widths)
-        return self.gains * np.maximum(1 - (apart / (AGREEMENT * widths)) ** 2 / 4, 0)
+    def measure(self, maps: np.ndarray) -> np.ndarray:
+        """Maps (..., n, 3, 3) of the pairs as points (..., n, 4), which agree within 1."""
+        return _footprints(maps, self.centres, self.widths)
+
+    def support(self, measured: np.ndarray) -> np.ndarray:
+        """What each candidate (..., n, k) gives to maps of the pairs, once they are measured."""
+        apart = measured[..., None, :] - self.footprints
+        return self.gains * np.maximum(1 - np.einsum("...i,...i", apart, apart) / 4, 0)
 
     def agreeing(self, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The pairs (n, 2) that have a candidate which fits `poses`, its matrix and its score."""
-        support = self.support(poses[self.second] @ np.linalg.inv(poses[self.first]))
+        support = self.support(self.measure(poses[self.second] @ np.linalg.inv(poses[self.first])))
         rows = np.flatnonzero(support.max(1) > 0)
         best = rows, support[rows].argmax(1)
         return np.c_[self.first, self.second][rows], self.matrices[best], self.scores[best]
@@ -70,6 +75,10 @@ class Graph:
         # A section is in about six pairs, whose evidence is far from independent.
         prior = (prior - prior.max(1, keepdims=True)) / 2
         return replace(self, gains=_gains(self.scores + prior / _ODDS))
+
+
+def _footprints(maps: np.ndarray, centres: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    return footprint(maps, centres, 0.6 * widths) / (AGREEMENT * widths[..., None])
 
 
 def _gains(scores: np.ndarray) -> np.ndarray:

@@ -8,11 +8,12 @@ from scipy import ndimage as ndi
 from ..pairwise.method import Matches
 from .choose import margins, most_consistent
 from .graph import Graph
+from .nearby import NEAR, infer_across_joints, near_pairs
 from .sections import Sections
 from .shape import Joints
 from .solve import solve
 
-NEAR, _FAR = 3, 7  # how far apart sections are matched: always, and across doubtful ones
+_FAR = 7  # how far apart sections are matched across doubtful ones
 _SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
 _LEAST_SCORE, _LEAST_SHARE = 0.15, 0.4  # of a match, and of the score that is usual around it
 
@@ -29,6 +30,8 @@ class Chain(NamedTuple):
 
 def align_jointly(sections: Sections, refine: bool) -> Chain:
     count = len(sections)
+    if refine and not sections.settled:
+        infer_across_joints(sections)
     graph = _match(sections, sections.worth_matching(near_pairs(count)))
     weighed = graph.with_mounting_prior()
     poses = most_consistent(weighed, count)
@@ -66,10 +69,6 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     variances[~linked] = np.inf
     joints = Joints(variances[:, 0], variances[:, 1], across > 3 * _SURE, sections.detail(pairs))
     return Chain(poses, placed, confidence, similarity, joints)
-
-
-def near_pairs(count: int) -> list[tuple[int, int]]:
-    return [(j - step, j) for j in range(count) for step in range(1, min(j, NEAR) + 1)]
 
 
 def _match(sections: Sections, pairs: np.ndarray) -> Graph:

@@ -12,10 +12,10 @@ import SimpleITK as sitk
 
 from ..displacement import linear_part
 from ..errors import InputError
-from ..geometry import Grid, to_linear
+from ..geometry import Grid, to_image, to_linear
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
-from ..io.stored import band_height, to_image
+from ..io.stored import band_height
 from ..preprocess.grey import to_grey
 from ..preprocess.labels import holds_labels
 from ..preprocess.survey import background_of

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 from scipy import ndimage as ndi
@@ -16,6 +17,8 @@ from ..preprocess.survey import Survey
 from ..preprocess.window import Window, view_around
 from ..progress import Progress, counted
 from ..workers import Workers, here
+
+Pair: TypeAlias = tuple[int, int] | np.ndarray
 
 _BATCH = 24
 _VIEWED = 1 / 64  # a pixel of the networks' views, over their half-width
@@ -38,6 +41,7 @@ class Sections:
     settled: bool = False  # whether to make do with the pairs in the book where they are enough
     held: frozenset[int] = frozenset()  # sections that must not pull on the others
     _widths: dict[int, float] = field(default_factory=dict)
+    _views: dict[Side, View] = field(default_factory=dict)
     _prepared: dict[Side, Viewed] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -60,7 +64,9 @@ class Sections:
 
     @property
     def views(self) -> list[View]:
-        return [view_around(self.survey(side), self._widths[side[0]]) for side in self.chosen]
+        for side in set(self.chosen) - self._views.keys():
+            self._views[side] = view_around(self.survey(side), self._widths[side[0]])
+        return [self._views[side] for side in self.chosen]
 
     def survey(self, side: Side) -> Survey:
         found = self.surveys[side[0]]
@@ -72,9 +78,15 @@ class Sections:
     def only(self, kept: np.ndarray) -> "Sections":
         return self.showing(self.chosen[k] for k in np.flatnonzero(kept))
 
-    def worth_matching(self, pairs: Iterable[tuple[int, int]]) -> np.ndarray:
-        known = self.book.proposals
-        kept = [p for p in pairs if not self.settled or p[1] - p[0] == 1 or self._key(p) in known]
+    def knows(self, pair: Pair) -> bool:
+        return self._key(pair) in self.book.proposals
+
+    def accept(self, pair: Pair, matrix: np.ndarray, scores: np.ndarray) -> None:
+        """Take `matrix` for every candidate of a pair, in place of a search."""
+        self.book.proposals[self._key(pair)] = np.tile(matrix, (len(scores), 1, 1)), scores
+
+    def worth_matching(self, pairs: Iterable[Pair]) -> np.ndarray:
+        kept = [p for p in pairs if not self.settled or p[1] - p[0] == 1 or self.knows(p)]
         return np.array(kept, int).reshape(-1, 2)
 
     def propose(self, pairs: np.ndarray, starts: np.ndarray | None = None) -> Proposals:
@@ -176,7 +188,7 @@ class Sections:
         centred = centred_starts(self._items(keys), 1)[:, 0]
         return np.stack([centred, second @ np.linalg.inv(first)], 1)
 
-    def _key(self, pair: tuple[int, int] | np.ndarray) -> Key:
+    def _key(self, pair: Pair) -> Key:
         return self.chosen[pair[0]], self.chosen[pair[1]]
 
     def _items(self, keys: list[Key]) -> list[tuple[Viewed, Viewed]]:

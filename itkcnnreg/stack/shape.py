@@ -124,28 +124,32 @@ def _anatomy(steps: _Steps, usual: float) -> np.ndarray:
     count, axes = values.shape
     persistent = np.minimum(looseness, 30)
     prior = -((np.log(_STEPS / usual) / _SPREAD) ** 2) / 2
-    placements, fits = [], []
+    placements, fits, ratios = [], [], _RATIOS[:, None, None]
     for persistence, share in _WANDERINGS:
         whitened = values - persistence * np.r_[np.zeros((1, axes)), values[:-1]]
         fresh = share * persistent + looseness - persistent + slips * _FREE
         rest = _whitened_bands(fresh, -_FREE * returns, persistence)
         rest[0] += (1 - share) * persistent * np.r_[1, np.full(count - 1, 1 - persistence**2)]
         placement = _whitened_bands(np.full(count, 2.0), -np.ones(count - 1), persistence)
-        for ratio in _RATIOS:
-            factor = cholesky_banded(rest + ratio * placement, lower=True, check_finite=False)
-            solved = cho_solve_banded((factor, True), whitened, check_finite=False)
-            fits.append(
-                prior
-                - axes * (np.log(factor[0]).sum() + count * np.log(_STEPS))
-                - (whitened * solved).sum() / (2 * _STEPS**2)
-            )
-            solved[:-1] -= persistence * solved[1:]
-            placed = (2 * ratio + _FREE * slips[:, None]) * solved
-            placed[1:] -= (ratio + _FREE * returns[:, None]) * solved[:-1]
-            placed[:-1] -= (ratio + _FREE * returns[:, None]) * solved[1:]
-            placements.append(placed)
-    odds = logsumexp(fits, 1)
-    return values - np.tensordot(np.exp(odds - logsumexp(odds)), placements, 1)
+        # One long system holds those of all the ratios, since no band reaches past its own end.
+        bands = (rest[:, None] + _RATIOS[:, None] * placement[:, None]).reshape(3, -1)
+        factor = cholesky_banded(bands, lower=True, check_finite=False)
+        sides = np.tile(whitened, (len(_RATIOS), 1))
+        solved = cho_solve_banded((factor, True), sides, check_finite=False).reshape(
+            -1, count, axes
+        )
+        fits.append(
+            prior
+            - axes * (np.log(factor[0]).reshape(-1, count).sum(1)[:, None] + count * np.log(_STEPS))
+            - (whitened * solved).sum((1, 2))[:, None] / (2 * _STEPS**2)
+        )
+        solved[:, :-1] -= persistence * solved[:, 1:]
+        placed = (2 * ratios + _FREE * slips[:, None]) * solved
+        placed[:, 1:] -= (ratios + _FREE * returns[:, None]) * solved[:, :-1]
+        placed[:, :-1] -= (ratios + _FREE * returns[:, None]) * solved[:, 1:]
+        placements.append(placed)
+    odds = logsumexp(np.concatenate(fits), 1)
+    return values - np.tensordot(np.exp(odds - logsumexp(odds)), np.concatenate(placements), 1)
 
 
 def _whitened_bands(diagonal: np.ndarray, beside: np.ndarray, persistence: float) -> np.ndarray:

@@ -32,9 +32,11 @@ class KnownFields:
     def optimisers(self) -> list[Optimizer]:
         return optimisers_for(self.network, self.rate)
 
-    def loss(self, rng: np.random.Generator) -> Tensor:
+    def draw(self, rng: np.random.Generator) -> Distorted:
+        return self.training.draw(self.batch, rng)
+
+    def loss(self, pairs: Distorted) -> Tensor:
         """The field's error and the clean pair's misfit, on log scales: some pairs are hopeless."""
-        pairs = beside(self.network, self.training.draw(self.batch, rng))
         cleans = build_pyramid(pairs.clean_fixed, pairs.clean_moving, Inputs())
         total = pairs.fixed.new_zeros(())
         for coarseness, field in enumerate(self._fields(pairs)):

@@ -47,8 +47,10 @@ class Likeness:
     def optimisers(self) -> list[Optimizer]:
         return optimisers_for(self.network, self.rate)
 
-    def loss(self, rng: np.random.Generator) -> Tensor:
-        batch = beside(self.network, self.images.draw(self.batch, rng))
+    def draw(self, rng: np.random.Generator) -> Batch:
+        return self.images.draw(self.batch, rng)
+
+    def loss(self, batch: Batch) -> Tensor:
         levels = build_pyramid(batch.fixed, batch.moving, self.inputs)
         fields, total = list(self.network(levels))[::-1], batch.fixed.new_zeros(())
         labels = {index: torch.cat(both) for index, both in enumerate(batch.labels) if both}

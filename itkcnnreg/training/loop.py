@@ -1,20 +1,23 @@
 """The training loop that every network shares: schedule, validation, checkpoints and resuming."""
 
+import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..compute import beside
 from ..errors import InputError
 from ..io.staging import staged_file
 from ..networks.model import Model
 from ..options import Schedule
 from ..progress import Progress
+from .ahead import ahead
 
 _WARM_UP = 30  # steps
 _MOST_FAILURES = 50  # non-finite steps in a row
@@ -23,8 +26,10 @@ _MOST_FAILURES = 50  # non-finite steps in a row
 class Task(Protocol):
     def optimisers(self) -> list[Optimizer]: ...
 
-    def loss(self, rng: np.random.Generator) -> Tensor:
-        """On one new batch."""
+    def draw(self, rng: np.random.Generator) -> Any:
+        """A new batch, on the CPU."""
+
+    def loss(self, batch: Any, /) -> Tensor: ...
 
     def validate(self) -> dict[str, float]: ...
 
@@ -48,6 +53,7 @@ def fit(
     schedule: Schedule,
     seed: int,
     progress: Progress,
+    workers: int = 0,
     checks: int = 20,
     checkpoint: Path | None = None,
     state: dict[str, Tensor] | None = None,
@@ -66,12 +72,15 @@ def fit(
         curve.append({"step": 0, "seconds": 0.0, "loss": None} | task.validate())
     step, started = curve[-1]["step"], time.monotonic() - curve[-1]["seconds"]
     losses, failures, done = [], 0, budget.share(step, curve[-1]["seconds"])
+    batches = ahead(
+        lambda k: task.draw(np.random.default_rng([seed, k])), itertools.count(step), workers
+    )
     network.train()
     while done < 1:
         for group, rate in groups:
             group["lr"] = rate * _share_of_rate(schedule, step, done)
         network.zero_grad()
-        loss = task.loss(np.random.default_rng([seed, step]))
+        loss = task.loss(beside(network, next(batches)))
         loss.backward()
         if torch.nn.utils.clip_grad_norm_(network.parameters(), 5.0).isfinite():
             for optimiser in optimisers:

@@ -11,6 +11,7 @@ from ..networks.model import DEFAULT, Model, ModelLike
 from ..networks.unets import FieldNetwork
 from ..options import Input, Loss, Motion, Network, Schedule, check_choices
 from ..progress import Progress, silent
+from .ahead import check_workers
 from .pairs import Recipe
 from .run import Run, given, starting_model
 from .specimens import Pool, hold_out, load_specimens, open_stacks
@@ -59,6 +60,7 @@ def train_rigid(
     batch: int | None = None,
     generated: float = 0.5,
     seed: int = 0,
+    workers: int = 0,
     resume: bool = False,
     overwrite: bool = False,
     progress: Progress = silent,
@@ -75,6 +77,7 @@ def train_rigid(
         raise InputError("top-hat must be at least 3 pixels wide, or nothing is left")
     if not 0 <= generated <= 1 or (batch is not None and batch < 2):
         raise InputError("generated must lie between 0 and 1, and batch be at least 2")
+    check_workers(workers)
     stacks = open_stacks(data if isinstance(data, list | tuple) else [data])
     run = Run(output, stacks, steps, minutes, rate, resume, overwrite)
     filters = given({"kind": input, "blur": blur, "top_hat": top_hat})
@@ -123,4 +126,6 @@ def train_rigid(
         l1,
         l2,
     )
-    return run.train(model, task, progress)
+    if workers:
+        task.training.make_all(workers)
+    return run.train(model, task, progress, workers)

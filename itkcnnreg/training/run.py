@@ -74,7 +74,7 @@ class Run:
         saved.network.to(device())
         return saved
 
-    def train(self, model: Model, task: Task, progress: Progress) -> Model:
+    def train(self, model: Model, task: Task, progress: Progress, workers: int = 0) -> Model:
         """Train, write the model and its learning curve, and return the model as written."""
         fit(
             model,
@@ -82,6 +82,7 @@ class Run:
             budget=self.budget,
             schedule=model.training["settings"]["schedule"],
             seed=model.training["settings"]["seed"],
+            workers=workers,
             checkpoint=self.checkpoint,
             state=self.state,
             progress=progress,

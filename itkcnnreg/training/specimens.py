@@ -3,6 +3,7 @@
 import os
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from ..preprocess.survey import Survey, survey
 from ..preprocess.window import Window
 from ..progress import Progress, counted
 from . import phantoms
+from .ahead import ahead
 from .pairs import Specimen
 
 _LARGEST_SIDE = 288
@@ -46,6 +48,12 @@ class Pool:
             else self.real[rng.choice(len(self.real), p=self.odds)]
             for _ in range(count)
         ]
+
+    def make_all(self, workers: int) -> None:
+        """Before workers start to draw, or each would have to make its own."""
+        numbers = range(_PHANTOMS if self.generated else 0)
+        for index, made in enumerate(ahead(self._phantom, numbers, workers)):
+            self.made[index] = replace(made, planes=made.planes.clone())  # out of shared memory
 
     def _phantom(self, index: int) -> Specimen:
         if index not in self.made:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,12 @@ from .specimens import Pool
 
 _VALIDATION_BATCHES, _VALIDATION_BATCH = 6, 16
 _LOST = 0.1  # of a view's half-width
+
+
+class _Drawn(NamedTuple):
+    pairs: Pairs
+    rivals: Tensor = torch.zeros(0)  # wrong angles to score, in steps from the true one
+    slips: Tensor = torch.zeros(0)  # from the true poses to where refinement starts
 
 
 @dataclass
@@ -44,13 +51,19 @@ class RigidTask:
         muon = torch.optim.Muon(filters, self.rate, 0.02, adjust_lr_fn="match_rms_adamw")
         return [muon, torch.optim.Adam(rest, self.rate / 2)]
 
-    def loss(self, rng: np.random.Generator) -> Tensor:
-        pairs = self._draw(self.training, self.batch, rng)
+    def draw(self, rng: np.random.Generator) -> _Drawn:
+        pairs = self._pairs(self.training, self.batch, rng)
         if isinstance(self.network, Regressor):
-            pairs = in_four_turns(pairs)
-            loss = self._pose_loss(_regress(self.network, pairs), pairs).mean()
+            return _Drawn(in_four_turns(pairs))
+        rivals = rng.integers(2, self.network.angles // 4, (self.batch, 2))
+        slips = rng.normal(0, [0.03, 0.018, 0.018], (self.batch, 3))
+        return _Drawn(pairs, torch.from_numpy(rivals), torch.from_numpy(slips).float())
+
+    def loss(self, drawn: _Drawn) -> Tensor:
+        if isinstance(self.network, Regressor):
+            loss = self._pose_loss(_regress(self.network, drawn.pairs), drawn.pairs).mean()
         else:
-            loss = self._correlation_loss(self.network, pairs, rng)
+            loss = self._correlation_loss(self.network, *drawn)
         if self.l1 or self.l2:
             weights = torch.cat([p.flatten() for p in self.network.parameters() if p.ndim > 1])
             loss = loss + self.l1 * weights.abs().sum() + self.l2 * weights.square().sum()
@@ -68,12 +81,13 @@ class RigidTask:
     @cached_property
     def _validation_pairs(self) -> list[Pairs]:
         rng = np.random.default_rng(self.validation.seed)
-        return [
-            self._draw(self.validation, _VALIDATION_BATCH, rng) for _ in range(_VALIDATION_BATCHES)
-        ]
+        drawn = (
+            self._pairs(self.validation, _VALIDATION_BATCH, rng) for _ in range(_VALIDATION_BATCHES)
+        )
+        return beside(self.network, list(drawn))
 
-    def _draw(self, pool: Pool, count: int, rng: np.random.Generator) -> Pairs:
-        return beside(self.network, draw_pairs(pool.draw(count, rng), self.recipe, rng))
+    def _pairs(self, pool: Pool, count: int, rng: np.random.Generator) -> Pairs:
+        return draw_pairs(pool.draw(count, rng), self.recipe, rng)
 
     def _predict(self, pairs: Pairs) -> Tensor:
         if isinstance(self.network, Regressor):
@@ -85,18 +99,12 @@ class RigidTask:
         return _refine(fixed, moving, self.network.peaks(scores, 2)[0][:, 0], pairs)
 
     def _correlation_loss(
-        self, network: CorrelationNetwork, pairs: Pairs, rng: np.random.Generator
+        self, network: CorrelationNetwork, pairs: Pairs, rivals: Tensor, slips: Tensor
     ) -> Tensor:
         """Teach the coarse maps to find the true pose, and the fine maps to lead back to it."""
         fixed, moving = _encode(network, pairs)
-        rivals = torch.from_numpy(rng.integers(2, network.angles // 4, (self.batch, 2))).to(
-            pairs.poses.device
-        )
         search = network.log_likelihood(
             fixed.coarse, moving.coarse, pairs.zoom, pairs.poses, rivals
-        )
-        slips = torch.from_numpy(rng.normal(0, [0.03, 0.018, 0.018], (self.batch, 3))).to(
-            pairs.poses
         )
         precision = self._pose_loss(_refine(fixed, moving, pairs.poses + slips, pairs), pairs)
         if self.objective == "supervised":  # on a log scale, so that hopeless pairs do not dominate
@@ -111,19 +119,20 @@ class RigidTask:
         return mse(fixed, moved) if self.objective == "mse" else -ncc(fixed, moved)
 
 
-def _mixed_precision() -> torch.autocast:
-    return torch.autocast("cpu", enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
+def _mixed_precision(pairs: Pairs) -> torch.autocast:
+    native = pairs.poses.is_cpu and torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.autocast("cpu", enabled=bool(native))
 
 
 def _regress(network: Regressor, pairs: Pairs) -> Tensor:
     moving = warp(pairs.moving, torch.zeros_like(pairs.poses), pairs.zoom)
-    with _mixed_precision():
+    with _mixed_precision(pairs):
         poses = network(pairs.fixed, moving)
     return torch.cat([poses[:, :1], poses[:, 1:] * pairs.zoom[:, None]], 1)
 
 
 def _encode(network: CorrelationNetwork, pairs: Pairs) -> tuple[Features, Features]:
-    with _mixed_precision():
+    with _mixed_precision(pairs):
         features = network.encoder(torch.cat([pairs.fixed, pairs.moving]))
     return features.take(slice(len(pairs.poses))), features.take(slice(len(pairs.poses), None))
 

@@ -17,7 +17,10 @@ class Slope:
     def optimisers(self):
         return [torch.optim.SGD([self.weight], 0.01)]
 
-    def loss(self, rng):
+    def draw(self, rng):
+        return None
+
+    def loss(self, batch):
         self.weight.grad = None
         self.seen.append(self.weight.flatten()[0].item())
         return self.weight.flatten()[0]

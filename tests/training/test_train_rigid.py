@@ -115,3 +115,12 @@ def test_bad_arguments_are_named(specimen, tmp_path):
         train_rigid(np.zeros((5, 30, 30)), tmp_path / "m", steps=1)
     with refused("is a fcn model, not vgg16"):
         train_rigid(specimen, tmp_path / "m", network="vgg16", start="fcn")
+
+
+def test_workers_give_the_same_weights(specimen, tmp_path, monkeypatch):
+    monkeypatch.setattr("itkcnnreg.training.specimens._PHANTOMS", 4)
+    options = QUICK | {"steps": 4, "generated": 0.5}
+    alone, helped = (train_rigid(specimen, tmp_path / f"{n}", **options, workers=n) for n in (0, 1))
+    assert torch.equal(weights(alone), weights(helped))
+    with refused("workers cannot be negative"):
+        train_rigid(specimen, tmp_path / "m", workers=-1)

@@ -8,9 +8,9 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
+from ...geometry import to_image
 from ...io.record import Record
 from ...io.series import Series
-from ...io.stored import to_image
 from ...preprocess.survey import Survey
 from ...preprocess.tissue import density, outline_mask, scanned
 from ...resample import cast, resample
@@ -71,7 +71,7 @@ class GreyVolume:
         if section.stain:
             gains = section.stain[0]
             signal *= np.mean(gains) if found.channel is None else gains[found.channel]
-        both = found.grid.place(sitk.GetImageFromArray(np.dstack([signal, mask]), True))
+        both = to_image(np.dstack([signal, mask]), found.grid)
         moved = resample(both, self.canvas, self.record.transforms[index])
         values, shares = np.moveaxis(sitk.GetArrayFromImage(moved), 2, 0)
         return values, shares > 0.5

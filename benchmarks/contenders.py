@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 import itkcnnreg
 from itkcnnreg.networks.encoder import Features
-from itkcnnreg.networks.inputs import Inputs, gaussian
+from itkcnnreg.networks.filters import blur
+from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.options import Input
 from itkcnnreg.synthetic.sectioning import Slides
 
@@ -24,8 +25,8 @@ class Unlearned(torch.nn.Module):
     def forward(self, views: torch.Tensor) -> Features:
         valid = F.avg_pool2d(views[:, 1:], 2)
         image = F.avg_pool2d(views[:, :1], 2)
-        coarse = F.avg_pool2d((image - gaussian(image, 4)) * valid, 2)
-        fine = (image - gaussian(image, 2)) * valid
+        coarse = F.avg_pool2d((image - blur(image, 4)) * valid, 2)
+        fine = (image - blur(image, 2)) * valid
         return Features(*(F.normalize(m.flatten(1)).view(m.shape) for m in (coarse, fine)), valid)
 
 

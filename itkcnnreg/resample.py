@@ -90,4 +90,5 @@ def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return values.astype(dtype, copy=False)
     limits = np.iinfo(dtype)
     top = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)
-    return np.clip(np.rint(np.nan_to_num(values)), limits.min, top).astype(dtype)
+    rounded = np.rint(values).clip(limits.min, top)
+    return np.where(np.isnan(rounded), 0, rounded).astype(dtype)

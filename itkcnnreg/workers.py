@@ -1,8 +1,9 @@
-"""Where tasks run: in this process, or on a Dask cluster."""
+"""Where tasks run: in this process, in a thread of it, or on a Dask cluster."""
 
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -21,6 +22,22 @@ class Workers(Protocol):
 
 def here(task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
     return itertools.starmap(task, calls)
+
+
+@contextmanager
+def background() -> Iterator[Callable[..., None]]:
+    """A way to start `task(*arguments)` in another thread, once the task before it has ended."""
+    running: deque[Future[Any]] = deque()
+
+    def start(task: Callable[..., Any], *arguments: Any) -> None:
+        while running:
+            running.pop().result()
+        running.append(thread.submit(task, *arguments))
+
+    with ThreadPoolExecutor(1) as thread:
+        yield start
+        while running:
+            running.pop().result()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -124,9 +124,10 @@ class AlignedStack(Result):
         out, back, over = ({*map(self._index, _listed(each))} for each in (exclude, include, flip))
         if both := out & {*back, *placed, *over}:
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
-        clean, surveys = self._surveyed(progress)
-        given = {k: checked_transform(each, record, k, surveys[k]) for k, each in placed.items()}
-        if out or back or given or over:
+        surveyed = cache(partial(self._surveyed, progress))  # only if a change needs the pixels
+        if out or back or placed or over:
+            clean, surveys = surveyed()
+            given = {k: checked_transform(t, record, k, surveys[k]) for k, t in placed.items()}
             out |= {k for k, s in enumerate(self.sections) if s.status == "excluded"}
             book = book.scaled([np.eye(3)] * len(surveys))  # a copy
             changes = Changes(out - {*back, *given}, given, over)
@@ -139,8 +140,12 @@ class AlignedStack(Result):
             record, moves = framing.respaced(record, spacing)
             keeps_shape = np.allclose(np.linalg.cond(np.array(moves)[:, :2, :2]), 1)
             book = book.scaled(moves) if keeps_shape else MatchBook(sides=book.sides)
+            record = (
+                record if np.allclose(moves, moves[0], 1e-9, 0) else replace(record, tissue=None)
+            )
         record = framing.rotated(record, rotate) if rotate else record
-        record = replace(record, tissue=_tissue(record, self.sections, surveys))
+        if rotate or not record.tissue:
+            record = replace(record, tissue=_tissue(record, self.sections, surveyed()[1]))
         series = open_series(self._own(), spacing=record.settings["spacing"])
         if isinstance(crop, str):  # the survey leaves out small pieces, and the mask does not
             box = AlignedStack(record, series)._grey(progress).box()
@@ -157,7 +162,7 @@ class AlignedStack(Result):
         settings |= {"fill": None} if fill == "none" else {}
         rows = [replace(section, stain=None) for section in record.sections]
         record = replace(record, settings=settings, sections=rows)
-        record = evened(record, clean, surveys, progress) if settings.get("even") else record
+        record = evened(record, *surveyed(), progress) if settings.get("even") else record
         record = replace(record, filled=made_up(record))
         return AlignedStack(record, series, book)
 

@@ -14,8 +14,7 @@ def check_sections(series: Series, channel: int | None) -> None:
         if min(grid.size[:2]) < SMALLEST_SIDE:
             size = "×".join(map(str, grid.size))
             raise InputError(f"{name}: is {size} pixels; each side needs at least {SMALLEST_SIDE}")
-        if channel is not None and not 0 <= channel < series.components:
-            raise InputError(f"{name}: has no channel {channel}, only 0 to {series.components - 1}")
+    series.check_channel(channel)
 
 
 def check_scales(names: list[str], grids: list[Grid]) -> None:

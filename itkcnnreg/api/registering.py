@@ -3,18 +3,13 @@
 import SimpleITK as sitk
 
 from ..errors import InputError
-from ..geometry import is_rigid, to_euler, to_matrix
 from ..io.images import ImageLike
 from ..io.interop import as_transform
 from ..io.record import Record, Section
 from ..io.series import Series, Spacing, open_series
 from ..options import MethodName, check_choices
-from ..pairwise.intensities import POLISHED
 from ..pairwise.pair import register_pair
-from ..pairwise.patches import Sheet, sharpen
 from ..pairwise.registry import Models, make_stages
-from ..preprocess.fixtures import find_fixtures
-from ..preprocess.survey import background_of, survey
 from .checks import check_scales, check_sections
 from .results import Registration
 
@@ -33,6 +28,7 @@ def register(
     channel: int | None = None,
     search: bool | None = None,
     refine: bool = True,
+    ignore_marks: bool = True,
 ) -> Registration:
     """Find the transform from physical points of `fixed` to those of `moving`.
 
@@ -69,30 +65,18 @@ def register(
         deformable=deformable,
         stiffness=stiffness,
         refine=refine,
-        lone_pair=True,
     )
     search = method == "learned" or initial is None if search is None else search
 
-    small = [series.overview() for series in pair]
-    images = [series[0] for series in small]
-    clean = images
-    if dimension == 2 and channels[0] == channels[1]:
-        clean = [*map(find_fixtures(images, channels[0]).removed, images)]
-    found = register_pair(clean, channels, stages, initial=initial, search=search, refine=refine)
-    if (
-        refine
-        and method == "learned"
-        and dimension == 2
-        and max(grid.size) > POLISHED
-        and is_rigid(found.transform)
-    ):
-        sheets = [
-            Sheet(a, b, survey(i, c))
-            for a, b, i, c in zip(pair, small, clean, channels, strict=True)
-        ]
-        if all(sheet.survey.area for sheet in sheets):
-            matrix, _ = sharpen(sheets[0], sheets[1], to_matrix(found.transform))
-            found = found._replace(transform=to_euler(matrix, grid.centre))
+    found, background = register_pair(
+        pair,
+        channels,
+        stages,
+        initial=initial,
+        search=search,
+        refine=refine,
+        ignore_marks=ignore_marks,
+    )
     record = Record(
         kind="pair",
         settings={"fixed": files[0]}
@@ -114,7 +98,7 @@ def register(
                 found.confidence,
                 found.similarity,
                 0.0,
-                background_of(images[1]),
+                background,
             )
         ],
         transforms=[found.transform],

@@ -21,7 +21,7 @@ from ..progress import Progress, counted, silent
 from ..report.page import write_page
 from ..report.previews import Previews
 from ..stack.replay import Replay, ReplayBack
-from ..workers import Scheduler, Workers, workers_of
+from ..workers import Scheduler, Workers, background, workers_of
 
 
 class Result:
@@ -76,16 +76,15 @@ class Result:
 
         def bands(workers: Workers) -> Iterator[np.ndarray]:
             """Each section is drawn for the report while it is in memory for its plane."""
-            waiting, each = (
-                deque(enumerate(record.sections)),
-                replay.count() // (*record.output.size, 1)[2],
-            )
-            for number, band in enumerate(replay.bands(workers), 1):
-                yield band
-                while waiting and waiting[0][1].plane < number // each:
-                    previews.add(small[waiting.popleft()[0]])
-            for index, _ in waiting:
-                previews.add(small[index])
+            waiting = deque(enumerate(record.sections))
+            each = replay.count() // (*record.output.size, 1)[2]
+            with background() as start:
+                for number, band in enumerate(replay.bands(workers), 1):
+                    yield band
+                    while waiting and waiting[0][1].plane < number // each:
+                        start(previews.add, small[waiting.popleft()[0]])
+                for index, _ in waiting:
+                    start(previews.add, small[index])
 
         with (
             workers_of(scheduler) as workers,

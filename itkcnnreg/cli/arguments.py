@@ -29,6 +29,9 @@ Channel = Annotated[int | None, Option(help="Match on this channel, from 0, not 
 Scheduler = Annotated[
     str | None, Option(help="Run the work on this Dask scheduler, such as tcp://head:8786.")
 ]
+IgnoreMarks = Annotated[
+    bool, Option(help="Match without scale bars, lettering and sensor defects.")
+]
 Refine = Annotated[bool, Option(help="Optimise on each pair, after the networks.")]
 
 

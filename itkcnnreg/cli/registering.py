@@ -38,9 +38,7 @@ def align(
     ] = "joint",
     search: Annotated[bool, Option(help="Try all angles, not only how the sections lie.")] = True,
     flip: Annotated[bool, Option(help="Find sections that lie face down, and turn them.")] = True,
-    ignore_marks: Annotated[
-        bool, Option(help="Match without scale bars, lettering and sensor defects.")
-    ] = True,
+    ignore_marks: shared.IgnoreMarks = True,
     refine: shared.Refine = True,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
@@ -101,6 +99,7 @@ def register(
             help="Try all angles. Off for a classical method with --initial.",
         ),
     ] = None,
+    ignore_marks: shared.IgnoreMarks = True,
     refine: shared.Refine = True,
     overwrite: shared.Overwrite = False,
 ) -> None:
@@ -122,6 +121,7 @@ def register(
         channel=channel,
         search=search,
         refine=refine,
+        ignore_marks=ignore_marks,
     )
     result.save(output, format=format, fields=fields, overwrite=overwrite)
     summarise(result.record, output, format)

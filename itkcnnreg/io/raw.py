@@ -3,13 +3,13 @@
 import math
 import zlib
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from ..errors import InputError
+from ..workers import background
 
 _CHUNK = 1 << 16
 GZIP, ZLIB, _EITHER = 31, 15, 47  # zlib's `wbits` for each wrapper
@@ -87,10 +87,8 @@ class RawPlanes:
 
 def write_compressed(file: BinaryIO, chunks: Iterable[bytes], wrapper: int) -> None:
     """Write one quickly compressed stream, with no name or date in it."""
-    stream, pending = zlib.compressobj(1, wbits=wrapper), None
-    with ThreadPoolExecutor(1) as compressor:  # which works while the next chunk is made
+    stream = zlib.compressobj(1, wbits=wrapper)
+    with background() as start:  # which works while the next chunk is made
         for chunk in chunks:
-            file.write(pending.result() if pending else b"")
-            pending = compressor.submit(stream.compress, chunk)
-        file.write(pending.result() if pending else b"")
+            start(lambda data: file.write(stream.compress(data)), chunk)
     file.write(stream.flush())

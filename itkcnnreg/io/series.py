@@ -111,6 +111,11 @@ class Series(Sequence[sitk.Image]):
         rows = zip(range(len(self)), changes, strict=False)
         return replace(self, _planes=[Plane(partial(_changed, self.take([k]), c)) for k, c in rows])
 
+    def check_channel(self, channel: int | None) -> None:
+        if channel is not None and not 0 <= channel < self.components:
+            name = self.sources[0].path or self.sources[0].name
+            raise InputError(f"{name}: has no channel {channel}, only 0 to {self.components - 1}")
+
     def as_volume(self) -> "Series":
         """A series of one 3D image, which is read whole."""
         first, source = self.grids[0], self.sources[0]

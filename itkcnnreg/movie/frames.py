@@ -11,6 +11,7 @@ from ..geometry import Grid
 from ..io.movies import Movie
 from ..io.series import section_grid
 from ..preprocess.marker import Marker, isolate
+from ..preprocess.survey import middle_of
 
 _TOGETHER = 16  # frames that are read in the file's order, whatever the order asked for
 
@@ -60,8 +61,7 @@ class Frames:
 
     def background(self, pixels: np.ndarray) -> tuple[float, ...]:
         """Of each channel, to fill what a frame does not reach."""
-        some = np.nan_to_num(pixels.reshape(-1, pixels.shape[-1])[:: pixels.size // 20_000 | 1])
-        return tuple(np.sort(some, 0)[len(some) // 2].tolist())
+        return middle_of(pixels.reshape(-1, pixels.shape[-1])[:: pixels.size // 20_000 | 1])
 
     def shown(self, pixels: np.ndarray, masked: bool) -> np.ndarray:
         """A frame on `grid`. `masked` leaves other channels only where the marker is."""

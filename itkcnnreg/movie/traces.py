@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..io.marks import Marks
-from ..preprocess.marker import level_and_noise
+from ..preprocess.marker import camera_level, level_and_noise
 
 _AROUND = 12  # pixels beyond the labels within which the background is measured
 
@@ -63,8 +63,6 @@ def _background(pixels: np.ndarray, mask: np.ndarray, marks: Marks) -> np.ndarra
         near, places = pixels, np.arange(mask.size)
     values = near[np.unravel_index(places[:: len(places) // 10_000 | 1], near.shape[:-1])]
     values = values[np.isfinite(values).all(1)]
-    # Zeros that pad an aligned frame are no background, where the camera's own is far above.
     lit = values[values.any(1)]
-    level, noise = level_and_noise(lit[:, 0]) if len(lit) > 20 else (0, 0)
-    values = lit if 0 < 8 * noise < level else values
+    values = lit if len(lit) > 20 and camera_level(lit[:, 0]) else values
     return np.array([level_and_noise(channel) for channel in values.T]).T

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .inputs import gaussian
+from .filters import blur
 from .poses import compose, distance, pixel_centres, warp
 
 _REACH, _BLOCK, _SPREAD = 4, 4, 2.0  # the search and a block in map pixels; the pooling in blocks
@@ -23,7 +23,7 @@ def balance(fixed: Tensor, moving: Tensor, poses: Tensor, zoom: Tensor) -> Tenso
         seen = warp(moving, found, zoom)
         shifted = F.unfold(seen, width, padding=_REACH).view(n, channels, -1, side, side)
         products = F.avg_pool2d((fixed[:, :, None] * shifted).sum(1), _BLOCK)
-        local = gaussian(products.view(-1, 1, blocks, blocks), _SPREAD).view(n, width**2, -1)
+        local = blur(products, _SPREAD).flatten(2)
         fits, best = local.max(1)
         there = here + (best % width - _REACH + 1j * (best // width - _REACH)) * (2 / side)
         overlap = F.avg_pool2d((fixed * seen).ne(0).any(1).float(), _BLOCK).flatten(1)

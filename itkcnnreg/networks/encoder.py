@@ -8,6 +8,8 @@ from monai.networks.blocks import Convolution, ResidualUnit
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+_RELU = "relu", {"inplace": True}
+
 
 class Features(NamedTuple):
     """Maps of a batch of views. Each has unit norm and is zero outside the scanned area."""
@@ -42,7 +44,7 @@ class Encoder(nn.Module):
         self.coarse = _conv(width, coarse_channels, 3, linear=True)
         self.detail = _conv(width, width // 2, 1, linear=True)
         self.context = _conv(width, width // 2, 1, linear=True)
-        self.blend = nn.Sequential(nn.ReLU(), _conv(width // 2, width // 2, 3))
+        self.blend = nn.Sequential(nn.ReLU(True), _conv(width // 2, width // 2, 3))
         self.fine = _conv(width // 2, fine_channels, 3, linear=True)
         for layer in [m for m in self.modules() if isinstance(m, nn.Conv2d)]:
             _share_turns(
@@ -55,8 +57,8 @@ class Encoder(nn.Module):
         """`views` is (n, 2, side, side): the standardised image and the mask of its scan."""
         stem = self.stem(views.contiguous(memory_format=torch.channels_last))
         shallow = self.shallow(F.avg_pool2d(stem, 2))
-        merged = self.merge(shallow + _double(self.deep(shallow)))
-        fine = self.fine(self.blend(self.detail(stem) + _double(self.context(merged))))
+        merged = self.merge(_double(self.deep(shallow)).add_(shallow))
+        fine = self.fine(self.blend(_double(self.context(merged)).add_(self.detail(stem))))
         valid = F.avg_pool2d(views[:, 1:], 2)
         coarse = _unit(self.coarse(merged), F.avg_pool2d(valid, 2))
         return Features(coarse, _unit(fine, valid), valid)
@@ -110,13 +112,13 @@ def _conv(
 ) -> Convolution:
     padding = (side - stride) // 2
     return Convolution(
-        2, inputs, outputs, stride, side, act="relu", norm=None, conv_only=linear, padding=padding
+        2, inputs, outputs, stride, side, act=_RELU, norm=None, conv_only=linear, padding=padding
     )
 
 
 def _residual(width: int) -> nn.Module:
-    unit = ResidualUnit(2, width, width, act="relu", norm=None, last_conv_only=True)
-    return nn.Sequential(unit, nn.ReLU())
+    unit = ResidualUnit(2, width, width, act=_RELU, norm=None, last_conv_only=True)
+    return nn.Sequential(unit, nn.ReLU(True))
 
 
 def _double(maps: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """What a network is shown: a standardised image, or its edges."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ from skimage.filters import threshold_otsu
 from torch import Tensor
 
 from ..options import Input
+from .filters import blur
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Inputs:
         if self.top_hat:
             image = image - _dilate(-_dilate(-image, self.top_hat), self.top_hat)
         if self.kind != "image":
-            image = sobel(gaussian(image, self.blur)) * -_dilate(-valid, 2 * self.blur + 3)
+            image = sobel(blur(image, self.blur)) * -_dilate(-valid, 2 * self.blur + 3)
             image = image / image.amax((1, 2, 3), keepdim=True).clamp_min(1e-6)
         if self.kind == "edges-otsu":
             levels = [float(threshold_otsu(edges.cpu().numpy())) for edges in image]
@@ -43,15 +43,6 @@ def standardise(signal: Tensor, valid: Tensor) -> Tensor:
     size = (signal.abs() * power).sum(axes, keepdim=True) / (power.sum(axes, keepdim=True) + 1e-9)
     signal = signal / torch.where(skew < 0, -size, size).masked_fill(size == 0, 1)
     return 2 * signal / (1 + signal.abs())
-
-
-def gaussian(images: Tensor, sigma: float) -> Tensor:
-    """Blur (n, 1, height, width), repeating the edge pixels outward."""
-    reach = math.ceil(3 * sigma)
-    taps = torch.arange(-reach, reach + 1, device=images.device)
-    kernel = (-((taps / max(sigma, 1e-3)) ** 2) / 2).softmax(0)
-    padded = F.pad(images, (reach,) * 4, mode="replicate")
-    return F.conv2d(F.conv2d(padded, kernel.view(1, 1, 1, -1)), kernel.view(1, 1, -1, 1))
 
 
 def sobel(images: Tensor) -> Tensor:

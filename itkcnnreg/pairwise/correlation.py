@@ -35,19 +35,12 @@ Pairs = Sequence[tuple[Encoded, Encoded]]
 
 
 class Correlation:
-    def __init__(self, network: CorrelationNetwork, inputs: Inputs, *, lone_pair: bool) -> None:
-        """Only a lone pair is balanced over its regions: stacks gain nothing steady from it."""
-        self.network, self.inputs, self.lone_pair = network.eval(), inputs, lone_pair
-        self.device = device_of(network)
+    def __init__(self, network: CorrelationNetwork, inputs: Inputs) -> None:
+        self.network, self.inputs, self.device = network.eval(), inputs, device_of(network)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a Dask worker: torch cannot send shared filters as they are."""
-        return _rebuilt, (
-            self.network.settings,
-            self.network.state_dict(),
-            self.inputs,
-            self.lone_pair,
-        )
+        return _rebuilt, (self.network.settings, self.network.state_dict(), self.inputs)
 
     @torch.inference_mode()
     def prepare(self, windows: Sequence[Window]) -> list[Encoded]:
@@ -65,19 +58,21 @@ class Correlation:
 
     @torch.inference_mode()
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
-        (fixed, moving), zoom, poses = (
-            _batches(pairs),
-            zooms(pairs, self.device),
-            to_poses(starts, pairs, self.device),
-        )
+        (fixed, moving), zoom = _batches(pairs), zooms(pairs, self.device)
+        poses = to_poses(starts, pairs, self.device)
         found = refine(
             fixed.fine, fixed.valid, moving.fine, moving.valid, poses, zoom, _FINE_STEPS, _SETTLED
         )
         scores = to_array(_score(fixed, moving, found.poses, zoom))
-        poses = found.poses
-        if self.lone_pair:
-            poses = balance(fixed.fine, moving.fine, poses, zoom)
-        return Matches(to_matrices(poses, pairs), scores, to_array(found.information))
+        return Matches(to_matrices(found.poses, pairs), scores, to_array(found.information))
+
+    @torch.inference_mode()
+    def balance(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
+        """Matrices that suit distorted pairs as a whole. Stacks gain nothing steady from this."""
+        (fixed, moving), poses = _batches(pairs), to_poses(starts, pairs, self.device)
+        return to_matrices(
+            balance(fixed.fine, moving.fine, poses, zooms(pairs, self.device)), pairs
+        )
 
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         # The moving image's spectra are the costly part, so pairs that share one go together.
@@ -96,12 +91,10 @@ class Correlation:
         return poses[order], _settle_ties(pairs, poses[order], scores[order])
 
 
-def _rebuilt(
-    settings: dict[str, int], weights: dict[str, Tensor], inputs: Inputs, lone_pair: bool
-) -> Correlation:
+def _rebuilt(settings: dict[str, int], weights: dict[str, Tensor], inputs: Inputs) -> Correlation:
     network = CorrelationNetwork(**settings)
     network.load_state_dict(weights)
-    return Correlation(network, inputs, lone_pair=lone_pair)
+    return Correlation(network, inputs)
 
 
 def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:

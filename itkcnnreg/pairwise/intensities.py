@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..networks.filters import blur
 from ..networks.greys import match_greys
-from ..networks.inputs import gaussian, standardise
+from ..networks.inputs import standardise
 from ..networks.poses import distance, warp
 from ..networks.refinement import Refined, refine
 from ..preprocess.window import Window
@@ -43,5 +44,5 @@ def refine_on_detail(
 
 
 def _detail(image: Tensor, valid: Tensor) -> Tensor:
-    near, far = (gaussian(image * valid, s) / gaussian(valid, s).clamp_min(1e-3) for s in (0.8, 4))
+    near, far = (blur(image * valid, s) / blur(valid, s).clamp_min(1e-3) for s in (0.8, 4))
     return (near - far) * valid

@@ -9,14 +9,18 @@ import SimpleITK as sitk
 import torch
 
 from ..displacement import chain
-from ..geometry import Grid, is_rigid, to_euler, to_matrix
+from ..geometry import Grid, is_rigid, to_euler, to_image, to_matrix
+from ..io.series import Series
 from ..networks.filters import halved
+from ..preprocess.fixtures import find_fixtures
 from ..preprocess.grey import to_grey, without_hot_pixels
 from ..preprocess.survey import background_of, survey
 from ..resample import resample
 from .copies import Copy, working_grid
 from .deformable import Deformable, export
+from .intensities import POLISHED
 from .method import Match
+from .patches import Sheet, sharpen
 from .planes import match_planes
 from .registry import Stages
 from .volumes import match_volumes
@@ -47,15 +51,42 @@ class Outcome(NamedTuple):
 
 
 def register_pair(
-    images: list[sitk.Image],
+    pair: list[Series],
     channels: list[int | None],
     stages: Stages,
     *,
     initial: sitk.Transform | None,
     search: bool,
     refine: bool,
+    ignore_marks: bool,
+) -> tuple[Outcome, tuple[float, ...]]:
+    """From two series of one image each, the outcome and the moving image's background.
+
+    `search` tries all angles as well as the start.
+    """
+    small, grid = [series.overview() for series in pair], pair[0].grids[0]
+    images, flat = [series[0] for series in small], len(grid.size) == 2
+    background = background_of(images[1])
+    if flat and channels[0] == channels[1]:
+        images = [*map(find_fixtures(images * ignore_marks, channels[0]).removed, images)]
+    found = _register_copies(images, channels, stages, initial, search, refine)
+    large = flat and max(grid.size) > POLISHED
+    if large and refine and stages.method == "learned" and is_rigid(found.transform):
+        sheets = [*map(Sheet, pair, small, map(survey, images, channels))]
+        if all(sheet.survey.area for sheet in sheets):
+            matrix, _ = sharpen(sheets[0], sheets[1], to_matrix(found.transform))
+            found = found._replace(transform=to_euler(matrix, grid.centre))
+    return found, background
+
+
+def _register_copies(
+    images: list[sitk.Image],
+    channels: list[int | None],
+    stages: Stages,
+    initial: sitk.Transform | None,
+    search: bool,
+    refine: bool,
 ) -> Outcome:
-    """`search` tries all angles as well as the start."""
     grid, start, before = Grid.of(images[0]), None, []
     unmoved = np.eye(len(grid.size) + 1)
     if initial is not None and is_rigid(initial):
@@ -100,15 +131,11 @@ def match_rigidly(
     exact: bool,
 ) -> Match | None:
     """None if either image is flat. `exact` takes refinement on to the images' finest detail."""
-    images, pairs = pair.images, zip(pair.images, pair.channels, strict=True)
-    if images[0].GetDimension() == 2:
-        greys = [sitk.GetImageFromArray(without_hot_pixels(to_grey(*each))) for each in pairs]
-        images = [Grid.of(image).place(grey) for image, grey in zip(images, greys, strict=True)]
-        surveys = [survey(image) for image in images]
-        polished = exact and stages.method == "learned"
-        return match_planes(
-            images, surveys, stages.rigid, start, search=search, refine=refine, polished=polished
-        )
+    if pair.images[0].GetDimension() == 2:
+        both = zip(pair.images, pair.channels, strict=True)
+        greys = [to_image(without_hot_pixels(to_grey(i, c)), Grid.of(i)) for i, c in both]
+        exact &= stages.method == "learned"  # the classical methods end on their own measure
+        return match_planes(greys, stages.rigid, start, search=search, refine=refine, exact=exact)
     fixed, moving = pair.copies
     return match_volumes(
         fixed, moving, stages.method, start, searching=search, refine=refine, exact=exact

@@ -4,8 +4,9 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..geometry import gap
-from ..preprocess.survey import Survey
+from ..preprocess.survey import survey
 from ..preprocess.window import Window
+from .correlation import Correlation
 from .intensities import polish_pose
 from .method import Match, Method, Proposals, centred_starts
 
@@ -16,21 +17,21 @@ _START_BONUS = 0.03  # of score: a given start wins a tie
 
 def match_planes(
     images: list[sitk.Image],
-    surveys: list[Survey],
     method: Method,
     start: np.ndarray | None,
     *,
     search: bool,
     refine: bool,
-    polished: bool,
+    exact: bool,
 ) -> Match | None:
-    """The best pose, or None if either image is flat. `polished` ends on the images' own detail."""
+    """The best pose, or None if either image is flat. `exact` ends on the images' own detail."""
+    surveys = [survey(image) for image in images]
     if not all(found.area for found in surveys):
         return None
     width = max(found.half_width for found in surveys)
     windows = [Window.around_tissue(*each, width) for each in zip(images, surveys, strict=True)]
     match = _best_match(windows, method, start, search, refine)
-    if refine and polished:
+    if refine and exact:
         return match._replace(matrix=polish_pose(windows[0], windows[1], match.matrix))
     return match
 
@@ -64,5 +65,7 @@ def _best_match(
         matches = method.refine(pair * len(tried), matrices[tried])
         winner = int((matches.scores + ranks[tried]).argmax())
         best, matrix = tried[winner], matches.matrices[winner]
+        if isinstance(method, Correlation):
+            matrix = method.balance(pair, matrix[None])[0]
     lead = scores[best] - scores[far(matrices[best])].max(initial=0)
     return Match(matrix, float(scores[best]), float(lead))

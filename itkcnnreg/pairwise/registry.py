@@ -39,7 +39,6 @@ def make_stages(
     deformable: bool = False,
     stiffness: float = 1.0,
     refine: bool = True,
-    lone_pair: bool = False,
     remote: bool = False,
 ) -> Stages:
     """A `remote` rigid stage stays on the CPU, to be sent to workers."""
@@ -63,7 +62,7 @@ def make_stages(
         if isinstance(model.network, Regressor):
             rigid = Regression(model.network, model.inputs)
         elif isinstance(model.network, CorrelationNetwork):
-            rigid = Correlation(model.network, model.inputs, lone_pair=lone_pair)
+            rigid = Correlation(model.network, model.inputs)
     if not deformable:
         return Stages(method, rigid, None, settings)
     model = chosen.get("deformable") or _shipped(shipped_deformable(dimension))

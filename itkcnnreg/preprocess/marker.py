@@ -82,6 +82,12 @@ def level_and_noise(values: np.ndarray) -> tuple[float, float]:
     return (float(near.mean()), float(near.std())) if len(near) else (float(middle), 0.0)
 
 
+def camera_level(lit: np.ndarray) -> float | None:
+    """The background among pixels that are not zero, if so high that zeros must be padding."""
+    level, noise = level_and_noise(lit)
+    return level if 0 < 8 * noise < level else None
+
+
 def despeckle(signal: np.ndarray, noise: float) -> np.ndarray:
     """Give the 3×3 median to each pixel that no spot could explain; the rest stay sharp."""
     median = _median(signal)
@@ -109,10 +115,8 @@ def _filled(values: np.ndarray) -> np.ndarray:
     """As floats, with the background in place of NaN and of the zeros around an aligned frame."""
     values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
     some = values.ravel()[:: values.size // 20_000 | 1]
-    if 0.1 < np.count_nonzero(some) / len(some) < 1:
-        level, noise = level_and_noise(some[some != 0])
-        if 0 < 8 * noise < level:
-            values[values == 0] = level
+    if 0.1 < np.count_nonzero(some) / len(some) < 1 and (level := camera_level(some[some != 0])):
+        values[values == 0] = level
     return values
 
 

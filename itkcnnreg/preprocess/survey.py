@@ -88,7 +88,7 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
         channel=channel,
         scan=scan,
         shading=shading,
-        background=_middle(edge),
+        background=middle_of(edge),
         centre=centre,
         radius=radius,
         area=len(rows) * float(np.prod(small.spacing)),
@@ -104,10 +104,11 @@ def background_of(image: sitk.Image) -> tuple[float, ...]:
     if image.GetDimension() == 2:
         return survey(image).background
     shape = image.GetSize()[::-1]
-    return _middle(sitk.GetArrayViewFromImage(image)[sides(shape)])
+    return middle_of(sitk.GetArrayViewFromImage(image)[sides(shape)])
 
 
-def _middle(edge: np.ndarray) -> tuple[float, ...]:
+def middle_of(edge: np.ndarray) -> tuple[float, ...]:
+    """Each channel's middle value among some pixels (n[, channels])."""
     edge = np.nan_to_num(edge.reshape(len(edge), -1), posinf=0, neginf=0)
     return tuple(np.sort(edge, 0)[len(edge) // 2].tolist())
 

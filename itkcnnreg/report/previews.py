@@ -49,8 +49,12 @@ class Previews:
         """Take the next section."""
         index = len(self.pictures["after"])
         section = self.record.sections[index]
-        shown = self._shrunk(_laid(image, section.grid), self.limits)
-        fill = _display(np.array(section.background, np.float32)[None, None], self.limits).ravel()
+        limits = self.limits
+        if section.stain:  # shown as it is written
+            gains, offsets = np.array(section.stain)[:, :3]
+            limits = (limits - offsets) / gains
+        shown = self._shrunk(_laid(image, section.grid), limits)
+        fill = _display(np.array(section.background, np.float32)[None, None], limits).ravel()
         transforms = self._as_laid(section.grid), self.record.transforms[index]
         for stage, transform in zip(STAGES, transforms, strict=True):
             drawn = self._drawn(shown, transform, fill.tolist())

@@ -25,6 +25,8 @@ _ADVICE = {
 
 
 def advice(record: Record, status: str) -> str:
+    if status == "blank" and record.settings.get("fill"):
+        return "holds little or no tissue, so its plane was made up from its neighbours"
     return _ADVICE[record.kind][status]
 
 

@@ -1,6 +1,6 @@
 """Resampling images through a result: its own, another channel, another resolution or labels."""
 
-from collections import deque
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -70,9 +70,9 @@ class Replay:
         """The output as (y, x, component): its planes in order or, if large, their bands."""
         output = self.output
         if self.record.dimension == 3:
-            yield from draw(*next(self._tiles([(0, 1.0)], None)))
+            yield from draw(*next(self._tiles(*next(self._layered()))))
             return
-        tiles = workers(draw, (tile for each in self._filled() for tile in self._tiles(*each)))
+        tiles = workers(draw, (tile for each in self._layered() for tile in self._tiles(*each)))
         for tile in tiles:
             if tile.shape[1] < output.size[0]:
                 rest = islice(tiles, -(-output.size[0] // tile.shape[1]) - 1)
@@ -93,22 +93,18 @@ class Replay:
             top += len(band)
         return to_image(pixels, self.output)
 
-    def _filled(self) -> Iterator[tuple[Sources, int | None]]:
-        """Each plane's sources or, if it has none, the section whose background it takes."""
+    def _layered(self) -> Iterator[tuple[int, list[Layer]]]:
+        """Each plane's chief section and layers. An empty plane takes the next one's background."""
         plan = self._plan()
-        following = deque(sources[0][0] for sources in plan if sources)
-        last = following[-1] if following else 0
-        for sources in plan:
-            if sources:
-                following.popleft()
-            yield sources, None if sources else following[0] if following else last
+        shown = [plane for plane, sources in enumerate(plan) if sources]
+        for plane, sources in enumerate(plan):
+            index = (
+                plan[shown[min(bisect_left(shown, plane), len(shown) - 1)]][0][0] if shown else 0
+            )
+            layers = [self._layer(*source) for source in sources]
+            yield index, layers or [self._layer(index, 1.0)._replace(transform=None)]
 
-    def _tiles(
-        self, sources: Sources, blank: int | None
-    ) -> Iterator[tuple[list[Layer], Grid, bool]]:
-        layers = [self._layer(index, weight) for index, weight in sources]
-        index = sources[0][0] if blank is None else blank
-        layers = layers or [self._layer(index, 1.0)._replace(transform=None)]
+    def _tiles(self, index: int, layers: list[Layer]) -> Iterator[tuple[list[Layer], Grid, bool]]:
         grid = self._onto(index).finer(self.factors)
         if self.record.dimension == 3 or (rows := band_height(grid)) == grid.size[1]:
             yield layers, grid, self.labels
@@ -219,21 +215,21 @@ def _some_planes(series: Series) -> Iterator[sitk.Image]:
     volume = series[0] if len(series.grids[0].size) == 3 else None
     count = len(series) if volume is None else volume.GetDepth()
     large = volume is None and max(series.grids[0].size) > 2 * OVERVIEW
-    for index in np.unique(
-        np.linspace(0, count - 1, 4 if large else 24).round().astype(int)
-    ).tolist():
-        if not large:
+    for index in sorted({round(k) for k in np.linspace(0, count - 1, 4 if large else 24)}):
+        if large:
+            yield from _parts_with_edges(series.take([index]))
+        else:
             yield series[index] if volume is None else volume[:, :, index]
-            continue
-        small = series.take([index]).overview(256)[0]
-        grey, (width, height) = to_grey(small), series.grids[index].size
-        edges = np.abs(np.diff(grey, append=grey[:, -1:])).ravel()
-        for place in np.argsort(-edges)[: max(np.count_nonzero(edges) // 4, 1)][
-            :: len(edges) // 50 + 1
-        ][:8]:
-            y, x = np.array(np.unravel_index(place, grey.shape)) * (height, width) // grey.shape
-            box = max(x - 256, 0), max(y - 256, 0), min(x + 256, width), min(y + 256, height)
-            yield series.region(index, (int(box[0]), int(box[1]), int(box[2]), int(box[3])))
+
+
+def _parts_with_edges(section: Series) -> Iterator[sitk.Image]:
+    grey, size = to_grey(section.overview(256)[0]), section.grids[0].size
+    edges = np.abs(np.diff(grey, append=grey[:, -1:])).ravel()
+    strongest = np.argsort(-edges)[: max(np.count_nonzero(edges) // 4, 1)]
+    for place in strongest[:: len(edges) // 50 + 1][:8]:
+        middle = np.array(np.unravel_index(place, grey.shape))[::-1] * size // grey.shape[::-1]
+        (left, top), (right, bottom) = np.clip([middle - 256, middle + 256], 0, size).tolist()
+        yield section.region(0, (left, top, right, bottom))
 
 
 def _is_turned(given: Grid, wanted: Grid) -> bool:

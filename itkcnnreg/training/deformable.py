@@ -75,8 +75,8 @@ def train_deformable(
     if not stacks:
         raise InputError("the training data holds no image")
     atlases = [] if atlas is None else [open_series(atlas)]
-    if short := next((s for s in stacks + atlases if not 0 <= (channel or 0) < s.components), None):
-        raise InputError(f"{short.sources[0].name}: has no channel {channel}")
+    for stack in stacks + atlases:
+        stack.check_channel(channel)
     run = Run(output, stacks + label_stacks + atlases, steps, minutes, rate, resume, overwrite)
 
     start = None if start is None else load_model(start)

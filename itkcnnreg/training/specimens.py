@@ -16,7 +16,7 @@ from ..geometry import View
 from ..io.images import is_image_file
 from ..io.ordering import order_files
 from ..io.series import Series, SeriesLike, open_series
-from ..networks.inputs import gaussian
+from ..networks.filters import blur
 from ..preprocess.survey import Survey, survey
 from ..preprocess.window import Window
 from ..progress import Progress, counted
@@ -148,7 +148,7 @@ def _is_aligned(planes: Tensor) -> bool:
     if len(planes) < 2:
         return False
     small = F.interpolate(planes[:, None], (96, 96), mode="bilinear", antialias=True)
-    detail = F.normalize((small - gaussian(small, 3)).flatten(1)).view(-1, 96, 96)
+    detail = F.normalize((small - blur(small, 3)).flatten(1)).view(-1, 96, 96)
     spectra = torch.fft.rfft2(detail)
     correlations = torch.fft.irfft2(spectra[1:] * spectra[:-1].conj()).flatten(1)
     in_place = correlations[:, 0] >= (0.9 * correlations.amax(1)).clamp_min(0.25)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from itkcnnreg.networks.correlation import CorrelationNetwork
-from itkcnnreg.networks.inputs import gaussian
+from itkcnnreg.networks.filters import blur
 from itkcnnreg.networks.poses import distance, pixel_centres, warp
 from itkcnnreg.networks.refinement import refine
 
@@ -13,7 +13,7 @@ def blobs(side, channels, seed):
     """Smooth maps (1, channels, side, side) of unit norm that fade out towards the frame."""
     values = torch.randn(channels, 1, side, side, generator=torch.Generator().manual_seed(seed))
     fade = (1 - pixel_centres(side, values).norm(dim=1) / 0.7).clamp(0, 0.3).view(side, side)
-    maps = (gaussian(values, 1.5) * fade).transpose(0, 1)
+    maps = (blur(values, 1.5) * fade).transpose(0, 1)
     return maps / maps.norm()
 
 

@@ -79,7 +79,13 @@ def elsewhere(monkeypatch):
         return result
 
     yield run
-    for cached in ("fields._lattice", "filters._weights", "filters.cosines", "fourier._matrices"):
+    for cached in (
+        "fields._lattice",
+        "filters._blocks",
+        "filters.cosines",
+        "fourier._matrices",
+        "refinement._moments",
+    ):
         module, name = cached.split(".")
         getattr(getattr(itkcnnreg.networks, module), name).cache_clear()
 

@@ -1,7 +1,7 @@
 """Smoothing, resizing and slopes of 2D and 3D maps (n, channels, *shape).
 
-Each axis is filtered by one matrix product, which at these sizes is several times quicker than a
-convolution and takes any ratio of sizes. Resizing keeps the field of view, edge to edge.
+Each axis is filtered by matrix products, which at these sizes are several times quicker than a
+convolution and take any ratio of sizes. Resizing keeps the field of view, edge to edge.
 """
 
 import math
@@ -11,6 +11,8 @@ from functools import lru_cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_BLOCK = 64  # input pixels for each product, where the matrix is a long, narrow band
 
 
 def resize(maps: Tensor, shape: Sequence[int], sigma: float = 0.0) -> Tensor:
@@ -23,7 +25,9 @@ def resize(maps: Tensor, shape: Sequence[int], sigma: float = 0.0) -> Tensor:
 
 
 def resize_axis(maps: Tensor, axis: int, side: int, sigma: float) -> Tensor:
-    return along(maps, axis, _weights(maps.shape[axis], side, sigma, maps.device))
+    blocks = _blocks(maps.shape[axis], side, sigma, maps.device)
+    parts = [along(maps.narrow(axis, at, each.shape[1]), axis, each) for at, each in blocks]
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def blur(maps: Tensor, sigma: float) -> Tensor:
@@ -62,10 +66,20 @@ def cosines(side: int, device: torch.device) -> Tensor:
 
 
 @lru_cache(512)
-@torch.inference_mode(False)  # training may meet the cached matrix later
-def _weights(old: int, new: int, sigma: float, device: torch.device) -> Tensor:
-    centres = (torch.arange(new, device=device) + 0.5) * (old / new) - 0.5
-    distances = (centres[:, None] - torch.arange(old, device=device)).abs()
+@torch.inference_mode(False)  # training may meet the cached matrices later
+def _blocks(old: int, new: int, sigma: float, device: torch.device) -> list[tuple[int, Tensor]]:
+    """The matrix as runs of rows, each cut down to where it is not zero, with its first column."""
+    count = min(old // _BLOCK, new) if old > 3 * _BLOCK and device.type == "cpu" else 1
+    blocks = []
+    for rows in _weights(old, new, sigma).chunk(count):
+        first, last = rows.any(0).nonzero()[[0, -1], 0].tolist()
+        blocks.append((first, rows[:, first : last + 1].contiguous().to(device)))
+    return blocks
+
+
+def _weights(old: int, new: int, sigma: float) -> Tensor:
+    centres = (torch.arange(new) + 0.5) * (old / new) - 0.5
+    distances = (centres[:, None] - torch.arange(old)).abs()
     if sigma:
         weights = F.threshold((-((distances / sigma) ** 2) / 2).softmax(1), 1e-7, 0)
     else:

@@ -68,4 +68,6 @@ def _standardise(view: Tensor, overlap: Tensor, inputs: Inputs) -> Tensor:
     image = image / image.abs().amax(tuple(range(2, image.ndim)), keepdim=True).clamp_min(1e-30)
     power = image.square() * overlap
     height = average(image.abs(), power / average(power, overlap).clamp_min(1e-12))
-    return torch.cat([(image / height.clamp_min(1e-6)).clamp(-20, 20).asinh(), valid], 1)
+    image = (image / height.clamp_min(1e-6)).clamp(-20, 20)
+    arcsinh = (image.abs() + (image.square() + 1).sqrt()).log() * image.sign()  # torch's is slower
+    return torch.cat([arcsinh, valid], 1)

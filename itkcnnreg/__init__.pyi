@@ -2,8 +2,8 @@ from .api.aligned import AlignedStack as AlignedStack
 from .api.aligning import align_stack as align_stack
 from .api.applying import apply as apply
 from .api.loading import load as load
+from .api.registered import Registration as Registration
 from .api.registering import register as register
-from .api.results import Registration as Registration
 from .api.scoring import Score as Score
 from .api.scoring import score as score
 from .api.tracked import Tracking as Tracking

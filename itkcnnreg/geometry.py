@@ -13,6 +13,8 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
+TISSUE = 0.6  # of a view's half-width: how far out its tissue usually lies, where turns are felt
+
 
 @dataclass(frozen=True)
 class Grid:

@@ -84,6 +84,22 @@ def _warp(
     )
 
 
+def block_means(pixels: np.ndarray, step: int) -> np.ndarray:
+    """Of squares of `step` pixels along the first two axes; the last ones may be smaller."""
+    if step == 1:
+        return pixels
+    sums = pixels
+    for axis in (0, 1):
+        lines = np.moveaxis(sums, axis, 0)
+        sums = lines[::step].astype(np.promote_types(pixels.dtype, np.float32))
+        for offset in range(1, step):
+            sums[: len(lines[offset::step])] += lines[offset::step]
+        sums[:-1] /= step
+        sums[-1] /= (len(lines) - 1) % step + 1
+        sums = np.moveaxis(sums, 0, axis)
+    return cast(np.ascontiguousarray(sums), pixels.dtype)
+
+
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Round and clip, where a plain cast would truncate and wrap."""
     if dtype.kind == "f":

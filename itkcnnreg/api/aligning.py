@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..geometry import to_linear
 from ..io.matches import MatchBook
 from ..io.record import Record, Section
-from ..io.series import SeriesLike, Spacing, open_series
+from ..io.series import SeriesLike, Spacing, open_series, recorded
 from ..options import Drift, MethodName, Strategy, check_choices
 from ..pairwise.correlation import Correlation
 from ..pairwise.registry import Models, make_stages
@@ -134,7 +134,7 @@ def align_stack(
             "strategy": strategy,
             "drift": "keep" if keep_shape else "remove",
             "reference": None if reference is None else int(reference),
-            "spacing": None if spacing is None else [s and float(s) for s in spacing],
+            "spacing": recorded(spacing),
             "channel": None if channel is None else int(channel),
             "search": search,
             "refine": refine,

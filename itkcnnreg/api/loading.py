@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..io.matches import MATCHES, MatchBook
 from ..io.record import read_record
 from .aligned import AlignedStack
-from .results import Registration
+from .registered import Registration
 
 if TYPE_CHECKING:
     from .tracked import Tracking

@@ -6,12 +6,12 @@ from ..errors import InputError
 from ..io.images import ImageLike
 from ..io.interop import as_transform
 from ..io.record import Record, Section
-from ..io.series import Series, Spacing, open_series
+from ..io.series import Series, Spacing, open_series, recorded
 from ..options import MethodName, check_choices
 from ..pairwise.pair import register_pair
 from ..pairwise.registry import Models, make_stages
 from .checks import check_scales, check_sections
-from .results import Registration
+from .registered import Registration
 
 
 @check_choices
@@ -83,10 +83,11 @@ def register(
         | stages.settings
         | {
             "initial": initial and initial.GetName(),
-            "spacing": None if spacing is None else [s and float(s) for s in spacing],
+            "spacing": recorded(spacing),
             "channel": None if channel is None else int(channel),
             "search": search,
             "refine": refine,
+            "ignore_marks": ignore_marks,
             "slices": slices,
         },
         sections=[

@@ -69,7 +69,7 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
     """
     series = _open(stack)
     again = align_stack(series, channel=channel, flip=False, progress=progress)
-    unplaced = [k for k, s in enumerate(again.sections) if s.status in ("blank", "unmatched")]
+    unplaced = [k for k, s in enumerate(again.sections) if not s.holds_tissue]
     error, jumps = _misalignment(again, np.delete(np.arange(len(series)), unplaced))
     squares, correlations = _neighbours(series, channel, progress)
     return Score(

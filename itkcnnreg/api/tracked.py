@@ -77,7 +77,7 @@ class Tracking:
     @property
     def flagged(self) -> list[int]:
         """The indices of the frames that need a look."""
-        return [index for index, frame in enumerate(self.frames) if frame.status != "ok"]
+        return [index for index, frame in enumerate(self.frames) if frame.flagged]
 
     @property
     def validation(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Tracking labels through a movie."""
 
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from ..errors import InputError
 from ..io.marks import LabelsLike, Marks, Region, read_labelling
 from ..io.movies import Movie, MovieLike, open_movie
 from ..io.record import Record, Section
-from ..io.series import Spacing
+from ..io.series import Spacing, recorded
 from ..io.transforms import Transforms
 from ..movie.atlas import canvas_around, make_atlas
+from ..movie.examples import lay_frames
 from ..movie.frames import Frames
 from ..movie.inspection import inspect
 from ..movie.labelling import check_labels, choose_atlas, with_masks
@@ -26,7 +28,7 @@ from ..pairwise.deformable import Deformable
 from ..pairwise.registry import Models, make_stages, models_by_kind
 from ..preprocess.survey import SMALLEST_SIDE
 from ..progress import Progress, counted, silent
-from ..training.movie import fit_to_movie, lay_frames
+from ..training.movie import Laid, fit_to_movie
 from .tracked import Tracking
 
 DEFAULT_STEPS = 150
@@ -118,7 +120,7 @@ def track(
     sound = [k for k in sound if seen.statuses[k] == "ok" and k not in held_out]
     start = network
     if steps := steps * bool(sound):
-        laid = lay_frames(seen.frames, reference, warper, poses, sound, taught)
+        laid = [*starmap(Laid, lay_frames(seen.frames, reference, warper, poses, sound, taught))]
         network = fit_to_movie(
             network,
             laid[0],
@@ -152,7 +154,7 @@ def track(
         "untracked": sorted(set(names_in(labelled)) - set(reference.marks)),
         "channel": int(channel),
         "activity": None if activity is None else int(activity),
-        "spacing": None if spacing is None else [s and float(s) for s in spacing],
+        "spacing": recorded(spacing),
         "project": frames.projected,
         "mask": bool(mask or frames.projected),
         "dense": seen.frames.dense,

@@ -1,6 +1,5 @@
 """The labels that a user gives for some frames of a movie, as masks or as points."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_memory
 from .movies import Movie
 from .ordering import section_numbers
-from .paths import is_folder
+from .paths import as_items, is_folder
 from .series import section_grid
 from .table import SUFFIXES as TABLES
 from .table import Table, read_table
@@ -106,12 +105,9 @@ def _numbered(keys: list[Any], files: list[str]) -> tuple[dict[Any, int], dict[i
 
 
 def _listed(source: Any, movie: Movie, atlas: int | None) -> list[tuple[int | None, Any]]:
-    def as_path(item: Any) -> Any:
-        return Path(item) if isinstance(item, str | os.PathLike) else item
-
     if isinstance(source, Mapping):
-        return [(frame, as_path(item)) for frame, item in source.items()]
-    given = [*map(as_path, source if isinstance(source, list | tuple) else [source])]
+        return list(zip(source, as_items([*source.values()]), strict=True))
+    given = as_items(source)
     items: list[Any] = []
     for item in given:
         items += _files_in(item, movie) if isinstance(item, Path) and is_folder(item) else [item]

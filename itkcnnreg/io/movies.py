@@ -1,7 +1,6 @@
 """A movie of 2D or 3D frames with channels, read a frame at a time."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,7 @@ from .images import ImageLike, is_image_file, open_file, open_memory
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
-from .paths import is_folder
+from .paths import as_items, is_folder
 from .series import Source, Spacing, check_spacing, common_pixel, list_items, section_grid
 from .stored import Stored, itk_dtype, stated_calibration
 
@@ -75,8 +74,7 @@ def open_movie(source: MovieLike, *, spacing: Spacing | None = None, labels: boo
 
 
 def _open(source: Any, labels: bool) -> Movie:
-    given = list(source) if isinstance(source, list | tuple) else [source]
-    given = [Path(item) if isinstance(item, str | os.PathLike) else item for item in given]
+    given = as_items(source)
     if len(given) == 1 and not isinstance(given[0], Path):
         return _in_memory(given[0])
     if len(given) == 1 and is_folder(given[0]):

@@ -1,9 +1,16 @@
-"""Telling a folder of files from an OME-Zarr, which is one image."""
+"""What a path names: a folder of files, or an OME-Zarr, which is one image."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 ZARR_GEOMETRY = "itk_geometry"  # our attribute, since the format has no field for a direction
+
+
+def as_items(source: Any) -> list[Any]:
+    """One thing or a list of them as a list, in which names are paths."""
+    given = source if isinstance(source, list | tuple) else [source]
+    return [Path(item) if isinstance(item, str | os.PathLike) else item for item in given]
 
 
 def is_zarr(path: str | os.PathLike[str]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..resample import cast
+from ..resample import block_means
 from .images import open_file
 from .stored import Box, Level, Stored
 
@@ -62,7 +62,7 @@ class Plane:
         width, height = self.levels[level].size if level else size
         rows = max(_BAND // width // 512, 1) * 512 // step * step or step
         bands = [
-            _means(self.window((0, top, width, min(top + rows, height)), level), step)
+            block_means(self.window((0, top, width, min(top + rows, height)), level), step)
             for top in range(0, height, rows)
         ]
         small = np.concatenate(bands)[: wanted[1], : wanted[0]]
@@ -125,18 +125,3 @@ class _LaterPlane(Plane):
 @lru_cache(2)
 def _open(path: Path, labels: bool, modified: int) -> tuple[list[Stored], Recent]:
     return open_file(path, labels), Recent()
-
-
-def _means(pixels: np.ndarray, step: int) -> np.ndarray:
-    if step == 1:
-        return pixels
-    sums = pixels
-    for axis in (0, 1):
-        lines = np.moveaxis(sums, axis, 0)
-        sums = lines[::step].astype(np.promote_types(pixels.dtype, np.float32))
-        for offset in range(1, step):
-            sums[: len(lines[offset::step])] += lines[offset::step]
-        sums[:-1] /= step
-        sums[-1] /= (len(lines) - 1) % step + 1
-        sums = np.moveaxis(sums, 0, axis)
-    return cast(np.ascontiguousarray(sums), pixels.dtype)

@@ -40,6 +40,11 @@ class Section:
         return self.status not in ("ok", "excluded", "placed")
 
     @property
+    def usable(self) -> bool:
+        """Whether its pixels are worth keeping, wherever it lies."""
+        return self.status not in ("blank", "excluded")
+
+    @property
     def holds_tissue(self) -> bool:
         return self.status not in ("blank", "unmatched", "excluded")
 

@@ -17,7 +17,7 @@ from .images import ImageLike, is_image_file, open_file, open_memory
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
-from .paths import is_folder
+from .paths import as_items, is_folder
 from .planes import Plane, Recent, StoredPlane
 from .stored import Box, Stored
 
@@ -180,10 +180,14 @@ def check_spacing(spacing: Spacing | None) -> Spacing:
     return x, y, z
 
 
+def recorded(spacing: Spacing | None) -> list[float | None] | None:
+    """As JSON holds it."""
+    return None if spacing is None else [size and float(size) for size in spacing]
+
+
 def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
-    only = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
-    only = Path(only) if isinstance(only, str | os.PathLike) else None
-    listed = read_listing(only) if only and is_listing(only) else []
+    only, *others = as_items(source) or [None]
+    listed = read_listing(only) if not others and is_listing(only) else []
     items, skipped = list_items([file for file in listed if file] or source)
     check_count(items[0] if isinstance(items[0], Path) else "the input", len(items))
     sections: list[tuple[Source, Stored, Plane]] = []
@@ -240,9 +244,7 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
 
 def list_items(source: Any) -> tuple[list[Any], list[str]]:
     """The files or images to open, in order, and the names of stray files."""
-    given = list(source) if isinstance(source, list | tuple) else [source]
-    items = [Path(item) if isinstance(item, str | os.PathLike) else item for item in given]
-    name = "the list of sections"
+    items, name = as_items(source), "the list of sections"
     if len(items) == 1:
         if not (isinstance(folder := items[0], Path) and is_folder(folder)):
             return items, []

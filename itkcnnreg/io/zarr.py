@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..geometry import Grid
-from ..resample import cast
+from ..resample import block_means
 from .paths import ZARR_GEOMETRY
 from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype
 
@@ -115,11 +115,12 @@ def write_zarr(
     ]
     row = 0
     for band in bands:
-        (z, top), pixels = divmod(row, height), np.moveaxis(band, 2, 0)
+        (z, top), pixels = divmod(row, height), band
         row += len(band)
         for k, array in enumerate(arrays):
-            pixels = _halved(pixels, labels) if k else pixels
-            array[:, z, top >> k : (top >> k) + pixels.shape[1]] = pixels
+            if k:
+                pixels = pixels[::2, ::2] if labels else block_means(pixels, 2)
+            array[:, z, top >> k : (top >> k) + len(pixels)] = np.moveaxis(pixels, 2, 0)
 
     unit = 1000 if calibrated else 1
     spacing, origin = (
@@ -147,16 +148,6 @@ def write_zarr(
     group.attrs[ZARR_GEOMETRY] = {
         name: getattr(grid, name) for name in ("spacing", "origin", "direction")
     }
-
-
-def _halved(pixels: np.ndarray, labels: bool) -> np.ndarray:
-    if labels:
-        return pixels[:, ::2, ::2]
-    even = np.pad(pixels, [(0, 0), *((0, side % 2) for side in pixels.shape[1:])], "edge")
-    total = even[:, ::2, ::2].astype(np.promote_types(pixels.dtype, np.float32))
-    return cast(
-        (total + even[:, 1::2, ::2] + even[:, ::2, 1::2] + even[:, 1::2, 1::2]) / 4, pixels.dtype
-    )
 
 
 def libraries(path: Path) -> tuple[Any, Any]:

@@ -34,6 +34,13 @@ def blur(maps: Tensor, sigma: float) -> Tensor:
     return resize(maps, maps.shape[2:], sigma)
 
 
+def band_pass(values: Tensor, valid: Tensor, finest: float, coarsest: float) -> Tensor:
+    """Structure between these widths, with nothing made of the edge of what is `valid`."""
+    weighted = torch.cat([values * valid, valid], 1)
+    near, far = (blur(weighted, sigma) for sigma in (finest, coarsest))
+    return near[:, :1] / (near[:, 1:] + 1e-6) - far[:, :1] / (far[:, 1:] + 1e-6)
+
+
 def halved(shape: Sequence[int], times: int = 1) -> tuple[int, ...]:
     return tuple(math.ceil(side / 2**times) for side in shape)
 

@@ -1,19 +1,18 @@
 """What the classical methods share: copies near full resolution, tried from many angles."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Generic
 
 import numpy as np
 
 from ..geometry import matrix_to_pose, pose_to_matrix
 from ..preprocess.window import Window
-from .method import Matches, Prepared, Proposals, centred_starts
+from .method import Matches, Method, Prepared, Proposals, centred_starts
 
 _LARGEST_SIDE = 384
 
 
-class Classical(ABC, Generic[Prepared]):
+class Classical(Method[Prepared]):
     """Subclasses work in poses, so their results do not depend on the unit of length."""
 
     angles: int  # starts of the search

@@ -15,9 +15,9 @@ from ..networks.correlation import CorrelationNetwork
 from ..networks.encoder import Features
 from ..networks.inputs import Inputs
 from ..networks.poses import distance, warp
-from ..networks.refinement import refine
+from ..networks.refinement import Refined, refine
 from ..preprocess.window import Window
-from .method import Matches, Proposals
+from .method import Matches, Method, Proposals
 from .tensors import cut, to_array, to_matrices, to_poses, zooms
 
 _CANDIDATES = 5
@@ -34,7 +34,7 @@ class Encoded(NamedTuple):
 Pairs = Sequence[tuple[Encoded, Encoded]]
 
 
-class Correlation:
+class Correlation(Method[Encoded]):
     def __init__(self, network: CorrelationNetwork, inputs: Inputs) -> None:
         self.network, self.inputs, self.device = network.eval(), inputs, device_of(network)
 
@@ -59,16 +59,18 @@ class Correlation:
     @torch.inference_mode()
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
         (fixed, moving), zoom = _batches(pairs), zooms(pairs, self.device)
-        poses = to_poses(starts, pairs, self.device)
-        found = refine(
-            fixed.fine, fixed.valid, moving.fine, moving.valid, poses, zoom, _FINE_STEPS, _SETTLED
-        )
+        found = _refined(fixed, moving, to_poses(starts, pairs, self.device), zoom)
         scores = to_array(_score(fixed, moving, found.poses, zoom))
         return Matches(to_matrices(found.poses, pairs), scores, to_array(found.information))
 
     @torch.inference_mode()
+    def likeness(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
+        (fixed, moving), zoom = _batches(pairs), zooms(pairs, self.device)
+        poses = to_poses(starts, pairs, self.device)
+        return to_array(_refined(fixed, moving, poses, zoom).similarity)
+
+    @torch.inference_mode()
     def balance(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
-        """Matrices that suit distorted pairs as a whole. Stacks gain nothing steady from this."""
         (fixed, moving), poses = _batches(pairs), to_poses(starts, pairs, self.device)
         return to_matrices(
             balance(fixed.fine, moving.fine, poses, zooms(pairs, self.device)), pairs
@@ -95,6 +97,11 @@ def _rebuilt(settings: dict[str, int], weights: dict[str, Tensor], inputs: Input
     network = CorrelationNetwork(**settings)
     network.load_state_dict(weights)
     return Correlation(network, inputs)
+
+
+def _refined(fixed: Features, moving: Features, poses: Tensor, zoom: Tensor) -> Refined:
+    maps = fixed.fine, fixed.valid, moving.fine, moving.valid
+    return refine(*maps, poses, zoom, _FINE_STEPS, _SETTLED)
 
 
 def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..networks.filters import blur
+from ..networks.filters import band_pass
 from ..networks.greys import match_greys
 from ..networks.inputs import standardise
 from ..networks.poses import distance, warp
@@ -44,5 +44,4 @@ def refine_on_detail(
 
 
 def _detail(image: Tensor, valid: Tensor) -> Tensor:
-    near, far = (blur(image * valid, s) / blur(valid, s).clamp_min(1e-3) for s in (0.8, 4))
-    return (near - far) * valid
+    return band_pass(image, valid, 0.8, 4) * valid

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from ..geometry import Grid, View, to_image
+from ..geometry import TISSUE, Grid, View, to_image
 from ..preprocess.grey import resize
 from ..preprocess.window import Window
 from .classical import Classical
@@ -71,18 +71,29 @@ def _method(
     """A registration that changes `transform` in place, and the images to run it on."""
     fixed, moving = level
     pixel, count = fixed[0].GetSpacing()[0], fixed[0].GetNumberOfPixels()
-    method = sitk.ImageRegistrationMethod()
-    method.SetMetricAsMattesMutualInformation(32 if precise else 16)
+    method = mattes_descent(transform, 32 if precise else 16, pixel, 0.01 if precise else 0.1)
     method.SetMetricFixedMask(fixed[1])
     method.SetMetricMovingMask(moving[1])
     if count > _SAMPLES:
-        method.SetMetricSamplingStrategy(method.REGULAR)
-        method.SetMetricSamplingPercentage(_SAMPLES / count, _SEED)
-    smallest = pixel * (0.01 if precise else 0.1)
-    method.SetOptimizerAsRegularStepGradientDescent(pixel, smallest, 100, 0.6, 1e-10)
-    method.SetOptimizerScales([(0.6 * _UNIT) ** 2, 1, 1])
+        sample_share(method, _SAMPLES / count)
+    method.SetOptimizerScales([(TISSUE * _UNIT) ** 2, 1, 1])
+    return method, (fixed[0], moving[0])
+
+
+def mattes_descent(
+    transform: sitk.Transform, bins: int, step: float, last: float
+) -> sitk.ImageRegistrationMethod:
+    """Changes `transform` in place, by steps that shrink from `step` to the share `last` of it."""
+    method = sitk.ImageRegistrationMethod()
+    method.SetMetricAsMattesMutualInformation(bins)
+    method.SetOptimizerAsRegularStepGradientDescent(step, step * last, 100, 0.6, 1e-10)
     method.SetInterpolator(sitk.sitkLinear)
     method.SetInitialTransform(transform, inPlace=True)
     # Threads sum in a varying order, and on images this small they gain nothing.
     method.SetNumberOfWorkUnits(1)
-    return method, (fixed[0], moving[0])
+    return method
+
+
+def sample_share(method: sitk.ImageRegistrationMethod, share: float) -> None:
+    method.SetMetricSamplingStrategy(method.REGULAR)
+    method.SetMetricSamplingPercentage(share, _SEED)

@@ -68,6 +68,16 @@ class Method(Protocol[Prepared]):
     def refine(self, pairs: Sequence[tuple[Prepared, Prepared]], starts: np.ndarray) -> Matches:
         """Improve one proposal for each pair."""
 
+    def likeness(
+        self, pairs: Sequence[tuple[Prepared, Prepared]], starts: np.ndarray
+    ) -> np.ndarray:
+        """How well each pair agrees near its start, in the finest detail that the method sees."""
+        return self.refine(pairs, starts).scores
+
+    def balance(self, pairs: Sequence[tuple[Prepared, Prepared]], starts: np.ndarray) -> np.ndarray:
+        """Refined matrices that suit distorted pairs as a whole. Stacks gain nothing from this."""
+        return starts
+
 
 def centred_starts(pairs: Sequence[tuple[Viewed, Viewed]], angles: int) -> np.ndarray:
     """Matrices (n, angles, 3, 3) that put tissue on tissue at evenly spaced turns, from none."""

@@ -3,10 +3,9 @@
 import numpy as np
 import SimpleITK as sitk
 
-from ..geometry import gap
+from ..geometry import TISSUE, gap
 from ..preprocess.survey import survey
 from ..preprocess.window import Window
-from .correlation import Correlation
 from .intensities import polish_pose
 from .method import Match, Method, Proposals, centred_starts
 
@@ -51,7 +50,8 @@ def _best_match(
     matrices, scores = Proposals(*(np.concatenate(part, 1)[0] for part in zip(*found, strict=True)))
 
     def far(matrix: np.ndarray) -> np.ndarray:
-        return gap(matrices, matrix, view.centre, 0.6 * view.half_width) > _RIVAL * view.half_width
+        apart = gap(matrices, matrix, view.centre, TISSUE * view.half_width)
+        return apart > _RIVAL * view.half_width
 
     ranks = scores + (0 if start is None else _START_BONUS * ~far(start))
     best = int(ranks.argmax())
@@ -64,8 +64,6 @@ def _best_match(
         tried = tried[:_TRIED]
         matches = method.refine(pair * len(tried), matrices[tried])
         winner = int((matches.scores + ranks[tried]).argmax())
-        best, matrix = tried[winner], matches.matrices[winner]
-        if isinstance(method, Correlation):
-            matrix = method.balance(pair, matrix[None])[0]
+        best, matrix = tried[winner], method.balance(pair, matches.matrices[winner, None])[0]
     lead = scores[best] - scores[far(matrices[best])].max(initial=0)
     return Match(matrix, float(scores[best]), float(lead))

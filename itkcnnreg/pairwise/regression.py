@@ -15,7 +15,7 @@ from ..networks.poses import compose, warp
 from ..networks.regressors import Regressor
 from ..preprocess.window import Window
 from .intensities import refine_on_detail
-from .method import Matches, Proposals, centred_starts
+from .method import Matches, Method, Proposals, centred_starts
 from .tensors import cut, to_array, to_matrices, to_poses, zooms
 
 _ANGLES = 8
@@ -31,7 +31,7 @@ class Copies(NamedTuple):
 Pairs = Sequence[tuple[Copies, Copies]]
 
 
-class Regression:
+class Regression(Method[Copies]):
     def __init__(self, network: Regressor, inputs: Inputs) -> None:
         self.network, self.inputs, self.device = network.eval(), inputs, device_of(network)
 

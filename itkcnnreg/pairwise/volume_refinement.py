@@ -13,6 +13,7 @@ from ..networks.fields import lattice
 from ..networks.filters import slopes
 from ..networks.greys import match_greys
 from .copies import Copy
+from .mattes import mattes_descent, sample_share
 from .volume_search import detail
 
 _MOST_POINTS = 4000  # of each volume's edges
@@ -68,15 +69,9 @@ def by_mattes(fixed: Copy, moving: Copy, matrix: np.ndarray) -> np.ndarray:
     units = np.diag([*[1 / max(fixed.grid.spacing)] * 3, 1])
     images = [_image(copy, units[0, 0]) for copy in (fixed, moving)]
     transform = to_euler(units @ matrix @ np.linalg.inv(units), move(units, fixed.grid.centre))
-    method = sitk.ImageRegistrationMethod()
-    method.SetMetricAsMattesMutualInformation(32)
-    method.SetMetricSamplingStrategy(method.REGULAR)
-    method.SetMetricSamplingPercentage(min(_SAMPLES / np.prod(fixed.grid.size), 1), 1)
-    method.SetOptimizerAsRegularStepGradientDescent(0.5, 0.005, 100, 0.6, 1e-10)
+    method = mattes_descent(transform, 32, 0.5, 0.01)
+    sample_share(method, min(_SAMPLES / np.prod(fixed.grid.size), 1))
     method.SetOptimizerScales([(0.3 * max(fixed.grid.size)) ** 2] * 3 + [1] * 3)
-    method.SetInterpolator(sitk.sitkLinear)
-    method.SetInitialTransform(transform, inPlace=True)
-    method.SetNumberOfWorkUnits(1)  # threads sum in a varying order
     try:
         method.Execute(*images)
     except RuntimeError:  # the volumes no longer overlap, or this copy is under 4 pixels thick

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from ..geometry import Grid, affine
-from ..networks.filters import blur
+from ..networks.filters import band_pass
 from .copies import Copy
 
 _ANGLES = 24
@@ -47,13 +47,9 @@ def search(fixed: Copy, moving: Copy) -> tuple[np.ndarray, np.ndarray]:
 
 
 def detail(copy: Copy, finest: float, coarsest: float) -> Copy:
-    """Structure between these widths, in the copy's pixels, with nothing made of its edges."""
+    """Structure between these widths, in the copy's pixels."""
     values, valid = copy.maps.split(1, 1)
-    weighted = torch.cat([values * valid, valid], 1)
-    near, far = (
-        b[:, :1] / (b[:, 1:] + 1e-6) for b in (blur(weighted, s) for s in (finest, coarsest))
-    )
-    return Copy(torch.cat([near - far, valid], 1), copy.grid)
+    return Copy(torch.cat([band_pass(values, valid, finest, coarsest), valid], 1), copy.grid)
 
 
 def _turns(fixed: Grid, moving: Grid) -> np.ndarray:

@@ -24,7 +24,7 @@ class Projections:
 
     def __init__(self, record: Record, channel: int) -> None:
         count, self.record, self.channel = len(record.sections), record, channel
-        flagged = [k for k, frame in enumerate(record.sections) if frame.status != "ok"]
+        flagged = [k for k, frame in enumerate(record.sections) if frame.flagged]
         regular = range(0, count, -(-count // _SHOWN))
         self.wanted = {*regular, *flagged[:_FLAGGED], record.settings["atlas"]}
         self.pictures: list[dict[str, Any]] = []
@@ -69,7 +69,7 @@ def write_movie_page(
         {
             "name": frame.source.name if frame.source.path else f"frame {index}",
             "status": frame.status,
-            "advice": "" if frame.status == "ok" else advice(record, frame.status),
+            "advice": advice(record, frame.status) if frame.flagged else "",
             "confidence": round(frame.confidence, 3),
         }
         for index, frame in enumerate(record.sections)

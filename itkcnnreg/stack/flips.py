@@ -7,8 +7,8 @@ from .nearby import NEAR, near_pairs, neighbours, shares_of_usual
 from .sections import Sections
 
 _DIP = 0.9  # of the score that is usual nearby: a joint below it is tried mirrored
-_NOISE = 0.04  # differences of score that a symmetric specimen shows by chance
-_SWITCH, _EACH = 0.1, 0.005  # in score: the cost of a change of face, and of each section turned
+_NOISE = 0.03  # differences of likeness that a symmetric specimen shows by chance
+_SWITCH, _EACH = 0.1, 0.005  # the cost of a change of face, and of each section turned
 
 
 def turn_face_up(sections: Sections) -> Sections:
@@ -22,11 +22,11 @@ def turn_face_up(sections: Sections) -> Sections:
 
     def advantages(pairs: np.ndarray) -> np.ndarray:
         """Of mirroring one of each pair. Only a mirror image that matches well counts."""
-        plain, mirrored = (both.propose(pairs + np.array([0, k])).scores.max(1) for k in (0, count))
-        gain = np.sign(mirrored - plain) * (np.abs(mirrored - plain) - _NOISE).clip(0)
-        return gain * np.where(
-            gain > 0, (3 * mirrored / np.quantile(scores, 0.75) - 1.3).clip(0, 1), 1
-        )
+        crossed = pairs + np.array([0, count])
+        gain = both.likeness(crossed) - both.likeness(pairs)
+        gain = np.sign(gain) * (np.abs(gain) - _NOISE).clip(0)
+        share = both.propose(crossed).scores.max(1) / np.quantile(scores, 0.75)
+        return gain * np.where(gain > 0, (3 * share - 1.3).clip(0, 1), 1)
 
     # Mirror images double the work, so go from the weak joints to the pairs around them to all.
     shares = shares_of_usual(scores)

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from ..geometry import View, angle_of, footprint, wrap
+from ..geometry import TISSUE, View, angle_of, footprint, wrap
 from ..pairwise.method import Proposals
 
 AGREEMENT = 0.15  # maps agree within this share of the view's half-width
@@ -78,7 +78,7 @@ class Graph:
 
 
 def _footprints(maps: np.ndarray, centres: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    return footprint(maps, centres, 0.6 * widths) / (AGREEMENT * widths[..., None])
+    return footprint(maps, centres, TISSUE * widths) / (AGREEMENT * widths[..., None])
 
 
 def _gains(scores: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ class Chain(NamedTuple):
 
 def align_jointly(sections: Sections, refine: bool) -> Chain:
     count = len(sections)
-    if refine and not sections.settled:
+    if refine and sections.search and not sections.settled:
         infer_across_joints(sections)
     graph = _match(sections, sections.worth_matching(near_pairs(count)))
     weighed = graph.with_mounting_prior()

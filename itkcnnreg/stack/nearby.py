@@ -5,11 +5,11 @@ from functools import reduce
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import gap
+from ..geometry import TISSUE, gap
 from .graph import AGREEMENT
 from .sections import Sections
 
-NEAR = 3  # sections up to this far apart are always matched
+NEAR = 3  # the solver gets every pair of sections up to this far apart
 _CLEAR, _USUAL = 0.12, 0.85  # a clear joint's lead in score, and its share of the score around it
 
 
@@ -37,7 +37,7 @@ def infer_across_joints(sections: Sections) -> None:
     centres, widths = np.array([v.centre for v in views]), np.array([v.half_width for v in views])
     matrices, scores = sections.propose(joints)
     best, score = matrices[joints[:, 0], scores.argmax(1)], scores.max(1)
-    apart = gap(matrices, best[:, None], centres[:-1, None], 0.6 * widths[:-1, None])
+    apart = gap(matrices, best[:, None], centres[:-1, None], TISSUE * widths[:-1, None])
     leads = score - (scores * (apart > AGREEMENT * widths[:-1, None])).max(1)
     clear = (leads > _CLEAR) & (shares_of_usual(score) > _USUAL)
     spanning = [(i, j) for i, j in near_pairs(len(sections)) if j - i > 1 and clear[i:j].all()]
@@ -47,7 +47,7 @@ def infer_across_joints(sections: Sections) -> None:
     best[clear] = sections.refine(joints[clear], best[clear]).matrices
     starts = np.array([reduce(np.matmul, best[i:j][::-1]) for i, j in pairs])
     found, first = sections.refine(pairs, starts), pairs[:, 0]
-    strayed = gap(found.matrices, starts, centres[first], 0.6 * widths[first]) / widths[first]
+    strayed = gap(found.matrices, starts, centres[first], TISSUE * widths[first]) / widths[first]
     for k, (i, j) in enumerate(pairs):
         if strayed[k] < AGREEMENT and found.scores[k] > score[i:j].prod():
             # It is as sure as its weakest joint, less so the more joints it spans.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..geometry import gap, move_back, rigid
+from ..geometry import TISSUE, gap, move_back, rigid
 from ..options import Strategy
 from .blanks import find_faint, holds_tissue
 from .flips import turn_face_up
@@ -56,7 +56,7 @@ def place_sections(
             poses[placed] = tight = settle(chain.poses[chain.placed], frames[placed])
             if keep_shape and chain.joints is not None:
                 poses[placed] = restore_shape(tight, tissue, frames[placed], width, chain.joints)
-                kept_motion[placed] = _motion(tight, poses[placed], tissue, 0.6 * width)
+                kept_motion[placed] = _motion(tight, poses[placed], tissue, TISSUE * width)
             poses[placed] = np.array([mirror(grids[k], side) for k, side in sides]) @ poses[placed]
     if reference is not None:
         poses = poses @ np.linalg.inv(poses[reference])

@@ -124,6 +124,13 @@ class Sections:
         weights = [_HELD if self.held & {a[0], b[0]} else 1 for a, b in keys]
         return Matches(matrices, scores, information * np.reshape(weights, (-1, 1, 1)))
 
+    def likeness(self, pairs: np.ndarray) -> np.ndarray:
+        """Of each pair's finest detail, at its best proposal."""
+        matrices, scores = self.propose(pairs)
+        best, keys = matrices[np.arange(len(pairs)), scores.argmax(1)], [*map(self._key, pairs)]
+        calls = ((self._items(keys[b]), best[b]) for b in _batches(len(keys)))
+        return np.concatenate([*self.workers(self.method.likeness, calls)])
+
     def detail(self, pairs: np.ndarray) -> float:
         """The usual `Refined.detail` between neighbours."""
         book, near = self.book.refined, pairs[np.diff(pairs)[:, 0] == 1]

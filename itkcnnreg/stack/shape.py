@@ -12,7 +12,7 @@ from scipy import ndimage as ndi
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.special import logsumexp
 
-from ..geometry import angle_of, move_back, rigid, wrap
+from ..geometry import TISSUE, angle_of, move_back, rigid, wrap
 
 # How anatomy may wander: the persistence of its velocity from one section to the next, and the
 # share of each step that is not persistent at all.
@@ -23,7 +23,6 @@ _STEPS = np.geomspace(1e-5, 0.3, 120)  # anatomy's step, in half-widths of the v
 _ALONG, _ACROSS, _TWIST, _SPREAD = 0.004, 0.002, 0.001, 0.65
 _DRIFT = 0.6  # the usual step at most, in pixels of the finest detail that neighbours share
 _FREE = 1e9  # the variance of a step that says nothing
-_REACH = 0.6  # a turn counts as the shift that it causes this many half-widths out
 
 
 class Joints(NamedTuple):
@@ -49,8 +48,8 @@ def restore_shape(
     headings = wrap(headings - _usual(headings))
     if np.abs(wrap(np.diff(headings))).max() < np.pi / 4:
         headings = np.unwrap(headings)
-    turns = _Steps.of(headings[:, None] * _REACH, joints.turns, joints.trusted)
-    twist = _anatomy(turns, _TWIST * scale)[:, 0] / _REACH
+    turns = _Steps.of(headings[:, None] * TISSUE, joints.turns, joints.trusted)
+    twist = _anatomy(turns, _TWIST * scale)[:, 0] / TISSUE
 
     # Put each step of twist back about the tissue, so that it brings no shift with it.
     pivots = move_back(poses, tissue)

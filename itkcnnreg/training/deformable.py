@@ -7,7 +7,9 @@ from typing import Any
 
 from ..errors import InputError
 from ..io.images import ImageLike
+from ..io.paths import as_items
 from ..io.series import Series, SeriesLike, open_series
+from ..io.stacks import open_stacks
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable
 from ..networks.unets import FieldNetwork
 from ..options import FieldInput, Loss, Schedule, UNet, check_choices
@@ -19,7 +21,7 @@ from .known_fields import KnownFields
 from .likeness import SMOOTHNESS, Likeness
 from .loop import Task
 from .run import Run, given, starting_model
-from .specimens import hold_out, load_specimens, open_stacks
+from .specimens import hold_out, load_specimens
 
 _RATE, _FINE_TUNING = 4e-3, 0.5  # the learning rate, and its share for a trained start
 _KNOWN_BATCH, _BATCH = {2: 6, 3: 2}, 2
@@ -66,12 +68,12 @@ def train_deformable(
         raise InputError(
             "the supervised loss makes its own pairs: give no labels, atlas or channel"
         )
-    labelling = [] if labels is None else _listed(labels)
+    labelling = [] if labels is None else as_items(labels)
     label_stacks = open_stacks([item for item in labelling if item is not None], labels=True)
     label_files = {
         Path(s.path).resolve() for stack in label_stacks for s in stack.sources if s.path
     }
-    stacks = open_stacks(_listed(data), without=label_files)
+    stacks = open_stacks(data, without=label_files)
     if not stacks:
         raise InputError("the training data holds no image")
     atlases = [] if atlas is None else [open_series(atlas)]
@@ -131,10 +133,6 @@ def train_deformable(
     assert isinstance(model.network, FieldNetwork)
     weights = (settings[name] for name in ("batch", "rate", "loss", "smoothness", "dice"))
     return run.train(model, Likeness(model.network, model.inputs, images, *weights), progress)
-
-
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, list | tuple) else [items]
 
 
 def _dimension(stacks: list[Series], atlases: list[Series]) -> int:

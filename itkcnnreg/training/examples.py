@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..io.series import Series, SeriesLike
-from .specimens import open_stacks
+from ..io.stacks import open_stacks
 
 Keys = Callable[[Path], list[object]]
 

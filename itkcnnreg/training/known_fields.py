@@ -15,7 +15,7 @@ from ..networks.inputs import Inputs
 from ..networks.pyramid import average, build_pyramid
 from ..networks.unets import FieldNetwork
 from .distortions import Distorted, DistortedPairs
-from .orthogonal import optimisers_for
+from .muon import optimisers_for
 
 _VALIDATION_BATCHES = 12
 

@@ -19,7 +19,7 @@ from ..networks.pyramid import Level, average, build_pyramid
 from ..networks.unets import FieldNetwork
 from ..options import Loss
 from .collection import Batch
-from .orthogonal import optimisers_for
+from .muon import optimisers_for
 
 SMOOTHNESS = {"ncc": 0.5, "mse": 0.1}
 _VALIDATION_PAIRS = 16

@@ -10,11 +10,6 @@ import torch
 from torch import Tensor
 
 from ..compute import device
-from ..io.marks import Marks, draw_marks
-from ..movie.atlas import Atlas
-from ..movie.frames import Frames
-from ..movie.poses import Pose
-from ..movie.warping import Warper
 from ..networks.model import Model
 from ..networks.unets import FieldNetwork
 from ..options import MovieLoss
@@ -25,7 +20,6 @@ from .loop import Budget, fit
 
 _RATE, _BATCH, _DICE = 1e-3, 2, 4.0
 _MOST_PIXELS = {2: 160**2, 3: 40**3}  # of a part of a pair
-_FITTED, _FITTED_LABELLED = 48, 96  # the most frames that the network is fitted on
 _MOST_LABELS = 10  # of one part
 
 
@@ -112,25 +106,3 @@ def fit_to_movie(
         model.training = copy.deepcopy(start.training)
         model.name = start.name
     return model
-
-
-def lay_frames(
-    frames: Frames,
-    atlas: Atlas,
-    warper: Warper,
-    poses: list[Pose],
-    sound: list[int],
-    taught: dict[int, Marks],
-) -> list[Laid]:
-    """The atlas, and then frames from all through the movie, as the network will meet them."""
-    chosen: set[int] = set()
-    for group, most in ((sound, _FITTED), ([k for k in sound if k in taught], _FITTED_LABELLED)):
-        chosen |= {*group[:: len(group) // most + 1]}
-    indices, laid = [atlas.index, *sorted(chosen)], []
-    for index, marker in zip(indices, frames.markers(indices), strict=True):
-        matrix, bend = poses[index].matrix, warper.bend(poses[index])
-        marks = atlas.marks if index == atlas.index else taught.get(index)
-        labels = warper.labels(draw_marks(marks, frames.grid), matrix, bend) if marks else None
-        view = warper.view(warper.copy(marker), matrix, bend)
-        laid.append(Laid(view if index == atlas.index else view.half(), labels))
-    return laid

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..io.series import SeriesLike
+from ..io.stacks import open_stacks
 from ..networks.model import DEFAULT, Model, ModelLike
 from ..networks.unets import FieldNetwork
 from ..options import Input, Loss, Motion, Network, Schedule, check_choices
@@ -14,7 +15,7 @@ from ..progress import Progress, silent
 from .ahead import check_workers
 from .pairs import Recipe
 from .run import Run, given, starting_model
-from .specimens import Pool, hold_out, load_specimens, open_stacks
+from .specimens import Pool, hold_out, load_specimens
 from .task import RigidTask
 
 _FINE_TUNING = 0.2  # of the learning rate
@@ -78,7 +79,7 @@ def train_rigid(
     if not 0 <= generated <= 1 or (batch is not None and batch < 2):
         raise InputError("generated must lie between 0 and 1, and batch be at least 2")
     check_workers(workers)
-    stacks = open_stacks(data if isinstance(data, list | tuple) else [data])
+    stacks = open_stacks(data)
     run = Run(output, stacks, steps, minutes, rate, resume, overwrite)
     filters = given({"kind": input, "blur": blur, "top_hat": top_hat})
     model = starting_model(network or DEFAULT, start, from_scratch, filters, seed)

@@ -1,10 +1,7 @@
 """The specimens to train on: the user's stacks at a working size, and generated ones."""
 
-import os
-from collections.abc import Container, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,9 +10,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..geometry import View
-from ..io.images import is_image_file
-from ..io.ordering import order_files
-from ..io.series import Series, SeriesLike, open_series
+from ..io.series import Series
 from ..networks.filters import blur
 from ..preprocess.survey import Survey, survey
 from ..preprocess.window import Window
@@ -61,35 +56,6 @@ class Pool:
             planes = phantoms.generate(np.random.default_rng([*self.seed, index]), fills_frame)
             self.made[index] = Specimen(planes.half(), True, fills_frame)
         return self.made[index]
-
-
-def open_stacks(
-    data: Sequence[SeriesLike], labels: bool = False, without: Container[Path] = ()
-) -> list[Series]:
-    """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one.
-
-    Files whose resolved paths are in `without` are passed over.
-    """
-    return [stack for item in data for stack in _stacks_in(item, labels, without)]
-
-
-def _stacks_in(item: SeriesLike, labels: bool, without: Container[Path]) -> Iterator[Series]:
-    if isinstance(item, str | os.PathLike) and Path(item).resolve() in without:
-        return
-    if not (isinstance(item, str | os.PathLike) and Path(item).is_dir()):
-        yield open_series(item, labels=labels)
-        return
-    entries = sorted(path for path in Path(item).iterdir() if not path.name.startswith("."))
-    paths = [p for p in entries if p.is_file() and is_image_file(p) and p.resolve() not in without]
-    files = {path: open_series(path, labels=labels) for path in paths}
-    yield from (stack for stack in files.values() if len(stack) > 1)
-    loose = [path for path, stack in files.items() if len(stack) == 1]
-    if loose:
-        with suppress(InputError):  # pictures in no order still pair with themselves
-            loose = order_files(loose)
-        yield open_series(loose, labels=labels)
-    for folder in filter(Path.is_dir, entries):
-        yield from _stacks_in(folder, labels, without)
 
 
 def load_specimens(stacks: list[Series], progress: Progress) -> list[Specimen]:

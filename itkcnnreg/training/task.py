@@ -17,6 +17,7 @@ from ..networks.poses import distance, warp
 from ..networks.refinement import refine
 from ..networks.regressors import Regressor
 from ..options import Loss
+from .muon import optimisers_for
 from .pairs import Pairs, Recipe, draw_pairs, in_four_turns
 from .specimens import Pool
 
@@ -46,10 +47,7 @@ class RigidTask:
         parameters = list(self.network.parameters())
         if isinstance(self.network, Regressor):
             return [torch.optim.Adam(parameters, self.rate, fused=parameters[0].is_cpu)]
-        # The encoder's filters are matrices, on which Muon gets much further in the same time.
-        filters, rest = ([p for p in parameters if (p.ndim == 2) == wanted] for wanted in (1, 0))
-        muon = torch.optim.Muon(filters, self.rate, 0.02, adjust_lr_fn="match_rms_adamw")
-        return [muon, torch.optim.Adam(rest, self.rate / 2)]
+        return optimisers_for(self.network, self.rate, slower=2)
 
     def draw(self, rng: np.random.Generator) -> _Drawn:
         pairs = self._pairs(self.training, self.batch, rng)

@@ -257,3 +257,10 @@ def test_sections_may_be_chosen_as_numpy_gives_them(stack):
 def test_a_whole_stack_can_be_turned_over(specimen):
     stack = itkcnnreg.align_stack(specimen[:3]).finish(flip=range(3))
     assert [section.status for section in stack.sections] == ["mirrored"] * 3
+
+
+def test_a_change_of_the_header_surveys_nothing(stack, monkeypatch):
+    surveyed = stack.finish(spacing=(0.004, 0.004, 0.02), rotate=360)
+    monkeypatch.setattr("itkcnnreg.api.aligned.survey_all", None)
+    quick = stack.finish(spacing=(0.004, 0.004, 0.02), orientation="axial")
+    assert tissue_extent(quick.record) == tissue_extent(surveyed.record)

@@ -102,6 +102,8 @@ def test_they_do_not_steer_a_pair(section):
     fixed, moving, truth = known_pair(section, 9)
     images = [marked((pixels(i).clip(0, 1) * 70).astype(np.uint8), 1, 255) for i in (fixed, moving)]
     assert pixel_error(itkcnnreg.register(*images).transform, truth, fixed) < 0.3
+    steered = itkcnnreg.register(*images, ignore_marks=False)
+    assert pixel_error(steered.transform, truth, fixed) > 1
 
 
 def test_tissue_that_stands_still_is_no_fixture(specimen):

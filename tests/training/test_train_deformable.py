@@ -8,11 +8,11 @@ from support import pixels, refused, texture
 import itkcnnreg
 from itkcnnreg import train_deformable
 from itkcnnreg.geometry import Grid
+from itkcnnreg.io.stacks import open_stacks
 from itkcnnreg.progress import silent
 from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.training import collection, likeness
 from itkcnnreg.training.examples import attach_labels, open_groups
-from itkcnnreg.training.specimens import open_stacks
 
 
 def subjects(shape, count):

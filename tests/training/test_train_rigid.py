@@ -2,6 +2,7 @@ import csv
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import torch
 from support import known_pair, pixel_error, refused
 
@@ -124,3 +125,12 @@ def test_workers_give_the_same_weights(specimen, tmp_path, monkeypatch):
     assert torch.equal(weights(alone), weights(helped))
     with refused("workers cannot be negative"):
         train_rigid(specimen, tmp_path / "m", workers=-1)
+
+
+def test_ome_zarr_is_a_stack_alone_and_in_a_folder(specimen, tmp_path):
+    pytest.importorskip("ome_zarr")
+    (tmp_path / "data").mkdir()
+    itkcnnreg.write_image(tmp_path / "data" / "v.ome.zarr", sitk.GetImageFromArray(specimen))
+    for data in (tmp_path / "data", tmp_path / "data" / "v.ome.zarr"):
+        model = train_rigid(data, tmp_path / "m", steps=1, overwrite=True, **QUICK)
+        assert model.training["settings"]["sections"] == [len(specimen)]

@@ -34,7 +34,7 @@ class GreyVolume:
             record.output.finer([1 / factor] * 2 + [1]),
         )
         self.dtype = np.dtype(series.dtype.str.replace("i", "u"))
-        usable = [section.status not in ("blank", "excluded") for section in record.sections]
+        usable = [section.usable for section in record.sections]
         self.order = np.flatnonzero(usable).tolist()
         votes = [(s.dark, s.fills_frame) for s in compress(surveys, usable)] or [(False, False)]
         self.dark, self.full = np.mean(votes, 0) > 0.5

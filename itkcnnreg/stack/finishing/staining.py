@@ -18,8 +18,7 @@ _MOST = 4.0  # gain
 
 def evened(record: Record, series: Series, surveys: list[Survey], progress: Progress) -> Record:
     """Each section gets the gain and offset that put its two levels on the stack's trend."""
-    usable = [k for k, s in enumerate(record.sections) if s.status not in ("blank", "excluded")]
-    usable = [k for k in usable if surveys[k].area]
+    usable = [k for k, s in enumerate(record.sections) if s.usable and surveys[k].area]
     if not usable:
         return record
     full = bool(np.mean([surveys[k].fills_frame for k in usable]) > 0.5)

@@ -1,4 +1,4 @@
-"""Muon for convolutions."""
+"""The optimisers of the correlation and deformable networks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,14 +10,14 @@ _MOMENTUM, _DECAY = 0.95, 0.02
 _QUINTIC = 3.4445, -4.7750, 2.0315  # Newton-Schulz coefficients, by Keller Jordan
 
 
-def optimisers_for(network: nn.Module, rate: float) -> list[torch.optim.Optimizer]:
-    """Orthogonal steps for hidden filters, and Adam for biases and output layers."""
+def optimisers_for(network: nn.Module, rate: float, slower: int = 3) -> list[torch.optim.Optimizer]:
+    """Muon for hidden filters, and Adam at a `slower` rate for biases and output layers."""
     hidden = {p for p in network.parameters() if p.ndim > 1 and len(p) > 3}
     filters, rest = ([p for p in network.parameters() if (p in hidden) == k] for k in (True, False))
-    return [Orthogonal(filters, rate), torch.optim.Adam(rest, rate / 3)]
+    return [Muon(filters, rate), torch.optim.Adam(rest, rate / slower)]
 
 
-class Orthogonal(torch.optim.Optimizer):
+class Muon(torch.optim.Optimizer):
     """Momentum whose steps are made orthogonal, which gets much further than Adam in equal time.
 
     torch's own takes matrices only, and works in bfloat16, which most processors only emulate.

@@ -190,6 +190,21 @@ def _dice(made: Worm, found: itkcnnreg.Tracking, frames: list[int]) -> float:
     return float(np.mean([mean_dice(*pair) for pair in pairs]))
 
 
+def neurites(options: argparse.Namespace) -> list[dict]:
+    """Dice on the two real volumes that have ground-truth masks, from the third."""
+    folder = options.data / "worm" / "neurites"
+    frames, masks = (sorted(folder.glob(f"{kind}_*.mha")) for kind in ("frame", "mask"))
+    found = itkcnnreg.track(frames, atlas=2, labels=masks[2], steps=options.steps)
+    rows = []
+    for k in (4, 5):
+        true, carried = pixels(itkcnnreg.read_image(masks[k])), pixels(found.labels(k))
+        bodies = np.isin(true, (6, 7, 8))
+        parts = {"cell bodies": true * bodies, "neurites": true * ~bodies}
+        dice = {name: mean_dice(carried, part) for name, part in parts.items()}
+        rows.append({"frame": frames[k].stem, "status": found.frames[k].status} | dice)
+    return rows
+
+
 def _rigid_dice(made: Worm, found: itkcnnreg.Tracking, frames: list[int]) -> float:
     labels, scores = found.labels(found.atlas), []
     for k in frames:
@@ -205,7 +220,7 @@ def _through(peer, fixed, moving, rigid: sitk.Transform, threads: int) -> sitk.T
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, nuclei, losses, transfer, size)}
+    parts = {part.__name__: part for part in (peers, nuclei, neurites, losses, transfer, size)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", nargs="?", type=Path, help="the public data; else generated worms")
@@ -217,8 +232,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=150, help="of each fit")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
-    if options.part == "nuclei" and not options.data:
-        parser.error("nuclei needs the public data")
+    if options.part in ("nuclei", "neurites") and not options.data:
+        parser.error(f"{options.part} needs the public data")
     if options.part == "size":
         rows = size(options)
     else:

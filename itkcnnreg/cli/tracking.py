@@ -85,7 +85,9 @@ def track(
 def summarise_traces(result: "itkcnnreg.Tracking") -> None:
     if count := len(set(result.traces["label"].tolist())):
         share = (result.traces["confidence"] >= 0.5).mean()
-        print(f"Followed {count} labels, found in {share:.1%} of frames; see traces.csv.")
+        print(
+            f"Followed {count} labels, found in {share:.1%} of frames on average; see traces.csv."
+        )
     if checked := result.validation:
         dice, frames = checked["dice"], len(checked["frames"])
         print(

@@ -60,7 +60,7 @@ def rigid(
     curve = model.training["curve"]
     for when, row in (("Before", curve[0]), (f"After {curve[-1]['step']} steps", curve[-1])):
         print(f"{when}: median error {row['error']:.2f} network pixels, {row['lost']:.0%} lost.")
-    print(f"Wrote {output} and its learning curve, {output}.csv. Use it with --model {output}")
+    _close(output, curve, "")
 
 
 def deformable(
@@ -103,5 +103,13 @@ def deformable(
     for when, row in (("Before", curve[0]), (f"After {curve[-1]['step']} steps", curve[-1])):
         figures = [f"{name} {row[name]:.3f}" for name in ("error", "ncc", "dice") if name in row]
         print(f"{when}: {', '.join(figures)}.")
+    _close(output, curve, "--deformable ")
+
+
+def _close(output: Path, curve: list[dict[str, float]], option: str) -> None:
     print(f"Wrote {output} and its learning curve, {output}.csv.")
-    print(f"Use it with --deformable --model {output}")
+    signs = {"error": -1, "lost": -1, "ncc": 1, "dice": 1}
+    if any((curve[-1].get(name, 0) - curve[0].get(name, 0)) * signs[name] > 0 for name in signs):
+        print(f"Use it with {option}--model {output}")
+    else:
+        print("It does no better than the model that it started from; try more steps.")

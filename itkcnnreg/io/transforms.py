@@ -28,7 +28,11 @@ class Transforms(Sequence[sitk.Transform]):
 
 def read_transform(path: Path) -> sitk.Transform:
     if not path.is_file():
-        cause = "is a folder, not a transform file" if path.is_dir() else "no such file"
+        cause = (
+            "is a folder; name a file, such as its transforms/0000.tfm"
+            if path.is_dir()
+            else "no such file"
+        )
         raise InputError(f"{path}: {cause}")
     try:
         transform = sitk.ReadTransform(path)

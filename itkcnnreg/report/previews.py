@@ -4,6 +4,7 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import SimpleITK as sitk
@@ -15,6 +16,7 @@ from ..io.record import Record
 from ..io.series import Series
 from ..preprocess.grey import resize
 from ..resample import resample
+from ..stack.planes import blend, sources_of
 from .fields import draw_field
 
 STAGES = ("before", "after")
@@ -73,11 +75,13 @@ class Previews:
 
     def cut(self, stage: str, axis: int) -> str:
         """The cut along x (0) or y (1), a row for each plane; missing planes are clear."""
-        lines = np.stack([pair[axis] for pair in self._lines[stage]])
+        lines = np.atleast_3d(np.stack([pair[axis] for pair in self._lines[stage]]))
+        record = self.record if stage == "after" else replace(self.record, settings={})  # unfilled
         pixels = np.zeros((self.record.output.size[2], lines.shape[1], 4), np.uint8)
-        shown = [self.record.shows(section) for section in self.record.sections]
-        planes, lines = np.array([s.plane for s in self.record.sections])[shown], lines[shown]
-        pixels[planes, :, :3], pixels[planes, :, 3] = np.atleast_3d(lines), 255
+        for plane, sources in enumerate(sources_of(record)):
+            if sources:
+                pixels[plane, :, :3] = blend([(lines[index], share) for index, share in sources])
+                pixels[plane, :, 3] = 255
         return encoded(pixels, "png")
 
     @property

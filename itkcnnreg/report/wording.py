@@ -1,15 +1,18 @@
 """What a result needs its user to know, in words, for the page and the terminal alike."""
 
+from pathlib import Path
+
 import numpy as np
 
 from ..displacement import linear_part
 from ..io.record import Record
 
+_POOR_DICE = 0.5
 _ADVICE = {
     "stack": {
         "blank": "holds little or no tissue, so it was left as it lay",
         "unmatched": "matches no neighbour, so it was left as it lay",
-        "doubtful": "another placement fits nearly as well; check it against the section before",
+        "doubtful": "another placement fits nearly as well; check it against its neighbours",
         "mirrored": "lay face down, and was turned over",
     },
     "pair": {
@@ -19,7 +22,7 @@ _ADVICE = {
     "movie": {
         "empty": "shows little or no marker, so nothing was measured in it",
         "smeared": "is much less sharp than the other frames; its values may mix neighbours",
-        "doubtful": "fits the atlas poorly, or in more than one way, so nothing was measured in it",
+        "doubtful": "fits the atlas poorly, or in more than one way, so no label was carried to it",
     },
 }
 
@@ -62,8 +65,13 @@ def notes(record: Record) -> list[str]:
         kept = record.sections[-1].plane - record.sections[0].plane >= len(record.sections)
         fate = "kept as a gap in z" if kept else "z is not spaced by the numbers, which are uneven"
         lines.append(f"Missing from the numbering: {_some(record.missing)} ({fate}).")
-    if record.skipped:
-        lines.append(f"Skipped, as they are not images: {_some(record.skipped)}.")
+    used = {Path(file).name for file in record.settings.get("labels", ())}
+    if skipped := [name for name in record.skipped if name not in used]:
+        lines.append(f"Skipped, as they are not images: {_some(skipped)}.")
+    if record.kind == "movie" and not record.settings["labelled"]:
+        lines.append("With no labels, the movie was only stabilised; give --labels for traces.")
+    if record.validation and record.validation["dice"]["tracked"] < _POOR_DICE:
+        lines.append("Tracking and your held-out labels disagree, so do not trust the traces yet.")
     if record.kind == "stack" and not (record.calibrated and record.thickness_known):
         unknown = "section thickness" if record.calibrated else "pixel size"
         example = "--spacing 5um,5um,20um"
@@ -77,8 +85,7 @@ def notes(record: Record) -> list[str]:
     if record.settings.get("marks"):
         lines.append("Marks that stay put in the frame, such as a scale bar, were not matched on.")
     if record.filled:
-        planes = _some([each["plane"] for each in record.filled])
-        lines.append(f"Made up from their neighbours, and so no data: plane(s) {planes}.")
+        lines.append(made_up(record))
     if record.settings.get("even"):
         lines.append("The staining was evened out, so values no longer compare between sections.")
     if record.kind == "movie" and not record.settings["spots"]:
@@ -98,6 +105,14 @@ def notes(record: Record) -> list[str]:
             "shape; for a time lapse, give --drift remove."
         )
     return lines
+
+
+def made_up(record: Record) -> str:
+    """Planes and sections count apart where the numbering has gaps."""
+    owners = {section.plane: index for index, section in enumerate(record.sections)}
+    planes = [each["plane"] for each in record.filled]
+    named = [f"{p} (section {owners[p]})" if owners.get(p, p) != p else p for p in planes]
+    return f"Made up from their neighbours, and so no data: plane(s) {_some(named)}."
 
 
 def _some(items: list) -> str:

@@ -196,8 +196,12 @@ class ReplayBack(Replay):
         return replace(volume, spacing=(*plane.spacing, volume.spacing[2]))
 
     def _plan(self) -> list[Sources]:
-        rows = enumerate(self.record.sections)
-        return [[(k, 1.0)] if self.record.shows(section) else [] for k, section in rows]
+        """A plane that was made up says nothing of the blank section whose place it took."""
+        record, filled = self.record, {each["plane"] for each in self.record.filled}
+        shown = [
+            record.shows(section) and section.plane not in filled for section in record.sections
+        ]
+        return [[(k, 1.0)] if each else [] for k, each in enumerate(shown)]
 
     def _onto(self, index: int) -> Grid:
         return replace(self.record.sections[index].grid, size=self._largest)

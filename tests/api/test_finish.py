@@ -98,6 +98,9 @@ def test_made_up_planes_are_recorded_and_no_other_pixel_changes(stack, scans, fi
     labels = [np.full(s.grid.size[::-1], 10 * k, np.uint8) for k, s in enumerate(stack.sections)]
     carried = itkcnnreg.load(tmp_path / "out").resample(labels, labels=True)
     assert set(np.unique(pixels(carried)[9])) == {0, 80}
+    back = pixels(itkcnnreg.load(tmp_path / "out").resample(carried, labels=True, inverse=True))
+    assert back[15].max() == 150
+    assert not back[16].any()  # the blank, whose plane was made up
 
 
 def test_staining_is_evened_out_on_request_only(specimen):

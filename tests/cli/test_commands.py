@@ -186,5 +186,5 @@ def test_finish_corrects_a_result_in_place(run, result, tmp_path):
     said = run(*words, "--crop", "20:120,:90", "--spacing", "z=50um", "--overwrite")
     assert "× 1.25 mm" in said
     assert "Excluded: section(s) 5, 6, 19." in said
-    assert "plane(s) 5, 6, 9, 17, 20." in said
+    assert "plane(s) 5, 6, 9, 17 (section 16), 20 (section 19)." in said
     assert sitk.ReadImage(out / "aligned.mha").GetSize() == (100, 90, 25)

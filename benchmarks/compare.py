@@ -47,7 +47,7 @@ def plot(rows: list[dict], path: Path) -> None:
     for panel, case in zip(panels[0], cases, strict=True):
         for row in (row for row in rows if row["case"] == case):
             index = methods.index(row["method"])
-            style = {"marker": "*sD^v<>PXxohp"[index], "s": 50 if index else 200}
+            style = {"marker": "*sD^v<>PXxohpd"[index], "s": 50 if index else 200}
             error = max(row["shape px"], 0.01)
             panel.scatter(row["ms a section"], error, label=row["method"], **style)
         panel.set(title=case, xscale="log", yscale="log", xlabel="ms a section")

@@ -69,5 +69,6 @@ CONTENDERS: dict[str, Callable[[int], Aligner]] = {
     "mattes-chain": partial(_ours, method="mattes", strategy="middle-out"),
     "pystackreg": partial(_peer, peers.stackreg, True),
     "elastix": partial(_peer, peers.elastix, True),
+    "elastix-default": partial(_peer, partial(peers.elastix, tuned=False), True),
     "sift": partial(_peer, peers.sift, False),
 }

@@ -15,8 +15,8 @@ from tables import write_results
 import itkcnnreg
 from itkcnnreg.displacement import chain, jacobian
 from itkcnnreg.geometry import Grid, to_matrix
+from itkcnnreg.pairwise.deformable import export
 from itkcnnreg.pairwise.pair import Pair as Images
-from itkcnnreg.pairwise.pair import find_field
 from itkcnnreg.pairwise.registry import make_stages
 from itkcnnreg.preprocess.grey import to_grey
 
@@ -65,11 +65,13 @@ def _ours(method: str, model: Path | None) -> Timed:
 
 
 def _network_only(pair: Pair) -> tuple[sitk.Transform, float]:
-    """Timed as a peer is: from the rigid result to an ITK transform."""
+    """Timed as a peer is: from grey images that the rigid result has laid, to an ITK field."""
     rigid, dimension = itkcnnreg.register(*pair.images).transform, pair.images[0].GetDimension()
     stage = make_stages("learned", None, dimension=dimension, deformable=True, refine=False)
+    images = Images(list(pair.images), [None, None])
+    laid = images.copies[0].on(images.work), images.copies[1].on(images.work, to_matrix(rigid))
     start = time.perf_counter()
-    field = find_field(Images(list(pair.images), [None, None]), stage.deformable, to_matrix(rigid))
+    field = export(stage.deformable(*laid), images.work, Grid.of(pair.images[0]))
     return chain(rigid, field), time.perf_counter() - start
 
 

@@ -41,12 +41,14 @@ def stackreg(threads: int) -> Pairwise:
     return StackReg(StackReg.RIGID_BODY).register
 
 
-def elastix(threads: int) -> Pairwise:
+def elastix(threads: int, tuned: bool = True) -> Pairwise:
+    """Its own rigid map takes four levels of mutual information; three of NCC are quicker."""
     import itk
 
     settings = itk.ParameterObject.New()
-    rigid_map = settings.GetDefaultParameterMap("rigid", 3)
-    rigid_map["Metric"] = ["AdvancedNormalizedCorrelation"]
+    rigid_map = settings.GetDefaultParameterMap("rigid", 3 if tuned else 4)
+    if tuned:
+        rigid_map["Metric"] = ["AdvancedNormalizedCorrelation"]
     rigid_map["WriteResultImage"] = ["false"]
     settings.AddParameterMap(rigid_map)
 

@@ -17,7 +17,7 @@ class CorrelationNetwork(nn.Module):
     def __init__(
         self,
         side: int = 128,
-        width: int = 48,
+        width: int = 32,
         coarse_channels: int = 12,
         fine_channels: int = 4,
         angles: int = 64,

@@ -25,6 +25,8 @@ from .planes import match_planes
 from .registry import Stages
 from .volumes import match_volumes
 
+_STRIP = 12  # an image this many times as long as wide is too thin for the networks' maps
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -134,6 +136,8 @@ def match_rigidly(
     if pair.images[0].GetDimension() == 2:
         both = zip(pair.images, pair.channels, strict=True)
         greys = [to_image(without_hot_pixels(to_grey(i, c)), Grid.of(i)) for i, c in both]
+        extent = Grid.of(greys[0]).extent
+        exact |= bool(extent.max() > _STRIP * extent.min())
         exact &= stages.method == "learned"  # the classical methods end on their own measure
         return match_planes(greys, stages.rigid, start, search=search, refine=refine, exact=exact)
     fixed, moving = pair.copies

@@ -25,6 +25,7 @@ def turn_face_up(sections: Sections) -> Sections:
         crossed = pairs + np.array([0, count])
         gain = both.likeness(crossed) - both.likeness(pairs)
         gain = np.sign(gain) * (np.abs(gain) - _NOISE).clip(0)
+        gain = np.minimum(gain, 0.9 * _SWITCH)  # two distortions can mirror each other by chance
         share = both.propose(crossed).scores.max(1) / np.quantile(scores, 0.75)
         return gain * np.where(gain > 0, (3 * share - 1.3).clip(0, 1), 1)
 

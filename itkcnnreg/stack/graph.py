@@ -36,7 +36,8 @@ class Graph:
         centres = np.array([views[k].centre for k in first])
         widths = np.array([views[k].half_width for k in first])
         footprints = _footprints(proposals.matrices, centres[:, None], widths[:, None])
-        return cls(first, second, *proposals, centres, widths, footprints, _gains(proposals.scores))
+        gains = _gains(proposals.scores, second - first)
+        return cls(first, second, *proposals, centres, widths, footprints, gains)
 
     def take(self, index: np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
@@ -74,16 +75,17 @@ class Graph:
         prior = _log_density(angles, 1.5 * spreads[spread].item(), strays[stray].item())
         # A section is in about six pairs, whose evidence is far from independent.
         prior = (prior - prior.max(1, keepdims=True)) / 2
-        return replace(self, gains=_gains(self.scores + prior / _ODDS))
+        return replace(self, gains=_gains(self.scores + prior / _ODDS, self.second - self.first))
 
 
 def _footprints(maps: np.ndarray, centres: np.ndarray, widths: np.ndarray) -> np.ndarray:
     return footprint(maps, centres, TISSUE * widths) / (AGREEMENT * widths[..., None])
 
 
-def _gains(scores: np.ndarray) -> np.ndarray:
+def _gains(scores: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Distant pairs count for less: where anatomy changes fast, they all err the same way."""
     floor = np.maximum(scores.max(1) - _DEEPEST, scores.min(1) - 0.03)
-    return _ODDS * np.maximum(scores - floor[:, None], 0)
+    return _ODDS * np.maximum(scores - floor[:, None], 0) / np.sqrt(spans)[:, None]
 
 
 def _log_density(

@@ -163,7 +163,7 @@ def test_a_change_of_space_is_carried_to_transforms_labels_and_points(
     assert pixels(plane).sum() == pytest.approx(slides.images[3].sum(), 0.06)
 
     dots = np.zeros((6, 128, 128), np.uint8)
-    dots[3, 49:54, 69:74] = 7
+    dots[3, 46:57, 66:77] = 7
     carried = pixels(done.resample(dots, labels=True))
     point = done.to_volume(3, [[71, 51]])
     voxel = Grid.of(volume).to_index(point)[0]

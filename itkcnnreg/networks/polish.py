@@ -28,7 +28,7 @@ class _Plan(NamedTuple):
 
 _ALIKE = _Plan(by_difference, (18, 8), (0.01, 0.02), 0.0, 0.7)
 _SIMILAR_VOLUMES = _Plan(by_information, (14, 8), (0.01, 0.02), 0.0, 0.7)
-_UNLIKE = _Plan(by_information, (15, 20, 20), (0.02, 0.03, 0.04), 25.0, 0.3)
+_UNLIKE = _Plan(by_information, (15, 40, 60), (0.02, 0.03, 0.04), 25.0, 0.3)
 _LIGHTLY = 10  # steps for a field that is trusted
 
 

@@ -145,7 +145,7 @@ def apply(
 ) -> None:
     """Replay a result on another channel or resolution, on labels or on points."""
     from ..io.record import read_record
-    from ..report.wording import made_up
+    from ..report.wording import filled_note
 
     with progress_bar() as progress:
         kind = itkcnnreg.apply(
@@ -160,9 +160,9 @@ def apply(
         )
     how = {"labels": ", as labels with their values kept", "intensities": ", as intensities"}
     print(f"Wrote {output}{how.get(kind, '')}.")
-    record = read_record(result)
+    record = read_record(result, lazy=True)
     if record.filled and kind != "points" and not inverse:
-        print(made_up(record))
+        print(filled_note(record))
     if kind == "points" and not all(map(record.shows, record.sections)):
         fate = "on their planes have no source" if inverse else "on them keep their last placement"
         print(f"Some sections are excluded or cropped away; points {fate}.")

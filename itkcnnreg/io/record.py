@@ -128,7 +128,8 @@ def write_record(folder: Path, record: Record, progress: Progress = silent) -> N
     (folder / REPORT).write_text(json.dumps({"format": FORMAT} | content, indent=1))
 
 
-def read_record(folder: Path) -> Record:
+def read_record(folder: Path, *, lazy: bool = False) -> Record:
+    """`lazy` reads each transform only when it is asked for, as is always done for a movie."""
     path = folder / REPORT
     if not path.is_file():
         raise InputError(f"{folder}: is not a finished itkcnnreg result, as it has no {REPORT}")
@@ -146,7 +147,8 @@ def read_record(folder: Path) -> Record:
         raise InputError(f"{path}: result format {version} needs a newer itkcnnreg")
     paths = [(folder / name).absolute() for name in names]
     transforms = Transforms(len(paths), lambda index: read_transform(paths[index]))
-    return replace(record, transforms=transforms if record.kind == "movie" else list(transforms))
+    lazy |= record.kind == "movie"
+    return replace(record, transforms=transforms if lazy else list(transforms))
 
 
 def _grid(fields: dict[str, list[Any]]) -> Grid:

@@ -1,7 +1,7 @@
 """The long waves of small square maps, by matrix products.
 
 With the maps along the last axis, this needs no padding and none of the transpositions that
-surround an FFT. It also leaves out the short waves, which hold a twentieth of the maps' power.
+surround an FFT. It also leaves out the short waves, which hold under a tenth of the maps' power.
 """
 
 from functools import lru_cache

@@ -85,7 +85,7 @@ def notes(record: Record) -> list[str]:
     if record.settings.get("marks"):
         lines.append("Marks that stay put in the frame, such as a scale bar, were not matched on.")
     if record.filled:
-        lines.append(made_up(record))
+        lines.append(filled_note(record))
     if record.settings.get("even"):
         lines.append("The staining was evened out, so values no longer compare between sections.")
     if record.kind == "movie" and not record.settings["spots"]:
@@ -107,7 +107,7 @@ def notes(record: Record) -> list[str]:
     return lines
 
 
-def made_up(record: Record) -> str:
+def filled_note(record: Record) -> str:
     """Planes and sections count apart where the numbering has gaps."""
     owners = {section.plane: index for index, section in enumerate(record.sections)}
     planes = [each["plane"] for each in record.filled]

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from .nearby import near_pairs
 from .sections import Sections
 
 _FAINT = 0.25  # of the tissue on the sections before or after
@@ -33,7 +34,7 @@ def holds_tissue(sections: Sections, faint: np.ndarray) -> np.ndarray:
     distances = np.abs(neighbours[:, :1] - np.flatnonzero(faint)).min(1)
     usual = np.median(sections.propose(neighbours[np.argsort(distances)[:6]]).scores.max(1))
 
-    pairs = np.array([(j - step, j) for j in range(count) for step in (1, 2) if step <= j])
+    pairs = near_pairs(count, 2)
     pairs = pairs[faint[pairs].any(1)]
     needed = np.where(faint[pairs].all(1), _AMONG_FAINT, _WITH_OTHERS) * usual
     good = pairs[sections.propose(pairs).scores.max(1) > needed]

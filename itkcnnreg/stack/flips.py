@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..geometry import angle_of
-from .nearby import NEAR, near_pairs, neighbours, shares_of_usual
+from .nearby import NEAR, near_pairs, shares_of_usual
 from .sections import Sections
 
 _DIP = 0.9  # of the score that is usual nearby: a joint below it is tried mirrored
@@ -17,7 +17,7 @@ def turn_face_up(sections: Sections) -> Sections:
     both = sections.showing(
         [*sections.chosen, *((index, 1) for index in sections.indices.tolist())]
     )
-    pairs, joints = near_pairs(count), neighbours(count)
+    pairs, joints = near_pairs(count), near_pairs(count, 1)
     scores = sections.propose(joints).scores.max(1)
 
     def advantages(pairs: np.ndarray) -> np.ndarray:

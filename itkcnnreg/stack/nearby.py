@@ -13,13 +13,9 @@ NEAR = 3  # the solver gets every pair of sections up to this far apart
 _CLEAR, _USUAL = 0.12, 0.85  # a clear joint's lead in score, and its share of the score around it
 
 
-def near_pairs(count: int) -> np.ndarray:
-    pairs = [(j - step, j) for j in range(count) for step in range(1, min(j, NEAR) + 1)]
+def near_pairs(count: int, apart: int = NEAR) -> np.ndarray:
+    pairs = [(j - step, j) for j in range(count) for step in range(1, min(j, apart) + 1)]
     return np.array(pairs, int).reshape(-1, 2)
-
-
-def neighbours(count: int) -> np.ndarray:
-    return np.c_[np.arange(count - 1), np.arange(1, count)]
 
 
 def shares_of_usual(scores: np.ndarray) -> np.ndarray:
@@ -33,7 +29,7 @@ def infer_across_joints(sections: Sections) -> None:
     A pair is left to be searched if it then strays, or scores less than the product of their
     scores, which is what unrelated changes at each joint would leave.
     """
-    joints, views = neighbours(len(sections)), sections.views
+    joints, views = near_pairs(len(sections), 1), sections.views
     centres, widths = np.array([v.centre for v in views]), np.array([v.half_width for v in views])
     matrices, scores = sections.propose(joints)
     best, score = matrices[joints[:, 0], scores.argmax(1)], scores.max(1)

@@ -67,6 +67,7 @@ class Record:
     validation: dict[str, Any] = field(default_factory=dict)  # of a movie, on held-out labels
     tissue: list[list[float]] | None = None  # the first and last pixel of its box on the canvas
     filled: list[dict[str, Any]] = field(default_factory=list)  # planes that were made up
+    assumptions: list[str] = field(default_factory=list)  # made in reading the input, as sentences
 
     @property
     def dimension(self) -> int:

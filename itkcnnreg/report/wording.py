@@ -58,7 +58,7 @@ def tissue_extent(record: Record) -> str:
 
 def notes(record: Record) -> list[str]:
     """Facts about the whole run."""
-    lines = []
+    lines = list(record.assumptions)
     if record.missing and record.kind == "movie":
         lines.append(f"Missing from the numbering: {_some(record.missing)} (frames count on).")
     elif record.missing:

@@ -35,6 +35,7 @@ class Movie:
     calibrated: bool
     read: Callable[[int], np.ndarray]  # a frame as ([z,] y, x, channel); quickest in order
     thickness_known: bool = True
+    time_step: float | None = None  # seconds from frame to frame
     missing: list[float] = field(default_factory=list)  # frame numbers that nothing has
     skipped: list[str] = field(default_factory=list)
     labels: list[Path] = field(default_factory=list)  # the movie's own: beside its frames, or in it
@@ -124,6 +125,7 @@ def _of_file(path: Path, labels: bool) -> Movie:
         stored.calibrated,
         read,
         stored.thickness_known,
+        stored.time_step,
     )
 
 
@@ -155,9 +157,8 @@ def _joined(sources: list[Source], parts: list[Stored], labels: bool) -> Movie:
     def read(index: int) -> np.ndarray:
         return np.stack([parts[index].read(plane) for plane in range(first.depth)]).astype(dtype)
 
-    return Movie(
-        sources, first.grid, dtype, components, first.calibrated, read, first.thickness_known
-    )
+    known = first.thickness_known, first.time_step
+    return Movie(sources, first.grid, dtype, components, first.calibrated, read, *known)
 
 
 def _of_hdf5(file: hdf5.Hdf5Movie) -> Movie:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ..errors import InputError
 from ..geometry import Grid
 from .limits import check_plane
 from .raw import GZIP, RawPlanes, write_compressed
-from .stored import Stored, itk_dtype, itk_header, stated_calibration
+from .stored import Stored, itk_dtype, itk_header, seconds, stated_calibration
 
 _RGB24 = np.dtype([(colour, "u1") for colour in "RGB"])
 _LONGEST_SIDE = 32767
@@ -69,7 +70,14 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
         calibrated, thickness_known = True, n == 3
     components = channels * (3 if is_colour else 1)
     thickness_known &= not is_time
-    return [Stored(grid, dtype, components, read, calibrated, thickness_known, is_time, frames)]
+    image = Stored(grid, dtype, components, read, calibrated, thickness_known, is_time, frames)
+    return [replace(image, time_step=_time_step(header)) if is_time or frames > 1 else image]
+
+
+def _time_step(header: Any) -> float | None:
+    """Without a unit it is in seconds, unless it is the 1 that stands for none."""
+    step, code = float(str(header["pixdim"][4])), header["xyzt_units"] & 56
+    return seconds(step, {0: "" if step == 1 else "s", 8: "s", 16: "ms", 24: "us"}.get(code, ""))
 
 
 def write_nifti(
@@ -80,6 +88,7 @@ def write_nifti(
     components: int,
     calibrated: bool,
     frames: int | None = None,
+    time_step: float | None = None,
 ) -> None:
     if max(*grid.size, frames or 1) > _LONGEST_SIDE:
         raise InputError(
@@ -99,7 +108,8 @@ def write_nifti(
     header.set_intent("vector" if is_vector else "none")
     header.set_qform(affine, "scanner")
     header.set_sform(affine, "scanner")
-    header.set_xyzt_units("mm" if calibrated else "unknown")
+    header.set_xyzt_units("mm" if calibrated else "unknown", "sec" if time_step else "unknown")
+    header["pixdim"][4] = time_step or 1
     header.set_data_offset(352)
     data = _by_channel(planes, components, path) if is_vector else (p.tobytes() for p in planes)
     chunks = chain([header.binaryblock + bytes(4)], data)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, SupportsFloat, TypeAlias
 
 import numpy as np
 import SimpleITK as sitk
@@ -13,19 +13,29 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import Grid
 
-# Millimetres in a unit. Inches are left out: they describe printing, not the specimen.
-MILLIMETRES = {
-    "m": 1e3,
-    "meter": 1e3,
-    "cm": 10.0,
-    "mm": 1.0,
-    **dict.fromkeys(["µm", "μm", "\\u00b5m", "um", "micron", "microns", "micrometer"], 1e-3),
-    **{"centimeter": 10.0, "millimeter": 1.0, "nanometer": 1e-6},
-    "nm": 1e-6,
-    **dict.fromkeys(["å", "\\u00c5", "angstrom"], 1e-7),
-    "pm": 1e-9,
+_PREFIXES = {
+    **{"": 1.0, "c": 1e-2, "m": 1e-3, "n": 1e-9, "p": 1e-12},
+    **dict.fromkeys(["µ", "μ", "\\u00b5", "u"], 1e-6),
 }
+_LONG_PREFIXES = {"": 1.0, "centi": 1e-2, "milli": 1e-3, "micro": 1e-6, "nano": 1e-9, "pico": 1e-12}
 
+
+def _units(size: float, symbols: list[str], names: list[str], **others: float) -> dict[str, float]:
+    """Each metric multiple of a unit, by its symbols and names in lower case, and the plurals."""
+    units = {
+        prefix + word: float(f"{size * factor:g}")
+        for prefixes, words in ((_PREFIXES, symbols), (_LONG_PREFIXES, names))
+        for prefix, factor in prefixes.items()
+        for word in words
+    } | others
+    return units | {f"{word}s": value for word, value in units.items() if len(word) > 2}
+
+
+# Inches are left out: they describe printing, not the specimen.
+MILLIMETRES = _units(1e3, ["m"], ["meter", "metre"], micron=1e-3, angstrom=1e-7, ångström=1e-7)
+MILLIMETRES |= dict.fromkeys(["å", "\\u00c5"], 1e-7)
+SECONDS = _units(1, ["s", "sec"], ["second"], min=60, minute=60, h=3600, hr=3600, hour=3600)
+SECONDS |= dict.fromkeys(["d", "day", "days"], 86400)
 
 WHOLE_PLANE, BAND = 2**24, 1024  # pixels, and rows
 
@@ -52,6 +62,7 @@ class Stored:
     is_time: bool = False
     frames: int = 1  # above 1 in a movie of volumes, whose planes count on from frame to frame
     levels: tuple[Level, ...] = ()  # the largest first; none unless it is stored in tiles
+    time_step: float | None = None  # seconds from frame to frame
 
     @property
     def depth(self) -> int:
@@ -67,6 +78,12 @@ def stated_calibration(grid: Grid) -> tuple[bool, bool]:
     """Whether the pixel size and the thickness are known, where 1 is what ITK gives if not."""
     calibrated = grid.spacing[:2] != (1, 1)
     return calibrated, len(grid.size) == 3 and (calibrated or grid.spacing[2] != 1)
+
+
+def seconds(step: SupportsFloat, unit: str) -> float | None:
+    """A time step, unless it is absent or its unit is not one of time."""
+    time = float(step) * SECONDS.get(unit.lower(), 0)
+    return time if 0 < time < np.inf else None
 
 
 def itk_dtype(dtype: np.dtype, name: object) -> np.dtype:

@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..geometry import Grid
 from .limits import check_count, check_plane
 from .raw import RawPlanes
-from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, upright
+from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, seconds, upright
 from .tiles import read_tiles
 
 # OME has no field for a direction, so geometry travels in the image's description after this mark.
@@ -126,7 +126,7 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
             pixels = palette.take(pixels, axis=0)
         return upright(pixels.reshape(*pixels.shape[:2], -1), orientation)
 
-    (dx, dy, dz), geometry = _calibration(tiff, first)
+    (dx, dy, dz), step, geometry = _calibration(tiff, first)
     is_time = "T" in axes and len(stacked) == 1
     calibrated, thickness_known = bool(dx and dy), bool(dx and dy and dz and not is_time)
     size, spacing = (sides["X"], sides["Y"]), (dx, dy) if calibrated else (1.0, 1.0)
@@ -145,7 +145,7 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
     tiled = first.is_tiled and first.imagedepth == 1 and orientation == 1
     levels = (Level((sides["X"], sides["Y"]), read),) if tiled else ()
     return Stored(
-        grid, dtype, components, read, calibrated, thickness_known, is_time, frames, levels
+        grid, dtype, components, read, calibrated, thickness_known, is_time, frames, levels, step
     )
 
 
@@ -179,22 +179,35 @@ def _palette(page: Any) -> np.ndarray | None:
     return colours if np.ptp(colours, axis=1).any() else colours[:, :1]
 
 
-def _calibration(tiff: tifffile.TiffFile, page: Any) -> tuple[list[float], dict[str, Any]]:
-    """The x, y and z spacing in mm (0 where unknown), and any geometry that `write_tiff` left."""
-    sizes, units, geometry = [0.0] * 3, [""] * 3, {}
+def _calibration(
+    tiff: tifffile.TiffFile, page: Any
+) -> tuple[list[float], float | None, dict[str, Any]]:
+    """The x, y and z spacing in mm (0 where unknown), the time step, and any ITK geometry."""
+    sizes, units, step, geometry = [0.0] * 3, [""] * 3, None, {}
     if tiff.is_ome:
         root = ElementTree.fromstring(tiff.ome_metadata or "")
         pixels = next(root.iterfind("{*}Image/{*}Pixels"), root)
         sizes = [float(pixels.get(f"PhysicalSize{axis}", 0)) for axis in "XYZ"]
         units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XYZ"]
+        step = _ome_time_step(pixels)
         description = root.findtext("{*}Image/{*}Description", "")
         if description.startswith(MARK):
             geometry = json.loads(description.removeprefix(MARK))
     elif imagej := tiff.imagej_metadata:
         ratios = [page.tags.valueof(f"{axis}Resolution", (0, 0)) for axis in "XY"]
         sizes = [length / dots if dots else 0 for dots, length in ratios]
-        # ImageJ leaves out a step of 1. In a plain stack of sections, nobody may have set it.
-        hyperstack = imagej.get("slices", 1) > 1 and imagej.get("frames", 1) > 1
-        sizes.append(abs(float(imagej.get("spacing", hyperstack))))
+        sizes.append(abs(float(imagej.get("spacing", 1))))  # ImageJ leaves out a step of 1
         units = [str(imagej.get(f"{axis}unit", imagej.get("unit"))) for axis in "xyz"]
-    return [s * MILLIMETRES.get(u.lower(), 0) for s, u in zip(sizes, units, strict=True)], geometry
+        step = seconds(imagej.get("finterval", 0), str(imagej.get("tunit", "s")))
+        step = step or seconds(1 / (imagej.get("fps") or math.inf), "s")
+    sizes = [s * MILLIMETRES.get(u.lower(), 0) for s, u in zip(sizes, units, strict=True)]
+    return sizes, step, geometry
+
+
+def _ome_time_step(pixels: Any) -> float | None:
+    """As stated, or else the usual time between the first planes of successive frames."""
+    if stated := seconds(pixels.get("TimeIncrement", 0), pixels.get("TimeIncrementUnit", "s")):
+        return stated
+    firsts = pixels.findall("{*}Plane[@TheZ='0'][@TheC='0'][@DeltaT]")
+    steps = np.diff(sorted(float(plane.get("DeltaT")) for plane in firsts))
+    return seconds(np.median(steps), firsts[0].get("DeltaTUnit", "s")) if len(steps) else None

@@ -28,6 +28,7 @@ def write_tiff(
     components: int,
     calibrated: bool,
     frames: int | None = None,
+    time_step: float | None = None,
 ) -> None:
     """Planes that come in several bands are written in tiles, with their channels interleaved."""
     if dtype.kind != "f" and dtype.itemsize == 8:
@@ -44,6 +45,8 @@ def write_tiff(
     if calibrated:
         sizes = zip("XYZ", grid.spacing, strict=False)
         metadata |= {f"PhysicalSize{axis}": size * 1000 for axis, size in sizes}
+    if time_step:
+        metadata |= {"TimeIncrement": time_step, "TimeIncrementUnit": "s"}
     parts = iter(bands) if together else (b[..., c] for b in bands for c in range(components))
     plane = (height, width, components) if together else (components, height, width)
     tifffile.imwrite(

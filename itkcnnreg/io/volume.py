@@ -70,14 +70,15 @@ def write_movie(
     dtype: np.dtype,
     components: int,
     calibrated: bool,
+    time_step: float | None = None,
 ) -> None:
-    """Write ([z,] y, x[, component]) arrays on `grid`, holding one at a time."""
+    """Write ([z,] y, x[, component]) arrays on `grid`, `time_step` seconds apart, one at a time."""
     writer = write_tiff if path.name.lower().endswith((".tif", ".tiff")) else write_nifti
     if writer is write_nifti and not path.name.lower().endswith((".nii", ".nii.gz")):
         raise InputError(f"{path}: a movie is written as .nii.gz, .nii or .ome.tif")
     pixel, shape = dtype.newbyteorder("<"), (-1, grid.size[1], grid.size[0], components)
     planes = (b for f in frames for b in _bands(f.reshape(shape), grid, pixel, components))
-    writer(path, planes, grid, pixel, components, calibrated, count)
+    writer(path, planes, grid, pixel, components, calibrated, count, time_step)
 
 
 def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..geometry import Grid
 from ..resample import block_means
 from .paths import ZARR_GEOMETRY
-from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype
+from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, seconds
 
 _CHUNK = 512
 _LEVELS = 10  # at most, since bands are only so many times even
@@ -59,9 +59,8 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
             factors = np.array(step.get("scale", 1))
             scales, shifts = scales * factors, shifts * factors + step.get("translation", 0)
     scale, shift = (dict(zip(names, each.tolist(), strict=True)) for each in (scales, shifts))
-    units = {
-        n: MILLIMETRES.get(a.get("unit", "").lower(), 0) for n, a in zip(names, axes, strict=True)
-    }
+    words = {name: axis.get("unit", "") for name, axis in zip(names, axes, strict=True)}
+    units = {name: MILLIMETRES.get(word.lower(), 0) for name, word in words.items()}
     known = {name: bool(units.get(name) and scale[name]) for name in "xyz"}
     calibrated, depth = known["x"] and known["y"], sides["t" if is_time else "z"]
     spacing = [scale[n] * units[n] if calibrated and known[n] else 1.0 for n in "xyz"]
@@ -85,6 +84,7 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
             is_time,
             1 if is_time else sides["t"],
             levels,
+            seconds(scale["t"], words["t"]) if sides["t"] > 1 else None,
         )
     ]
 

@@ -95,7 +95,7 @@ def align_stack(
     )
 
     with workers_of(scheduler) as workers:
-        clean, marked = for_matching(series, channel, ignore_marks)
+        clean, marked = for_matching(series.in_usual_steps(), channel, ignore_marks)
         surveys = survey_all(clean, channel, progress, workers)
         matching = Sections(
             clean, surveys, stages.rigid, search, progress, MatchBook(), series, workers
@@ -162,6 +162,7 @@ def align_stack(
         thickness_known=series.thickness_known,
         missing=series.missing,
         skipped=series.skipped,
+        assumptions=series.assumptions,
         tissue=find_tissue(
             list(compress(surveys, placed.placed)), placed.poses[placed.placed], canvas
         ),

@@ -16,7 +16,7 @@ from ..geometry import Grid, to_image
 from .images import ImageLike, is_image_file, open_file, open_memory
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
-from .ordering import find_gaps, order_files
+from .ordering import Gaps, find_gaps, listed_gaps, order_files
 from .paths import as_items, is_folder
 from .planes import Plane, Recent, StoredPlane
 from .stored import Box, Stored
@@ -49,6 +49,7 @@ class Series(Sequence[sitk.Image]):
     planes: list[int]  # each section's z index in the volume
     missing: list[float]  # section numbers that no file has
     skipped: list[str]  # names of stray files that are not images
+    assumptions: list[str]  # made in spacing the sections, as sentences
     thickness: float  # the x spacing, when not known
     thickness_known: bool
     calibrated: bool
@@ -102,9 +103,16 @@ class Series(Sequence[sitk.Image]):
             grids=[self.grids[k] for k in indices],
             planes=list(range(len(indices))),
             missing=[],
+            assumptions=[],
             frame=None,
             _planes=[self._planes[k] for k in indices],
         )
+
+    def in_usual_steps(self) -> "Series":
+        """With planes that count the usual step between sections, by which gaps are weighed."""
+        steps = np.diff(self.planes)
+        steps = np.rint(steps / np.median(steps)).clip(1).astype(int)
+        return replace(self, planes=[0, *steps.cumsum().tolist()])
 
     def mapped(self, changes: Iterable[Callable[[sitk.Image], sitk.Image]]) -> "Series":
         """Each section through its own change, which must keep its grid and type."""
@@ -120,8 +128,13 @@ class Series(Sequence[sitk.Image]):
         """A series of one 3D image, which is read whole."""
         first, source = self.grids[0], self.sources[0]
         name = source.path or "the input"
-        if len({grid.size for grid in self.grids}) > 1 or self.planes[-1] >= len(self):
-            raise InputError(f"{name}: its planes differ in size or have gaps, so are no volume")
+        if len({grid.size for grid in self.grids}) > 1:
+            raise InputError(f"{name}: its planes differ in size, so are no volume")
+        if self.planes[-1] >= len(self):
+            raise InputError(
+                f"{name}: its planes have gaps, so are no volume; if they lie at equal distances, "
+                "give a .txt that lists the files"
+            )
         grid = self.frame or Grid.plain((*first.size, len(self)), (*first.spacing, self.thickness))
         check_whole(name, math.prod(grid.size) * self.components * self.dtype.itemsize)
         if len({each.path for each in self.sources}) > 1:
@@ -218,21 +231,22 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
             f"{bare[0].path}: has no pixel size, but {calibrated[0].name} has one; "
             "give --spacing for all sections"
         )
-    planes, missing = list(range(len(sections))), list[float]()
+    gaps = Gaps(list(range(len(sections))), [], [])
     if len(items) > 1 and all(isinstance(item, Path) for item in items):
-        planes, missing = find_gaps(items)
-    if listed and len(items) > 1:
-        planes, missing = [k for k, file in enumerate(listed) if file], []
-        planes = [plane - planes[0] for plane in planes]
+        gaps = listed_gaps(listed) if listed else find_gaps(items)
+    thickness = first.grid.spacing[-1] * (first.thickness_known and first.depth == len(sections))
+    if len(items) > 1:
+        thickness, gaps = _along_z([part for _, part, _ in sections], gaps)
     dtype, components = common_pixel(images, labels)
     return Series(
         sources=[source for source, _, _ in sections],
         grids=[section_grid(part.grid) for _, part, _ in sections],
-        planes=planes,
-        missing=missing,
+        planes=gaps.planes,
+        missing=gaps.missing,
         skipped=skipped,
-        thickness=first.grid.spacing[-1],
-        thickness_known=first.thickness_known and first.depth == len(sections),
+        assumptions=gaps.assumptions,
+        thickness=thickness,
+        thickness_known=bool(thickness),
         calibrated=bool(calibrated),
         frame=first.grid if first.grid.size[2:] == (len(sections),) else None,
         is_time=first.is_time,
@@ -240,6 +254,21 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
         components=components,
         _planes=[plane for _, _, plane in sections],
     )
+
+
+def _along_z(slices: list[Stored], gaps: Gaps) -> tuple[float, Gaps]:
+    """The even step of single slices' positions, else the thickness that all state, else 0."""
+    if any(len(each.grid.size) < 3 or each.is_time for each in slices):
+        return 0.0, gaps
+    rises = np.diff([each.grid.origin for each in slices], axis=0) @ slices[0].grid.axes[:, 2]
+    for layout in (gaps, Gaps(list(range(len(slices))), [], [])):
+        steps = rises / np.diff(layout.planes)
+        if steps[0] and np.allclose(steps, steps.mean(), 0.01, 0):
+            return abs(float(steps.mean())), layout
+    if rises.any():
+        gaps.assumptions.append("The files' z positions do not step evenly, and were ignored.")
+    stated = [each.grid.spacing[2] * each.thickness_known for each in slices]
+    return stated[0] if np.allclose(stated, stated[0], 0.01, 0) else 0.0, gaps
 
 
 def list_items(source: Any) -> tuple[list[Any], list[str]]:

@@ -1,5 +1,6 @@
 import tracemalloc
 import zlib
+from dataclasses import replace
 
 import nibabel
 import numpy as np
@@ -122,6 +123,37 @@ def test_memory_and_spacing():
     for spacing in [(1, None, 1), (0, 0, 1), (1, 1, np.nan)]:
         with refused("spacing"):
             open_series(series, spacing=spacing)
+
+
+@pytest.mark.parametrize("suffix", [".nii.gz", ".mha", ".nrrd"])
+@pytest.mark.parametrize(
+    ("heights", "thickness"),
+    [
+        ((0, 0, 0), 0.02),
+        ((1, 1.1, 1.3), 0.1),
+        ((3, 2.5, 1.5), 0.5),
+        ((0, 1, 1.2), 0.02),
+        ((0, 2, 4), 2),
+    ],
+)
+def test_single_slices_give_their_thickness(tmp_path, suffix, heights, thickness):
+    for number, z in zip((1, 2, 4), heights, strict=True):
+        grid = replace(Grid.plain((7, 5, 1), (0.005, 0.005, 0.02)), origin=(0, 0, z))
+        sitk.WriteImage(image_on(grid, noise((1, 5, 7))), tmp_path / f"s{number}{suffix}")
+    series = open_series(tmp_path)
+    assert (series.thickness, series.thickness_known) == (pytest.approx(thickness), True)
+    assert series.planes == [0, 1, 2 if heights[2] == 4 else 3]
+    assert ("were ignored" in str(series.assumptions)) == (heights[2] == 1.2)
+
+
+def test_gaps_are_weighed_by_the_usual_step(tmp_path):
+    for number in (0, 10, 20, 31, 40, 60):
+        Image.fromarray(noise((5, 7))).save(tmp_path / f"s{number}.png")
+    series = open_series(tmp_path)
+    assert series.planes == [0, 10, 20, 31, 40, 60]
+    assert series.in_usual_steps().planes == [0, 1, 2, 3, 4, 6]
+    with refused("have gaps.*lists the files"):
+        series.as_volume()
 
 
 def test_real_folders(shared):

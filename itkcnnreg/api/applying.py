@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Literal
 
 from ..errors import InputError
 from ..geometry import to_image
@@ -22,6 +21,12 @@ from ..stack.replay import Replay, ReplayBack
 from ..workers import Scheduler, workers_of
 
 
+class Applied(str):
+    """What was carried: "points", "labels" or "intensities"."""
+
+    unit = ""  # in which points were read
+
+
 def apply(
     result: str | os.PathLike[str],
     source: SeriesLike,
@@ -29,13 +34,16 @@ def apply(
     *,
     labels: bool | None = None,
     inverse: bool = False,
+    units: str | None = None,
     overwrite: bool = False,
     scheduler: Scheduler = None,
     progress: Progress = silent,
-) -> Literal["points", "labels", "intensities"]:
+) -> Applied:
     """Carry images or a table of points through a result folder, and say which they were.
 
     Images are written a section at a time. `inverse` goes from the aligned space to the inputs.
+    `units` is that of a table whose header states none: "px", or a length such as "um". A
+    warning names the labels that do not reach the output.
     """
     record, output = read_record(Path(result)), Path(output)
     protected = {
@@ -49,11 +57,14 @@ def apply(
     if isinstance(source, str | os.PathLike) and _is_table(Path(source)):
         if output.suffix.lower() not in TABLES:
             raise InputError(f"{output}: points are written as .csv or .tsv")
-        table = (table_to_source if inverse else table_to_aligned)(record, read_table(source))
+        applied, carry = Applied("points"), table_to_source if inverse else table_to_aligned
+        table, applied.unit = carry(record, read_table(source), units)
         with staged_file(output, overwrite=overwrite, inputs=[source, *protected]) as staged:
             write_table(staged, table)
-        return "points"
+        return applied
 
+    if units:
+        raise InputError("--units is for tables of points; images state their own spacing")
     if output.suffix.lower() in TABLES:
         raise InputError(f"{output}: a table can only be made from a .csv, .tsv or .txt of points")
     if record.kind == "movie":
@@ -66,8 +77,8 @@ def apply(
         frames = counted(registered_movie(record, movie, labels), "Writing", count, progress)
         with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
             pixel = movie.dtype, movie.components, record.calibrated
-            write_movie(staged, frames, count, record.canvas, *pixel)
-        return "labels" if labels else "intensities"
+            write_movie(staged, frames, count, record.canvas, *pixel, movie.time_step)
+        return Applied("labels" if labels else "intensities")
 
     check_writable(output, png=len(record.output.size) == 2)
     replay = (ReplayBack if inverse else Replay).of_other(record, source, labels)
@@ -83,7 +94,7 @@ def apply(
                 write_volume(
                     staged, bands, replay.output, series.dtype, series.components, **options
                 )
-    return "labels" if replay.labels else "intensities"
+    return Applied("labels" if replay.labels else "intensities")
 
 
 def _is_table(path: Path) -> bool:

@@ -40,6 +40,7 @@ def track(
     *,
     atlas: int | None = None,
     labels: LabelsLike | None = None,
+    units: str | None = None,
     channel: int = 0,
     activity: int | None = None,
     spacing: Spacing | None = None,
@@ -64,6 +65,7 @@ def track(
             with no labels, a typical one.
         labels: A label image or a table of points for the atlas; files named by frame number, or
             their folder; or a dictionary by frame. By default, those that the movie has.
+        units: Of the points in a table whose header states none: "px", or a length such as "um".
         channel: The marker, which is matched on.
         activity: The channel that `ratio` divides by the marker. By default the first other one.
         spacing: (x, y, z) in mm, in place of the file's.
@@ -89,7 +91,7 @@ def track(
     grid, dimension = frames.grid, len(frames.grid.size)
     given = models_by_kind(model, dimension)
     stages = make_stages(method, given.get("rigid"), dimension=dimension)
-    labelling = read_labelling(labels, opened, atlas, frames.projected)
+    labelling = read_labelling(labels, opened, atlas, frames.projected, units)
     if labelling.frames and atlas is not None and atlas not in labelling.frames:
         some = ", ".join(map(str, sorted(labelling.frames)[:8]))
         raise InputError(f"atlas {atlas}: has no labels; counting from 0, frames {some} have")
@@ -148,7 +150,7 @@ def track(
     settings: dict[str, Any] = stages.settings | {
         "deformable": start.name,
         "atlas": int(atlas),
-        "labels": labelling.files,
+        "labels": list(labelling.files),
         "labelled": sorted(labelled),
         "mislabelled": mislabelled,
         "untracked": sorted(set(names_in(labelled)) - set(reference.marks)),
@@ -177,6 +179,9 @@ def track(
         thickness_known=opened.thickness_known,
         missing=opened.missing,
         skipped=opened.skipped,
+        assumptions=[
+            f"Read the labelled points in {u}." for u in sorted({*labelling.files.values()}) if u
+        ],
         validation=summarise(comparisons),
     )
     names = names_in(labelled)

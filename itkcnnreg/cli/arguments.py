@@ -25,6 +25,9 @@ Spacing = Annotated[
     str | None,
     Option(help="Pixel size and section thickness, with a unit: 5um, or 5,5,20um, or z=20um."),
 ]
+Units = Annotated[
+    str | None, Option(help="Of a table's points, if its header states none: px, nm, um or mm.")
+]
 Channel = Annotated[int | None, Option(help="Match on this channel, from 0, not on the mean.")]
 Scheduler = Annotated[
     str | None, Option(help="Run the work on this Dask scheduler, such as tcp://head:8786.")

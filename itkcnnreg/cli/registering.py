@@ -1,5 +1,6 @@
 """The commands that make a result folder or use one."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -140,26 +141,32 @@ def apply(
     inverse: Annotated[
         bool, Option("--inverse", help="Go from the aligned space back to the inputs.")
     ] = False,
+    units: shared.Units = None,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Replay a result on another channel or resolution, on labels or on points."""
     from ..io.record import read_record
+    from ..preprocess.labels import LostLabelsWarning
     from ..report.wording import filled_note
 
-    with progress_bar() as progress:
+    lost = warnings.catch_warnings(record=True, action="always", category=LostLabelsWarning)
+    with progress_bar() as progress, lost as caught:
         kind = itkcnnreg.apply(
             result,
             shared.sections_in(inputs),
             output,
             labels=labels,
             inverse=inverse,
+            units=units,
             scheduler=scheduler,
             overwrite=overwrite,
             progress=progress,
         )
-    how = {"labels": ", as labels with their values kept", "intensities": ", as intensities"}
-    print(f"Wrote {output}{how.get(kind, '')}.")
+    how = f"from points read in {kind.unit}" if kind.unit else f"as {kind}"
+    print(f"Wrote {output}, {how}{' with their values kept' * (kind == 'labels' and not caught)}.")
+    for warning in caught:
+        print(warning.message)
     record = read_record(result, lazy=True)
     if record.filled and kind != "points" and not inverse:
         print(filled_note(record))

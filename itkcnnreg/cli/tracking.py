@@ -25,6 +25,7 @@ def track(
         list[Path] | None,
         Option(help="A label image or a CSV of points, or a folder of them named by frame."),
     ] = None,
+    units: shared.Units = None,
     channel: Annotated[int, Option(help="The marker, such as red, counting from 0.")] = 0,
     activity: Annotated[
         int | None, Option(help="The channel to divide by the marker. By default the other one.")
@@ -62,6 +63,7 @@ def track(
             shared.sections_in(movie),
             atlas=atlas,
             labels=labels or None,
+            units=units,
             channel=channel,
             activity=activity,
             spacing=sizes,

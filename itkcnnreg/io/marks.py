@@ -16,7 +16,7 @@ from .ordering import section_numbers
 from .paths import as_items, is_folder
 from .series import section_grid
 from .table import SUFFIXES as TABLES
-from .table import Table, read_table
+from .table import Coordinates, Table, read_table
 
 LabelsLike: TypeAlias = ImageLike | Sequence[ImageLike] | Mapping[int, ImageLike]
 
@@ -37,22 +37,43 @@ Marks: TypeAlias = dict[int, Region]
 class Labelling(NamedTuple):
     frames: dict[int, Marks]
     names: dict[int, str]  # of points that were named, not numbered
-    files: list[str]
+    files: dict[str, str]  # each with the unit of its points, if it is a table
 
 
 def read_labelling(
-    source: LabelsLike | None, movie: Movie, atlas: int | None, flat: bool = False
+    source: LabelsLike | None,
+    movie: Movie,
+    atlas: int | None,
+    flat: bool = False,
+    units: str | None = None,
 ) -> Labelling:
     """Each file belongs to the frame that its name numbers; one that is given alone, to `atlas`.
 
-    `flat` takes labels that were drawn on projections along z, too.
+    `flat` takes labels that were drawn on projections along z, too. `units` is that of tables.
     """
     items = _listed(movie.labels, movie, None) if source is None else _listed(source, movie, atlas)
-    files = [str(item.absolute()) for _, item in items if isinstance(item, Path)]
+    files = {str(item.absolute()): "" for _, item in items if isinstance(item, Path)}
     frames: dict[int, dict[Any, Region]] = {}
+    found: Iterator[tuple[int | None, dict[Any, Region]]]  # with the frame, if the file says which
     for frame, item in items:
         name = str(item) if isinstance(item, Path) else "labels"
-        for index, marks in _read(item, movie, flat, len(items) > 1):
+        if isinstance(item, Path) and item.suffix.lower() in TABLES:
+            table = read_table(item)
+            grid = (
+                section_grid(movie.grid) if flat and not table.has(table.axis("z")) else movie.grid
+            )
+            axes, known = "xyz"[: len(grid.size)], "xyz"[: 2 + movie.thickness_known]
+            table = table.rows_with(axes)
+            points = table.coordinates(axes, units, known * movie.calibrated, "px")
+            found, files[str(item.absolute())] = (
+                _of_table(table, points, grid, len(items) > 1),
+                points.unit,
+            )
+        elif isinstance(item, Path) and item.suffix.lower() in hdf5.SUFFIXES:
+            found = _of_hdf5(hdf5.open_hdf5(item), movie)
+        else:
+            found = _of_image(item, movie, flat)
+        for index, marks in found:
             index = frame if index is None else index
             index = atlas if index is None and len(items) == 1 else index
             if index is None:
@@ -63,8 +84,8 @@ def read_labelling(
                 raise InputError(f"{name}: frame {index} has labels already; give each frame once")
             frames |= {int(index): marks} if marks else {}
     if source is not None and not frames:
-        raise InputError(f"{files[0] if files else 'labels'}: holds no label")
-    numbers, names = _numbered([key for marks in frames.values() for key in marks], files)
+        raise InputError(f"{next(iter(files), 'labels')}: holds no label")
+    numbers, names = _numbered([key for marks in frames.values() for key in marks], [*files])
     numbered = {
         k: {numbers[key]: each for key, each in marks.items()} for k, marks in frames.items()
     }
@@ -142,21 +163,6 @@ def _frames_named(files: list[Path], movie: Movie) -> list[int | None]:
     return frames
 
 
-def _read(
-    item: Any, movie: Movie, flat: bool, several: bool
-) -> Iterator[tuple[int | None, dict[Any, Region]]]:
-    """Marks, each with its frame where the file itself says which."""
-    suffix = item.suffix.lower() if isinstance(item, Path) else ""
-    if suffix in hdf5.SUFFIXES:
-        yield from _of_hdf5(hdf5.open_hdf5(item), movie)
-    elif suffix in TABLES:
-        table = read_table(item)
-        grid = section_grid(movie.grid) if flat and not table.has("z") else movie.grid
-        yield from _of_table(table, grid, several)
-    else:
-        yield from _of_image(item, movie, flat)
-
-
 def _of_image(item: Any, movie: Movie, flat: bool) -> Iterator[tuple[int | None, Marks]]:
     name, frame = str(item) if isinstance(item, Path) else "labels", movie.grid
     if isinstance(item, np.ndarray) and item.shape == frame.size[::-1]:
@@ -216,13 +222,13 @@ def _of_hdf5(file: hdf5.Hdf5Movie, movie: Movie) -> Iterator[tuple[int, Marks]]:
 
 
 def _of_table(
-    table: Table, grid: Grid, several: bool
+    table: Table, read: Coordinates, grid: Grid, several: bool
 ) -> Iterator[tuple[int | None, dict[str, Region]]]:
-    axes = "xyz"[: len(grid.size)]
-    table = table.rows_with(axes)
-    points = np.transpose([table.numbers(axis) for axis in axes])
-    frames = table.numbers("frame").tolist() if table.has("frame") else [None] * len(points)
+    points = read.pixels(grid.spacing)
+    frames = table.indices("frame").tolist() if table.has("frame") else [None] * len(points)
     column = next(filter(table.has, _NAME_COLUMNS), None)
+    if column and table.from_fiji and len(set(table.text(column))) == 1 < len(points):
+        column = None  # Fiji's Label is the image's title
     if column is None and (several or len(set(frames)) > 1):
         raise InputError(f"{table.path}: with several frames labelled, it needs a label column")
     texts = table.text(column) if column else [str(k + 1) for k in range(len(points))]
@@ -232,7 +238,7 @@ def _of_table(
             raise InputError(f"{table.path}, line {line}: {text!r} is given twice for one frame")
         if (point < -1).any() or (point > grid.size).any():
             raise InputError(
-                f"{table.path}, line {line}: lies outside the frame; give points in voxels, from 0"
+                f"{table.path}, line {line}: lies outside the frame, if read in {read.unit} from 0"
             )
         found[frame][text] = _point(point)
     yield from found.items()

@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..geometry import to_image
 from ..io.movies import Movie
 from ..io.record import Record
+from ..preprocess.labels import Tally
 from ..resample import resample
 from .frames import Frames
 
@@ -19,7 +20,7 @@ def registered_frame(record: Record, index: int, pixels: np.ndarray) -> np.ndarr
 
 
 def registered_movie(record: Record, movie: Movie, labels: bool) -> Iterator[np.ndarray]:
-    """The frames of another movie of the same size."""
+    """The frames of another movie of the same size. A warning then names any lost labels."""
     projected = record.settings["project"] and len(movie.grid.size) == 3
     frames, wanted = Frames(movie, 0, projected), record.sections[0].grid.size
     if (len(movie), frames.grid.size) != (len(record.sections), wanted):
@@ -28,10 +29,16 @@ def registered_movie(record: Record, movie: Movie, labels: bool) -> Iterator[np.
             f"{movie.name}: has {len(movie)} frames of {found}, "
             f"but the result has {len(record.sections)} of {needed}"
         )
+    tally = Tally("frame")
     for index in range(len(movie)):
         pixels = movie.read(index)
         background = (0,) if labels else frames.background(pixels)
-        yield _moved(record, index, frames.shown(pixels, False), background, labels)
+        moved = _moved(record, index, frames.shown(pixels, False), background, labels)
+        if labels:
+            tally.expect([pixels])
+            tally.saw(moved)
+        yield moved
+    tally.warn()
 
 
 def _moved(

@@ -1,9 +1,61 @@
-"""Telling label images from pictures."""
+"""Telling label images from pictures, and noticing labels that resampling loses."""
 
+import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
+
+
+class LostLabelsWarning(UserWarning):
+    """Labels of the input are missing from the output."""
+
+
+class Tally:
+    """Which labels go into each section or frame, and which of them come out."""
+
+    def __init__(self, part: str) -> None:
+        self._part, self._awaited, self._missed, self._kept = (
+            part,
+            set[Any](),
+            set[Any](),
+            set[Any](),
+        )
+
+    def expect(self, pieces: Iterable[np.ndarray]) -> None:
+        """Begin a section or frame, whose input is these (..., component) arrays."""
+        self._missed |= self._awaited
+        self._awaited = set().union(*map(_labels_in, pieces))
+
+    def saw(self, output: np.ndarray) -> np.ndarray:
+        found = _labels_in(output)
+        self._awaited -= found
+        self._kept |= found
+        return output
+
+    def warn(self) -> None:
+        missed = self._missed | self._awaited
+        for labels, where in (
+            (missed - self._kept, "the output"),
+            (missed & self._kept, f"some of the {self._part}s that held them"),
+        ):
+            if labels:
+                message = (
+                    f"Labels lost from {where}, as they fall between the new pixels or outside "
+                    f"what is shown: {', '.join(map(str, sorted(labels)))}."
+                )
+                warnings.warn(message, LostLabelsWarning, stacklevel=4)
+
+
+def _labels_in(pixels: np.ndarray) -> set[Any]:
+    """Whole numbers other than 0, or colours."""
+    rows = pixels.reshape(-1, pixels.shape[-1])
+    rows = rows[np.r_[True, (rows[1:] != rows[:-1]).any(1)]]  # runs are long, and sorting is slow
+    rows = rows[rows.any(1) & np.isfinite(rows).all(1) & (rows == rows.round()).all(1)]
+    if rows.shape[1] == 1:
+        return set(map(int, np.unique(rows)))
+    return {tuple(map(int, colour)) for colour in np.unique(rows, axis=0)}
 
 
 def holds_labels(images: Iterable[sitk.Image]) -> bool:

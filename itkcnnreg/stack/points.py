@@ -1,16 +1,19 @@
 """Points between the pixels of the sections and the coordinates of the volume."""
 
-from pathlib import PureWindowsPath
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..displacement import carry_back
 from ..errors import InputError
+from ..io.images import is_image_file
 from ..io.record import Record
 from ..io.table import Table
 
 _SOURCE_COLUMNS = ("source", "file", "filename", "image")
+_SAME = 0.01  # pixels: columns that agree with ours this closely are ours, from an earlier run
 
 
 def to_aligned(record: Record, sections: ArrayLike, pixels: ArrayLike) -> np.ndarray:
@@ -44,42 +47,95 @@ def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray
     return sections, pixels
 
 
-def table_to_aligned(record: Record, table: Table) -> Table:
-    """x, y and z become the output's coordinates; the pixels move to source_x and source_y."""
+def table_to_aligned(record: Record, table: Table, units: str | None) -> tuple[Table, str]:
+    """x, y and z become the output's coordinates, and the pixels move to source_x and source_y.
+
+    With the unit that was read, in words.
+    """
     table = table.rows_with("xy") if record.kind == "movie" else table  # traces have empty rows
-    placed = record.dimension == 3 or any(map(table.has, (*_SOURCE_COLUMNS, "section", "frame")))
-    if table.has("voxel_x") or (table.has("z") and not placed):
-        why = "voxel_x" if placed else "z but no source or section column"
-        raise InputError(f"{table.path}: has {why}; pass --inverse if its points are in the volume")
-    axes, sections = "xyz"[: record.dimension], _sections_of(record, table)
-    pixels = np.transpose([table.numbers(axis) for axis in axes])
+    axes, space, output = "xyz"[: record.dimension], "xyz"[: len(record.output.size)], record.output
+    earlier = _read(table, "voxel_", space)
+    written = np.isfinite(earlier).any() and table.has("source_x") and not table.has("volume_x")
+    if written or _agree(earlier, output.to_index(_read(table, "", space))):
+        raise InputError(
+            f"{table.path}: has voxel_x; pass --inverse if its points are in the volume"
+        )
+    unknown = "z" if record.kind == "movie" and not record.thickness_known else ""
+    read = table.coordinates(axes, units, axes.rstrip(unknown) * record.calibrated, "px")
+    sections = _sections_of(record, table)
+    pixels = read.pixels(np.array([each.grid.spacing for each in record.sections])[sections])
     sizes = np.array([section.grid.size for section in record.sections])[sections]
     for row in np.flatnonzero((np.abs(pixels / sizes - 0.5) > 0.6).any(1)):
         raise InputError(
-            f"{table.path}, line {table.lines[row]}: lies outside its section; give points in "
-            f"pixels of the image that was aligned ({'×'.join(map(str, sizes[row]))})"
+            f"{table.path}, line {table.lines[row]}: lies outside its section, if read in "
+            f"{read.unit}; the image that was aligned has {'×'.join(map(str, sizes[row]))} pixels"
         )
     points = to_aligned(record, sections, pixels)
-    if table.has("z") and record.kind == "stack":
+    voxels = output.to_index(points)
+
+    own_z = record.kind == "stack" and table.has("z")
+    returned = output.to_index(_read(table, "volume_", space))
+    returned[:, record.dimension :] = returned[:, record.dimension :].round()
+    if _agree(returned, voxels):
+        own_z = own_z and not _agree(_read(table, "", "z"), _read(table, "volume_", "z"), 1e-9)
+        table = table.without(_named("volume_", points))
+    added = _named("voxel_", voxels.round(6)) | _named("source_", pixels)
+    ours = _named("source_", pixels) if _agree(_read(table, "source_", axes), pixels) else {}
+    table = table.set_aside([*read.converted, *added.keys() - ours.keys(), *["source_z"] * own_z])
+    if own_z:
         table = table.with_columns({"source_z": table.text("z")})
-    voxels = record.output.to_index(points)
-    columns = _named("", points) | _named("voxel_", voxels.round(6)) | _named("source_", pixels)
-    return table.without("volume_").with_columns(columns)
+    origin = ", from the first pixel" if read.physical.any() else ""
+    return table.with_columns(_named("", points) | added), read.unit + origin
 
 
-def table_to_source(record: Record, table: Table) -> Table:
-    """x and y become pixels of the sections; the given point moves to volume_x and so on."""
-    if table.has("volume_x"):
+def table_to_source(record: Record, table: Table, units: str | None) -> tuple[Table, str]:
+    """x and y become pixels of the sections, and the given point moves to volume_x and so on.
+
+    With the unit that was read, in words.
+    """
+    axes, space, output = "xyz"[: record.dimension], "xyz"[: len(record.output.size)], record.output
+    earlier = _read(table, "volume_", space)
+    written = _source_column(record, table) and table.has("section") and not table.has("voxel_x")
+    if np.isfinite(earlier).any() and (
+        written or _agree(to_source(record, earlier)[1], _read(table, "", axes))
+    ):
         raise InputError(f"{table.path}: has volume_x, so x and y are pixels; leave out --inverse")
-    points = np.transpose([table.numbers(axis) for axis in "xyz"[: len(record.output.size)]])
+    read = table.coordinates(space, units, space * record.calibrated, "mm")
+    points, unit = read.values, f"{read.unit if record.calibrated else 'units'} of physical space"
+    if table.from_fiji or not read.physical.all():
+        points = output.to_physical(read.pixels(output.spacing))
+        unit = f"{read.unit}, from the aligned image's first pixel"
     sections, pixels = to_source(record, points)
+
     found = {
-        "source": [record.sections[k].source.name if k >= 0 else None for k in sections],
-        "section": [k if k >= 0 else None for k in sections],
+        "source": [record.sections[k].source.name if k >= 0 else "" for k in sections],
+        "section": [str(k) if k >= 0 else "" for k in sections],
     }
-    return table.without("voxel_").with_columns(
-        found | _named("", pixels.round(6)) | _named("volume_", points)
-    )
+    theirs = [name for name, cells in found.items() if not _holds(table, name, cells)]
+    if _agree(_read(table, "voxel_", space), output.to_index(points)):
+        table = table.without(_named("voxel_", points))
+    table = table.set_aside([*read.converted, *theirs, *_named("volume_", points)])
+    return table.with_columns(found | _named("", pixels.round(6)) | _named("volume_", points)), unit
+
+
+def _read(table: Table, prefix: str, axes: str) -> np.ndarray:
+    """These columns as points, or NaN unless the table has them all as numbers."""
+    with suppress(InputError):
+        return np.transpose([table.numbers(prefix + axis) for axis in axes])
+    return np.full((len(table.rows), len(axes)), np.nan)
+
+
+def _agree(first: np.ndarray, second: np.ndarray, tolerance: float = _SAME) -> bool:
+    """In most rows, for the user may have moved a few points."""
+    return bool((np.abs(first - second) <= tolerance).all(1).sum() > len(first) / 2)
+
+
+def _holds(table: Table, name: str, cells: list[str]) -> bool:
+    with suppress(InputError):
+        return all(
+            a.removesuffix(".0") in ("", b) for a, b in zip(table.text(name), cells, strict=True)
+        )
+    return False
 
 
 def _rows(points: ArrayLike, axes: int) -> np.ndarray:
@@ -94,12 +150,12 @@ def _named(prefix: str, points: np.ndarray) -> dict[str, np.ndarray]:
 
 def _sections_of(record: Record, table: Table) -> np.ndarray:
     """Each row's section, by file name where that tells them apart, or else by index."""
-    count = len(record.sections)
-    column = next(filter(table.has, _SOURCE_COLUMNS), None)
+    count, column = len(record.sections), _source_column(record, table)
     paged = record.sections[0].source.page is not None
     unit = "frame" if record.kind == "movie" else "section"
-    if table.has(unit) and (column is None or paged):
-        numbers = table.numbers(unit)
+    counter = "slice" if table.from_fiji and not table.has(unit) else unit
+    if count > 1 and table.has(counter) and (column is None or paged):
+        numbers = table.indices(counter)
         for number, line in zip(numbers, table.lines, strict=True):
             if number not in range(count):
                 raise InputError(
@@ -108,19 +164,37 @@ def _sections_of(record: Record, table: Table) -> np.ndarray:
         return numbers.astype(int)
     if column is None:
         if count > 1:
-            raise InputError(f"{table.path}: needs a source column (file names) or a {unit} column")
+            raise InputError(
+                f"{table.path}: needs a source column that names aligned files, or a {unit} column"
+                + "; pass --inverse if its points are in the volume" * (record.kind == "stack")
+            )
         return np.zeros(len(table.rows), int)
 
+    sections = _owners(record, table.text(column))
+    for found, text, line in zip(sections, table.text(column), table.lines, strict=True):
+        if len(found) != 1:
+            cause = "names several sections; add a section column" if found else "was not aligned"
+            raise InputError(f"{table.path}, line {line}: {text!r} {cause}")
+    return np.array([*map(min, sections)], int)
+
+
+def _source_column(record: Record, table: Table) -> str | None:
+    """The first that names files. A column of the user's own may be called source too."""
+    for column in (*_SOURCE_COLUMNS, *["label"] * table.from_fiji):
+        with suppress(InputError):
+            texts = [*set(table.text(column))]
+            files = column != "label" and any(is_image_file(Path(text)) for text in texts)
+            if files or any(_owners(record, texts)):
+                return column
+    return None
+
+
+def _owners(record: Record, texts: list[str]) -> list[set[int]]:
+    """The sections that each text names. Fiji joins the names of image, region and slice by :."""
     owners: dict[str, set[int]] = {}
     for index, section in enumerate(record.sections):
         name = section.source.name
         for key in (name, PureWindowsPath(name).stem, section.source.path or name):
             owners.setdefault(key.casefold(), set()).add(index)
-    sections = []
-    for text, line in zip(table.text(column), table.lines, strict=True):
-        found = owners.get(text.casefold()) or owners.get(PureWindowsPath(text).name.casefold())
-        if not found or len(found) > 1:
-            cause = "names several sections; add a section column" if found else "was not aligned"
-            raise InputError(f"{table.path}, line {line}: {text!r} {cause}")
-        sections.append(min(found))
-    return np.array(sections, int)
+    keys = ((t, PureWindowsPath(t).name, *t.split(":")) for t in map(str.casefold, texts))
+    return [next(filter(None, map(owners.get, each)), set()) for each in keys]

@@ -15,9 +15,9 @@ from ..errors import InputError
 from ..geometry import Grid, to_image, to_linear
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
-from ..io.stored import band_height
+from ..io.stored import Box, band_height
 from ..preprocess.grey import to_grey
-from ..preprocess.labels import holds_labels
+from ..preprocess.labels import Tally, holds_labels
 from ..preprocess.survey import background_of
 from ..workers import Workers, here
 from .counterparts import check_geometry, fineness, in_order_of
@@ -34,21 +34,22 @@ class Replay:
     labels: bool
     own: bool  # whether these are the images that were registered
     factors: np.ndarray  # how many times finer they are, along each axis
+    whole: Series  # as it was given, with any planes that no section takes
 
     @classmethod
     def of_own(cls, record: Record, series: Series, labels: bool = False) -> Self:
-        return cls(record, series, labels, own=True, factors=fineness(record, series))
+        return cls(record, series, labels, True, fineness(record, series), series)
 
     @classmethod
     def of_other(cls, record: Record, source: SeriesLike, labels: bool | None) -> Self:
         """Images that show the same fields of view, edge to edge, as those registered."""
-        series = cls._open(record, source, bool(labels))
+        whole = cls._open(record, source, bool(labels))
+        series = cls._paired(record, whole)
         factors = fineness(cls._expected(record), series)
         check_geometry(cls._expected(record), series)
-        if labels is None:
-            labels = holds_labels(_some_planes(series))
-            series = cls._open(record, source, True) if labels else series
-        return cls(record, series, labels, False, factors)
+        if labels is None and holds_labels(_some_planes(series)):
+            return cls.of_other(record, source, True)
+        return cls(record, series, bool(labels), False, factors, whole)
 
     @property
     def calibrated(self) -> bool:
@@ -67,7 +68,25 @@ class Replay:
         return replace(grid, spacing=spacing, origin=tuple(origin.tolist()))
 
     def bands(self, workers: Workers = here) -> Iterator[np.ndarray]:
-        """The output as (y, x, component): its planes in order or, if large, their bands."""
+        """The output as (y, x, component): its planes in order or, if large, their bands.
+
+        Once they are exhausted, a warning names any labels that were lost.
+        """
+        bands = self._bands(workers)
+        if not self.labels:
+            yield from bands
+            return
+        tally, plan = Tally("section"), self._plan()
+        each, unused = self.count() // len(plan), set(self.whole.sources)
+        for sources in plan:
+            tally.expect(piece for k, _ in sources for piece in _pieces(self.series, k))
+            unused -= {self.series.sources[k] for k, _ in sources}
+            yield from map(tally.saw, islice(bands, each))
+        for index, source in enumerate(self.whole.sources):
+            tally.expect(_pieces(self.whole, index) if source in unused else ())
+        tally.warn()
+
+    def _bands(self, workers: Workers) -> Iterator[np.ndarray]:
         output = self.output
         if self.record.dimension == 3:
             yield from draw(*next(self._tiles(*next(self._layered()))))
@@ -106,12 +125,11 @@ class Replay:
 
     def _tiles(self, index: int, layers: list[Layer]) -> Iterator[tuple[list[Layer], Grid, bool]]:
         grid = self._onto(index).finer(self.factors)
-        if self.record.dimension == 3 or (rows := band_height(grid)) == grid.size[1]:
+        if self.record.dimension == 3 or band_height(grid) == grid.size[1]:
             yield layers, grid, self.labels
             return
-        for top, left in product(range(0, grid.size[1], rows), range(0, grid.size[0], _TILE)):
-            size = min(_TILE, grid.size[0] - left), min(rows, grid.size[1] - top)
-            yield layers, grid.window((left, top), size), self.labels
+        for left, top, right, bottom in _boxes(grid):
+            yield layers, grid.window((left, top), (right - left, bottom - top)), self.labels
 
     def _layer(self, index: int, weight: float) -> Layer:
         section, own = self.record.sections[index], self.series.take([index])
@@ -133,6 +151,11 @@ class Replay:
                 f"{series.sources[0].path or 'the input'}: is 2D, but the result is 3D"
             )
         return series.as_volume()
+
+    @staticmethod
+    def _paired(record: Record, whole: Series) -> Series:
+        """An image for each section."""
+        return whole
 
     @staticmethod
     def _expected(record: Record) -> Record:
@@ -176,7 +199,13 @@ class ReplayBack(Replay):
         if len(series) != depth:
             name = series.sources[0].path or "the input"
             raise InputError(f"{name}: has {len(series)} plane(s), but the volume has {depth}")
-        return series.take([min(max(section.plane, 0), depth - 1) for section in record.sections])
+        return series
+
+    @staticmethod
+    def _paired(record: Record, whole: Series) -> Series:
+        if record.kind == "pair":
+            return whole
+        return whole.take([min(max(each.plane, 0), len(whole) - 1) for each in record.sections])
 
     @staticmethod
     def _expected(record: Record) -> Record:
@@ -212,6 +241,22 @@ class ReplayBack(Replay):
     @cached_property
     def _largest(self) -> tuple[int, ...]:
         return tuple(np.max([section.grid.size for section in self.record.sections], 0).tolist())
+
+
+def _boxes(grid: Grid) -> Iterator[Box]:
+    (width, height), rows = grid.size, band_height(grid)
+    for top, left in product(range(0, height, rows), range(0, width, _TILE)):
+        yield left, top, min(left + _TILE, width), min(top + rows, height)
+
+
+def _pieces(series: Series, index: int) -> Iterator[np.ndarray]:
+    """All pixels of an image as (..., component), and of a large one a tile at a time."""
+    grid = series.grids[index]
+    tiles = (series.region(index, box) for box in _boxes(grid))
+    for image in tiles if len(grid.size) == 2 else [series[index]]:
+        yield from sitk.GetArrayFromImage(image).reshape(
+            image.GetDepth() or 1, -1, series.components
+        )
 
 
 def _some_planes(series: Series) -> Iterator[sitk.Image]:

@@ -188,3 +188,25 @@ def test_finish_corrects_a_result_in_place(run, result, tmp_path):
     assert "Excluded: section(s) 5, 6, 19." in said
     assert "plane(s) 5, 6, 9, 17 (section 16), 20 (section 19)." in said
     assert sitk.ReadImage(out / "aligned.mha").GetSize() == (100, 90, 25)
+
+
+def test_apply_names_the_unit_and_the_lost_labels(run, result, tmp_path):
+    (tmp_path / "in.csv").write_text(" ,Label,X,Y\n1,s20.png,80,100\n")
+    said = run("apply", result, tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--units", "um")
+    assert "points read in µm" in said
+    labels = np.zeros(itkcnnreg.load(result).record.output.size[::-1], np.uint8)
+    labels[9, 60:70, 60:70] = 77  # the plane of the missing section
+    tifffile.imwrite(tmp_path / "in.tif", labels)
+    said = run("apply", result, tmp_path / "in.tif", "-o", tmp_path / "out.mha", "--inverse")
+    assert "Labels lost from the output" in said
+    assert said.endswith(": 77.\n")
+
+
+def test_irregular_numbers_set_the_planes(run, specimen, tmp_path):
+    (tmp_path / "in").mkdir()
+    for number, plane in zip((4, 14, 24, 29, 39), specimen, strict=False):
+        tifffile.imwrite(tmp_path / "in" / f"s{number}.tif", plane)
+    said = run("align", tmp_path / "in", "-o", tmp_path / "out", "--spacing", "2,2,50um")
+    assert "in steps of 5, though the files usually lie 10 apart" in said
+    rows = json.loads((tmp_path / "out/report.json").read_text())["sections"]
+    np.testing.assert_allclose([row["z"] for row in rows], [0, 0.1, 0.2, 0.25, 0.35])

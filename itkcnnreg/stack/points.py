@@ -163,7 +163,7 @@ def _sections_of(record: Record, table: Table) -> np.ndarray:
                 )
         return numbers.astype(int)
     if column is None:
-        if count > 1:
+        if count > 1 and table.rows:
             raise InputError(
                 f"{table.path}: needs a source column that names aligned files, or a {unit} column"
                 + "; pass --inverse if its points are in the volume" * (record.kind == "stack")

@@ -129,6 +129,12 @@ def test_units_that_cannot_be_right_are_refused(carry, result, specimen, tmp_pat
             carry(folder, f"section,{header}\n1,8,9,1", **options)
 
 
+def test_a_table_of_no_points_passes(result, tmp_path):
+    (tmp_path / "in.csv").write_text("source,x,y\n")
+    itkcnnreg.apply(result, tmp_path / "in.csv", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().startswith("source,x,y,z,voxel_x")
+
+
 def test_track_reads_units(tmp_path):
     frames, path = np.zeros((3, 6, 20, 20), np.uint8), tmp_path / "points.csv"
     movie = open_movie(frames, spacing=(0.0005, 0.0005, 0.002))

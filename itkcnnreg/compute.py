@@ -1,5 +1,6 @@
 """Where the networks run, and on how many threads."""
 
+import logging
 from typing import Any, TypeVar
 
 import SimpleITK as sitk
@@ -13,23 +14,39 @@ _chosen: dict[str, torch.device] = {}
 
 
 @check_choices
-def configure(*, device: Device = "auto", threads: int | None = None) -> None:
-    """Set both for all later calls. "auto" is CUDA where there is one, and else the CPU."""
-    if device in ("cuda", "mps") and not getattr(torch, device).is_available():
-        raise InputError(f"device {device}: torch finds none on this machine")
+def configure(*, device: Device | None = None, threads: int | None = None) -> None:
+    """Set either for all later calls. "auto", the first device, is CUDA if it works, or the CPU."""
+    if threads is not None and threads < 1:
+        raise InputError(f"threads {threads}: give 1 or more")
+    if device is not None:
+        _chosen["device"] = _usable(device)
     if threads is not None:
-        if threads < 1:
-            raise InputError(f"threads {threads}: give 1 or more")
         torch.set_num_threads(threads)
         sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(threads)
-    found = "cuda" if device == "auto" and torch.cuda.is_available() else "cpu"
-    _chosen["device"] = torch.device(found if device == "auto" else device)
 
 
 def device() -> torch.device:
     if not _chosen:
-        configure()
+        configure(device="auto")
     return _chosen["device"]
+
+
+def _usable(wanted: Device) -> torch.device:
+    name = wanted if wanted != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    if not getattr(torch, name).is_available():
+        raise InputError(f"device {name}: torch finds none on this machine")
+    try:
+        torch.ones(1, device=name).add(1).item()
+    except Exception as error:  # A missing kernel, a busy card and a bad driver differ in class.
+        cause = str(error).strip().partition("\n")[0]
+        fault = f"device {name}: torch finds one but cannot use it ({cause})"
+        if wanted != "auto":
+            raise InputError(fault) from error
+        logging.getLogger("itkcnnreg").warning("%s; using the CPU", fault)
+        return torch.device("cpu")
+    return torch.device(name)
 
 
 def device_of(network: torch.nn.Module) -> torch.device:

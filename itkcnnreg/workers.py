@@ -4,12 +4,13 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from .errors import InputError
 
 _Result = TypeVar("_Result")
+_PATIENCE = 15  # seconds
 
 Scheduler: TypeAlias = Any
 """The address of a Dask scheduler, a `distributed.Client`, or None for this process."""
@@ -68,11 +69,27 @@ def _on(client: Any) -> Workers:
         for arguments in calls:
             running.append(client.submit(_Call(task, arguments), pure=False))
             if len(running) >= ahead:
-                yield running.popleft().result()
+                yield _result(client, running.popleft())
         while running:
-            yield running.popleft().result()
+            yield _result(client, running.popleft())
 
     return run
+
+
+def _result(client: Any, future: Any) -> Any:
+    """Dask itself waits for ever, whether no worker has come or the last one has gone."""
+    idle = 0
+    while idle < _PATIENCE:
+        with suppress(TimeoutError):
+            future.exception(timeout=1)
+        if future.done():
+            return future.result()
+        coming = getattr(client.cluster, "plan", None)  # as from a queue of jobs
+        idle = 0 if coming or client.nthreads() else idle + 1
+    raise InputError(
+        f"{client.scheduler.address}: the Dask scheduler has had no worker for {_PATIENCE} s; "
+        "start one with dask worker"
+    )
 
 
 class _Call:

@@ -1,6 +1,10 @@
-import pytest
+import time
 
-from itkcnnreg.workers import background
+import pytest
+from support import refused
+
+from itkcnnreg import workers
+from itkcnnreg.workers import background, workers_of
 
 
 def test_background_tasks_run_in_order_and_all_end():
@@ -16,3 +20,19 @@ def test_a_background_task_that_fails_raises(texts):
     with pytest.raises(ValueError, match="'x'"), background() as start:
         for text in texts:
             start(int, text)
+
+
+def test_a_scheduler_without_workers_is_refused(tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr(workers, "_PATIENCE", 2)
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
+    with (
+        distributed.LocalCluster(
+            n_workers=0, processes=False, protocol="tcp", **options
+        ) as cluster,
+        workers_of(cluster.scheduler_address) as run,
+    ):
+        with refused("no worker"):
+            list(run(abs, [(-1,)]))
+        cluster.scale(1)
+        assert list(run(time.sleep, [(3,)])) == [None]

@@ -1,6 +1,7 @@
 """Write output under a hidden name and move it into place only when it is complete."""
 
 import errno
+import hashlib
 import json
 import os
 import secrets
@@ -11,14 +12,17 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..errors import InputError
-from .paths import is_our_zarr
+from .paths import is_our_zarr, is_zarr
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 REPORT = "report.json"  # Its presence marks a finished result.
-_MANIFEST = ".written.json"  # tells a result's own files from those that the user adds
+_MANIFEST = ".written.json"  # tells a result's own files from those that the user adds or edits
 _VOLUMES = (".nii", ".nii.gz", ".mha", ".nrrd", ".tif", ".tiff", ".zarr")
-_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+_UNWRITABLE = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO),
+    *(errno.EROFS, errno.EACCES, errno.EPERM, errno.EILSEQ),
+)
 
 
 def check_target(
@@ -49,7 +53,7 @@ def check_target(
                     f"{target}: is not empty and is not an itkcnnreg result, so even --overwrite "
                     "does not replace it; choose a new or empty folder"
                 )
-        if not overwrite and (folder or place.stat().st_size):
+        if not overwrite and (place.is_dir() or place.stat().st_size):
             raise InputError(f"{target}: already exists; pass --overwrite to replace it")
 
 
@@ -90,9 +94,10 @@ def staged_folder(
             staged.mkdir(parents=True)
             yield staged
             check_target(target, overwrite=overwrite, inputs=inputs, folder=True)
-            (staged / _MANIFEST).write_text(json.dumps(_files(staged, staged)))
+            hashes = {name: _hash(staged / name) for name in _files(staged, staged)}
+            (staged / _MANIFEST).write_text(json.dumps(hashes))
             if place.exists():
-                _swap(staged, place, _keep_additions(staged, place))
+                _swap(staged, place, _keep_users_files(staged, place))
             else:
                 staged.rename(place)
     finally:
@@ -141,18 +146,50 @@ def _files(entry: Path, root: Path) -> list[str]:
     return [entry.relative_to(root).as_posix()] if os.path.lexists(entry) else []
 
 
-def _keep_additions(staged: Path, place: Path) -> list[str]:
-    """Name the entries of `place` that must go, and copy the user's files in them to `staged`."""
-    new = _files(staged, staged)
-    manifest = place / _MANIFEST
-    ours = {_MANIFEST, *(json.loads(manifest.read_bytes()) if manifest.exists() else new)}
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _own_files(place: Path, new: list[str]) -> dict[str, bool]:
+    """The files that were written as the result in `place`, and whether each is unchanged."""
+    marker = place / _MANIFEST
+    try:
+        written = json.loads(marker.read_bytes())
+    except (OSError, ValueError):
+        marker, written = place / REPORT, [n for n in new if os.path.lexists(place / n)]
+
+    def unchanged(name: str) -> bool:
+        if (path := place / name).is_symlink() or not path.is_file():
+            return False
+        if isinstance(written, dict):
+            return _hash(path) == written[name]
+        # Earlier releases kept no hashes. A file that was moved here may bear an old date.
+        now, then = path.stat(), marker.stat()
+        return now.st_mtime_ns <= then.st_mtime_ns and now.st_ctime <= then.st_ctime + 2
+
+    return {name: unchanged(name) for name in written if name != _MANIFEST} | {_MANIFEST: True}
+
+
+def _keep_users_files(staged: Path, place: Path) -> list[str]:
+    """Name the entries of `place` that must go, and copy to `staged` what the user made in them."""
+    ours = _own_files(place, _files(staged, staged) if (place / REPORT).exists() else [])
     tops = {name.partition("/")[0] for name in ours} | {entry.name for entry in staged.iterdir()}
     leaving = [entry.name for entry in place.iterdir() if entry.name in tops]
-    for name in (name for top in leaving for name in _files(place / top, place)):
-        if name not in ours:
-            copy = staged / name
-            while os.path.lexists(copy) or (copy != staged / name and (place / copy.name).exists()):
-                copy = copy.with_name(f"previous-{copy.name}")
+    for top in leaving:
+        names = _files(place / top, place)
+        theirs = [name for name in names if not ours.get(name)]
+        # An OME-Zarr is one image, of which a changed chunk is no use without the rest.
+        whole = is_zarr(top) and (
+            any(not same for name, same in ours.items() if name.startswith(f"{top}/"))
+            or any(Path(name).name.isdecimal() for name in theirs)
+        )
+        for name in names if whole else theirs:
+            entry = kept = Path(top if whole else name)
+            if whole or name in ours or os.path.lexists(staged / entry):
+                while os.path.lexists(place / kept) or (not whole and (staged / kept).exists()):
+                    kept = kept.with_name(f"previous-{kept.name}")
+            copy = staged / kept / Path(name).relative_to(entry)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(place / name, copy, follow_symlinks=False)
     return leaving

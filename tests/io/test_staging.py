@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ def save(target, text, names=("aligned.mha", "transforms/0000.tfm"), overwrite=T
         (folder / "transforms").mkdir()
         (folder / "report.json").write_text(json.dumps({"format": text}))
         for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
 
 
@@ -104,3 +106,55 @@ def test_inputs_and_foreign_folders_are_never_replaced(tmp_path):
         with refused(cause):
             check_target(target, overwrite=True, inputs=inputs, folder=folder)
     save(out, "new", inputs=[tmp_path])
+
+
+def test_edited_files_are_kept_each_time(tmp_path):
+    save(tmp_path, "old", ["aligned.mha", "mask.mha", "transforms/0000.tfm"])
+    (tmp_path / "mask.mha").write_text("dlo")
+    for edit in ("one", "two"):
+        (tmp_path / "transforms/0000.tfm").write_text(edit)
+        os.utime(tmp_path / "transforms/0000.tfm", (0, 0))
+        os.utime(tmp_path / "aligned.mha", (2**32, 2**32))
+        save(tmp_path, "new")
+    assert content(tmp_path) == {
+        **dict.fromkeys(["aligned.mha", "transforms/0000.tfm"], "new"),
+        "previous-mask.mha": "dlo",
+        "transforms/previous-0000.tfm": "one",
+        "transforms/previous-previous-0000.tfm": "two",
+        "report.json": '{"format": "new"}',
+    }
+
+
+@pytest.mark.parametrize("manifest", ['["aligned.mha", "transforms/0000.tfm", "report.json"]', ""])
+def test_without_hashes_a_newer_file_is_kept(tmp_path, manifest):
+    save(tmp_path, "old")
+    (tmp_path / ".written.json").unlink()
+    if manifest:
+        (tmp_path / ".written.json").write_text(manifest)
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (1000, 1000))
+    (tmp_path / "aligned.mha").write_text("mine")
+    save(tmp_path, "new")
+    kept = {name: text for name, text in content(tmp_path).items() if "new" not in text}
+    assert kept == {"previous-aligned.mha": "mine"}
+
+
+def test_an_edited_zarr_is_kept_whole(tmp_path):
+    names = ["a.zarr/.zattrs", "a.zarr/0/0", "a.zarr/0/1"]
+    for text in ("first", "old", "new"):
+        save(tmp_path, text, names)
+        if text == "old":
+            (tmp_path / "a.zarr/0/1").write_text("mine")
+    kept = {name: text for name, text in content(tmp_path).items() if "new" not in text}
+    assert kept == {f"previous-{n}": t for n, t in zip(names, ["old", "old", "mine"], strict=True)}
+
+
+def test_a_zarr_is_not_empty_where_folders_have_no_size(tmp_path, monkeypatch):
+    (tmp_path / "a.zarr").mkdir()
+    (tmp_path / "a.zarr/.zattrs").write_text('{"itk_geometry": {}}')
+    stat = Path.stat
+    monkeypatch.setattr(
+        Path, "stat", lambda path, **how: os.stat_result((*stat(path, **how)[:6], 0, 0, 0, 0))
+    )
+    with refused("--overwrite"):
+        check_target(tmp_path / "a.zarr", overwrite=False, inputs=[], folder=False)

@@ -1,5 +1,6 @@
 """The `itkcnnreg` program. Commands import their work only when they run, so help is quick."""
 
+import io
 import signal
 import sys
 from collections.abc import Callable
@@ -37,7 +38,9 @@ app.add_typer(train, name="train")
 def main() -> None:
     # Let a scheduler's request to stop clear away partial output, as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may not hold a file's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
-    except InputError as error:
+    except (InputError, OSError) as error:  # such as a full disk under the temporary folder
         sys.exit(f"itkcnnreg: {error}")

@@ -1,6 +1,7 @@
 """One 2D or 3D image, from a file or from memory."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -10,6 +11,7 @@ import SimpleITK as sitk
 
 from ..errors import InputError
 from ..geometry import Grid, to_image
+from .alpha import drop_masks, opaque, without_alpha
 from .limits import check_count, check_plane, check_whole
 from .nifti import open_nifti
 from .paths import is_folder, is_zarr
@@ -62,7 +64,22 @@ def is_image_file(path: Path) -> bool:
 
 
 def open_file(path: Path, labels: bool, *, movie: bool = False) -> list[Stored]:
-    """Read a file's header. Only a TIFF of unlike pages holds more than one image."""
+    """Describe a file. Only a TIFF of unlike pages holds more than one image."""
+    return drop_masks(read_header(path, labels, movie=movie))
+
+
+def open_together(items: Sequence[Any], labels: bool) -> list[list[Stored]]:
+    """The images in each file or array of a series, which all keep their alpha or all lose it."""
+    found = [read_header(i, labels) if isinstance(i, Path) else [_in_memory(i)] for i in items]
+    images = [part for parts in found for part in parts]
+    if len(images) > 1 and all(image.as_slice for image in images):
+        images = [replace(i, grid=i.as_slice or i.grid, thickness_known=True) for i in images]
+    judged = iter(drop_masks(images))
+    return [[next(judged) for _ in parts] for parts in found]
+
+
+def read_header(path: Path, labels: bool, *, movie: bool = False) -> list[Stored]:
+    """A file's images with all their samples, of which none is read yet."""
     with reading(path):
         if is_folder(path) or not path.exists():
             cause = "is a folder, not an image" if path.is_dir() else "no such file"
@@ -93,6 +110,11 @@ def open_file(path: Path, labels: bool, *, movie: bool = False) -> list[Stored]:
 
 def open_memory(source: Any) -> Stored:
     """Describe an image or an array without copying it. A last axis of 3 or 4 is colour."""
+    return without_alpha(_in_memory(source))
+
+
+def _in_memory(source: Any) -> Stored:
+    alpha: tuple[int, ...] = ()
     if isinstance(source, sitk.Image):
         grid, pixels = Grid.of(source), sitk.GetArrayViewFromImage(source)
     elif hasattr(source, "GetLargestPossibleRegion"):
@@ -108,7 +130,10 @@ def open_memory(source: Any) -> Stored:
         pixels = itk.array_view_from_image(source)
     elif isinstance(source, np.ndarray):
         is_colour = source.ndim > 2 and source.shape[-1] in (3, 4)
-        pixels = source[..., :3] if is_colour and _is_opaque(source[..., 3:]) else source
+        # Nothing calls an array's fourth component alpha, so it has to be plainly that.
+        if is_colour and source.shape[-1] == 4 and (source[..., 3] == opaque(source.dtype)).all():
+            alpha = (3,)
+        pixels = source
         grid = Grid.plain(pixels.shape[: -1 if is_colour else None][::-1])
     else:
         raise InputError(f"expected an image, an array or a path, not {type(source).__name__}")
@@ -120,12 +145,8 @@ def open_memory(source: Any) -> Stored:
         return planes[index]
 
     dtype = itk_dtype(pixels.dtype, "the image")
-    return _checked(Stored(grid, dtype, planes.shape[-1], read, *stated_calibration(grid)), None)
-
-
-def _is_opaque(alpha: np.ndarray) -> bool:
-    """Whether an array's fourth component is plainly alpha; otherwise it may be data."""
-    return bool((alpha == (np.iinfo(alpha.dtype).max if alpha.dtype.kind == "u" else 1)).all())
+    stored = Stored(grid, dtype, planes.shape[-1], read, *stated_calibration(grid), alpha=alpha)
+    return _checked(stored, None)
 
 
 def _checked(stored: Stored, path: Path | None) -> Stored:

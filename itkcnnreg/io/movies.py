@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import Grid
 from . import hdf5
-from .images import ImageLike, is_image_file, open_file, open_memory
+from .images import ImageLike, is_image_file, open_file, open_together
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
@@ -132,9 +132,8 @@ def _of_file(path: Path, labels: bool) -> Movie:
 def _of_frames(given: list[Any], labels: bool) -> Movie:
     items, skipped = list_items(given)
     sources, parts = [], []
-    for position, item in enumerate(items):
-        is_file = isinstance(item, Path)
-        stored, *others = open_file(item, labels) if is_file else [open_memory(item)]
+    for position, (stored, *others) in enumerate(open_together(items, labels)):
+        is_file = isinstance(item := items[position], Path)
         if others or (stored.is_time and stored.depth > 1):
             raise InputError(f"{item}: holds several images where one frame is expected")
         sources.append(Source(str(item.absolute()), None) if is_file else Source(None, position))

@@ -1,9 +1,8 @@
 """NIfTI-1. Geometry is read as ITK reads it; pixels are not, since ITK accepts truncated files."""
 
+import math
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -61,17 +60,27 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     def read(index: int) -> np.ndarray:
         planes = [stream(c * frames * depth + index) for c, stream in enumerate(streams)]
         if is_colour:
-            planes = [plane[colour] for plane in planes for colour in "RGB"]
+            planes = [plane[colour] for plane in planes for colour in stored.names]
         pixels = np.stack(planes, axis=-1)
         return pixels * np.float64(slope) + intercept if scaled else pixels
 
     calibrated, thickness_known = stated_calibration(grid)
     if header["xyzt_units"] & 7 and any(grid.origin):  # a scan that really has 1 mm voxels
         calibrated, thickness_known = True, n == 3
-    components = channels * (3 if is_colour else 1)
+    components = channels * (len(stored.names) if is_colour else 1)
+    alpha = tuple(range(3, components, 4)) if is_colour and len(stored.names) == 4 else ()
     thickness_known &= not is_time
-    image = Stored(grid, dtype, components, read, calibrated, thickness_known, is_time, frames)
-    return [replace(image, time_step=_time_step(header)) if is_time or frames > 1 else image]
+    step = _time_step(header) if is_time or frames > 1 else None
+    known = calibrated, thickness_known, is_time, frames
+    as_slice = _as_slice(path, header) if n == 2 and header["pixdim"][3] not in (0, 1) else None
+    return [Stored(grid, dtype, components, read, *known, (), step, alpha, as_slice)]
+
+
+def _as_slice(path: Path, header: Any) -> Grid:
+    """ITK leaves out the z of a 2D header, or of one slice with channels."""
+    header = header.copy()
+    header["dim"][0], header["dim"][3:], header["intent_code"] = 3, 1, 0
+    return Grid.of(itk_header(path, "NiftiImageIO", header.binaryblock + bytes(4)))
 
 
 def _time_step(header: Any) -> float | None:
@@ -111,7 +120,8 @@ def write_nifti(
     header.set_xyzt_units("mm" if calibrated else "unknown", "sec" if time_step else "unknown")
     header["pixdim"][4] = time_step or 1
     header.set_data_offset(352)
-    data = _by_channel(planes, components, path) if is_vector else (p.tobytes() for p in planes)
+    length = math.prod(shape) * dtype.itemsize
+    data = _by_channel(planes, length, path) if is_vector else (p.tobytes() for p in planes)
     chunks = chain([header.binaryblock + bytes(4)], data)
     with path.open("wb") as file:
         if path.suffix.lower() == ".gz":
@@ -120,18 +130,16 @@ def write_nifti(
             file.writelines(chunks)
 
 
-def _by_channel(planes: Iterable[np.ndarray], components: int, path: Path) -> Iterator[bytes]:
-    """All of one channel and then the next; the later ones wait on disk beside `path`."""
-    with ExitStack() as stack:
-        waiting = [
-            stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
-            for _ in range(1, components)
-        ]
+def _by_channel(planes: Iterable[np.ndarray], length: int, path: Path) -> Iterator[bytes]:
+    """One channel of `length` bytes after another; the later ones wait on disk beside `path`."""
+    with tempfile.TemporaryFile(dir=path.parent) as waiting:
+        done = 0
         for plane in planes:
             yield plane[..., 0].tobytes()
-            for c, file in enumerate(waiting, 1):
-                file.write(plane[..., c].tobytes())
-        for file in waiting:
-            file.seek(0)
-            while chunk := file.read(1 << 20):
-                yield chunk
+            for c in range(1, plane.shape[-1]):
+                waiting.seek((c - 1) * length + done)
+                waiting.write(plane[..., c].tobytes())
+            done += plane[..., 0].nbytes
+        waiting.seek(0)
+        while chunk := waiting.read(1 << 20):
+            yield chunk

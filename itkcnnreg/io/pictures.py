@@ -1,7 +1,9 @@
 """PNG, JPEG and BMP."""
 
 import re
+import struct
 import warnings
+import zlib
 from pathlib import Path
 
 import imagecodecs
@@ -11,7 +13,9 @@ from PIL import ExifTags, Image
 
 from ..errors import InputError
 from ..geometry import Grid
-from .stored import Stored, quiet, upright
+from .stored import Stored, upright
+
+_HEADER = 33  # bytes of a PNG's signature and first chunk
 
 
 def open_picture(path: Path, labels: bool) -> list[Stored]:
@@ -23,7 +27,7 @@ def open_picture(path: Path, labels: bool) -> list[Stored]:
         orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
         size, mode = picture.size, _mode(picture, labels)
     deep = head[24:25] == b"\x10"  # 16 bits a sample, which Pillow cuts to 8 in colour
-    components = (3 if head[25] & 2 else 1) if deep else Image.getmodebands(mode)
+    components = {0: 1, 2: 3, 4: 2, 6: 4}[head[25]] if deep else Image.getmodebands(mode)
     dtype = np.dtype(np.uint16 if deep else np.uint8)
     spacing = _scale(head)
 
@@ -39,22 +43,22 @@ def open_picture(path: Path, labels: bool) -> list[Stored]:
 
     order = -1 if 5 <= orientation <= 8 else 1
     grid = Grid.plain(size[::order], spacing[::order])
-    return [Stored(grid, dtype, components, read, calibrated=spacing != (1, 1))]
+    alpha = (components - 1,) if components in (2, 4) else ()
+    return [Stored(grid, dtype, components, read, calibrated=spacing != (1, 1), alpha=alpha)]
 
 
 def write_png(path: Path, image: sitk.Image) -> None:
-    dtype, components = (
-        sitk.GetArrayViewFromImage(image).dtype,
-        image.GetNumberOfComponentsPerPixel(),
-    )
-    if image.GetDimension() != 2 or dtype not in (np.uint8, np.uint16) or components not in (1, 3):
+    """Not by ITK, which takes no notice when the file is cut short."""
+    pixels, components = sitk.GetArrayViewFromImage(image), image.GetNumberOfComponentsPerPixel()
+    if image.GetDimension() != 2 or pixels.dtype not in ("u1", "u2") or components not in (1, 3):
         raise InputError(
             f"{path}: PNG holds one grey or RGB image of 8 or 16 unsigned bits; "
             "use .ome.tif, .nii.gz or .mha"
         )
-    path.touch()  # ITK gives no usable reason when it cannot create a file.
-    with quiet():
-        sitk.WriteImage(image, str(path), imageIO="PNGImageIO")
+    data = bytes(imagecodecs.png_encode(pixels, level=4))
+    scale = b"sCAL\x01" + "\0".join(map(str, image.GetSpacing())).encode()
+    chunk = struct.pack(">I", len(scale) - 4) + scale + struct.pack(">I", zlib.crc32(scale))
+    path.write_bytes(data[:_HEADER] + chunk + data[_HEADER:])
 
 
 def _open(path: Path) -> Image.Image:
@@ -63,8 +67,8 @@ def _open(path: Path) -> Image.Image:
 
 
 def _mode(picture: Image.Image, labels: bool) -> str:
-    """The Pillow mode to read in: no alpha, and a palette only for labels."""
-    if labels and picture.mode in ("1", "P"):
+    """The Pillow mode to read in, with a palette only for labels."""
+    if picture.mode in ("LA", "RGBA") or (labels and picture.mode in ("1", "P")):
         return picture.mode
     if picture.mode == "P" and picture.palette:
         width = len(picture.palette.rawmode or "RGB")

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..resample import block_means
-from .images import open_file
+from .alpha import without_alpha
+from .images import read_header
 from .stored import Box, Level, Stored
 
 _KEPT, _KEPT_BYTES = 3, 400e6
@@ -93,7 +94,7 @@ class StoredPlane(Plane):
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file for itself."""
         if self.origin:
-            return _LaterPlane, (*self.origin, self.index)
+            return _LaterPlane, (*self.origin, self.index, self.stored.components)
         return Plane, (self.whole().view,)
 
 
@@ -105,6 +106,7 @@ class _LaterPlane(Plane):
     labels: bool
     part: int
     index: int
+    components: int  # which tell whether the series kept its alpha
 
     @property
     def levels(self) -> tuple[Level, ...]:
@@ -119,9 +121,10 @@ class _LaterPlane(Plane):
     def _opened(self) -> StoredPlane:
         path = Path(self.path)
         parts, recent = _open(path, self.labels, path.exists() and path.stat().st_mtime_ns)
-        return StoredPlane(parts[self.part], self.index, recent, None)
+        stored = next(each for each in parts[self.part] if each.components == self.components)
+        return StoredPlane(stored, self.index, recent, None)
 
 
 @lru_cache(2)
-def _open(path: Path, labels: bool, modified: int) -> tuple[list[Stored], Recent]:
-    return open_file(path, labels), Recent()
+def _open(path: Path, labels: bool, modified: int) -> tuple[list[list[Stored]], Recent]:
+    return [[part, without_alpha(part)] for part in read_header(path, labels)], Recent()

@@ -1,10 +1,12 @@
 """What every reader returns: an image's description, and a way to read it a plane at a time."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import RLock
 from typing import NamedTuple, SupportsFloat, TypeAlias
 
 import numpy as np
@@ -38,6 +40,7 @@ SECONDS = _units(1, ["s", "sec"], ["second"], min=60, minute=60, h=3600, hr=3600
 SECONDS |= dict.fromkeys(["d", "day", "days"], 86400)
 
 WHOLE_PLANE, BAND = 2**24, 1024  # pixels, and rows
+_STDERR = RLock()  # all threads share the one descriptor
 
 Box: TypeAlias = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
 
@@ -63,6 +66,8 @@ class Stored:
     frames: int = 1  # above 1 in a movie of volumes, whose planes count on from frame to frame
     levels: tuple[Level, ...] = ()  # the largest first; none unless it is stored in tiles
     time_step: float | None = None  # seconds from frame to frame
+    alpha: tuple[int, ...] = ()  # the components that the file calls transparency
+    as_slice: Grid | None = None  # the 3D grid of a 2D image whose file gives it a thickness
 
     @property
     def depth(self) -> int:
@@ -118,23 +123,48 @@ def reading(path: Path) -> Iterator[None]:
 @contextmanager
 def quiet() -> Iterator[None]:
     """Silence ITK's file readers, which write to the process's stderr from C++."""
-    saved = os.dup(2)
-    try:
-        with Path(os.devnull).open("wb") as nowhere:
+    with _STDERR, Path(os.devnull).open("wb") as nowhere:
+        saved = os.dup(2)
+        try:
             os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
-def itk_header(path: Path, image_io: str) -> sitk.ImageFileReader:
+@contextmanager
+def itk_name(path: Path, content: bytes | None = None) -> Iterator[str]:
+    """A name for SimpleITK of the file, or of other `content` in its stead.
+
+    A name that is not UTF-8 would abort the process, so ITK is led there by a link.
+    """
+    if content is None and _utf8(str(path)) == str(path):
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        other = Path(folder, _utf8(path.name))
+        if content is not None:
+            other.write_bytes(content)
+        elif other.name == path.name:  # A header's data file lies beside it.
+            other.symlink_to(path.absolute().parent)
+            other /= path.name
+        else:
+            other.symlink_to(path.absolute())
+        yield str(other)
+
+
+def _utf8(name: str) -> str:
+    return name.encode(errors="replace").decode()
+
+
+def itk_header(path: Path, image_io: str, content: bytes | None = None) -> sitk.ImageFileReader:
     reader = sitk.ImageFileReader()
     reader.SetImageIO(image_io)
-    reader.SetFileName(str(path))
     path.open("rb").close()  # ITK gives no usable reason when it cannot open a file.
     try:
-        with quiet():
+        with itk_name(path, content) as name, quiet():
+            reader.SetFileName(name)
             reader.ReadImageInformation()
     except RuntimeError as error:
         if "orthonormal" in str(error):

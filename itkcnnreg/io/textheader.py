@@ -1,5 +1,6 @@
 """MetaImage and NRRD: a text header, then pixels in the same file or in one beside it."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
@@ -11,12 +12,24 @@ import SimpleITK as sitk
 from ..errors import InputError
 from ..geometry import Grid
 from .raw import GZIP, ZLIB, RawPlanes, write_compressed
-from .stored import MILLIMETRES, Stored, itk_dtype, itk_header, quiet, stated_calibration
+from .stored import (
+    MILLIMETRES,
+    SECONDS,
+    Stored,
+    itk_dtype,
+    itk_header,
+    itk_name,
+    quiet,
+    seconds,
+    stated_calibration,
+)
 
 _META_TYPES = {
     **{"u1": "UCHAR", "u2": "USHORT", "u4": "UINT", "u8": "ULONG_LONG", "f4": "FLOAT"},
     **{"i1": "CHAR", "i2": "SHORT", "i4": "INT", "i8": "LONG_LONG", "f8": "DOUBLE"},
 }
+_DOMAINS = {"domain", "space", "time"}
+_NOT_FOR_ITK = re.compile(rb"^((space ?)?units|data ?file):.*\n", re.IGNORECASE | re.MULTILINE)
 
 
 def open_meta(path: Path, labels: bool) -> list[Stored]:
@@ -33,33 +46,69 @@ def open_meta(path: Path, labels: bool) -> list[Stored]:
 
 
 def open_nrrd(path: Path, labels: bool) -> list[Stored]:
-    reader = itk_header(path, "NrrdImageIO")
     fields, end = _fields(path, ":", lambda line: not line)
-    name, encoding = fields.get("datafile"), fields["encoding"].lower()
+    name, encoding = fields.get("datafile"), fields.get("encoding", "").lower()
     data, start = (path.parent / name, 0) if name else (path, end)
     kinds = fields.get("kinds", "").lower().split()
     plain = (
         encoding in ("raw", "gz", "gzip")
         and data.is_file()
         and fields.get("byteskip", "0") == fields.get("lineskip", "0") == "0"
-        and set(kinds[1:]) <= {"domain", "space", "time"}  # any channels are interleaved
+        and set(kinds[1:]) <= _DOMAINS  # any channels are interleaved
     )
-    layout = (data, start, fields.get("endian") == "big", encoding != "raw")
-    stored = _describe(path, reader, layout if plain else None)
+    layout = (data, start, fields.get("endian", "").lower() == "big", encoding != "raw")
+    # ITK ignores the units, yet refuses any that are not as the standard has them.
+    content = None
+    if (plain or not name) and fields.keys() & {"units", "spaceunits"}:
+        with path.open("rb") as file:
+            content = _NOT_FOR_ITK.sub(b"", file.read(end)) + (b"\n" if plain else file.read())
+    reader = itk_header(path, "NrrdImageIO", content)
+    stored = _describe(path, reader, layout if plain else None, content)
     if "rgba-color" in kinds:
-        with_alpha = stored.read
-        stored = replace(stored, components=3, read=lambda index: with_alpha(index)[..., :3])
+        stored = replace(stored, alpha=(3,))
+    return [_in_units(stored, fields, kinds)]
 
-    # ITK ignores the units.
-    grid, units = stored.grid, fields.get("spaceunits", fields.get("units", "")).lower()
-    scales = [MILLIMETRES[unit] for unit in units.split('"') if unit in MILLIMETRES]
-    if len(scales) == len(grid.size):
-        spacing, origin = np.multiply([grid.spacing, grid.origin], scales).tolist()
-        grid = replace(grid, spacing=tuple(spacing), origin=tuple(origin))
-        stored = replace(stored, grid=grid, calibrated=True, thickness_known=len(scales) == 3)
-    if kinds[-1:] == ["time"]:
-        stored = replace(stored, is_time=True, thickness_known=False)
-    return [stored]
+
+def _in_units(stored: Stored, fields: dict[str, str], kinds: list[str]) -> Stored:
+    """With a NRRD's units applied. Pixels and unknown units leave it uncalibrated."""
+    grid, n = stored.grid, len(stored.grid.size)
+    of_space, of_axes = (_unit_names(fields.get(key, "")) for key in ("spaceunits", "units"))
+    if len(of_axes) > n:  # One is that of the channels.
+        del of_axes[next((k for k, kind in enumerate(kinds) if kind not in _DOMAINS), 0)]
+    names = of_space if any(of_space) else of_axes
+    names = (names * n if len(names) == 1 else names + [""] * n)[:n]
+    along = np.abs(grid.axes[:n, :n]).argmax(
+        0
+    )  # the axis of space that each of the image's follows
+    x, y, z = [*(names[k] for k in (along if any(of_space) else range(n))), ""][:3]
+    x, y = x or y, y or x
+    is_time = n == 3 and (kinds[-1:] == ["time"] or z in SECONDS)
+    if is_time:
+        step = seconds(grid.spacing[2], z or ("" if grid.spacing[2] == 1 else "s"))
+        stored = replace(stored, is_time=True, time_step=step)
+    calibrated = x in MILLIMETRES and y in MILLIMETRES
+    if calibrated:
+        scales = [MILLIMETRES.get(unit, MILLIMETRES[x]) for unit in (x, y, z)][:n]
+        thickness_known = z in MILLIMETRES
+    elif x:
+        scales = [1 / grid.spacing[0]] * n
+        thickness_known = z == x and grid.spacing[2] != grid.spacing[0]
+    else:
+        scales = [1, 1, MILLIMETRES.get(z, 1)][:n]
+        calibrated = stored.calibrated
+        thickness_known = z in MILLIMETRES if z else stored.thickness_known
+    spacing, origin = np.multiply(grid.spacing, scales), np.array(grid.origin)
+    origin[along] *= scales
+    if n == 3 and (is_time or not thickness_known):
+        spacing[2], thickness_known = spacing[0], False
+    grid = replace(grid, spacing=tuple(spacing.tolist()), origin=tuple(origin.tolist()))
+    return replace(stored, grid=grid, calibrated=calibrated, thickness_known=thickness_known)
+
+
+def _unit_names(text: str) -> list[str]:
+    """Quoted or not, in UTF-8 or Latin-1."""
+    words = re.findall(r'"[^"]*"|[^\s,"]+', text.replace("\udcb5", "µ").replace("\udcc5", "å"))
+    return [re.sub(r"""["'\s.-]""", "", word).lower() for word in words]
 
 
 def write_meta(
@@ -144,14 +193,18 @@ def _fields(
         for raw in file:
             line = raw.decode(errors="surrogateescape").strip()
             key, _, value = line.partition(separator)
-            fields[key.replace(" ", "").lower()] = value.strip()
+            if not value.startswith("="):  # which would be a NRRD's free key and value
+                fields[key.replace(" ", "").lower()] = value.strip()
             if is_last(line):
                 break
         return fields, file.tell()
 
 
 def _describe(
-    path: Path, reader: sitk.ImageFileReader, layout: tuple[Path, int, bool, bool] | None
+    path: Path,
+    reader: sitk.ImageFileReader,
+    layout: tuple[Path, int, bool, bool] | None,
+    content: bytes | None = None,
 ) -> Stored:
     """`layout` is (data file, start, big-endian, compressed); without one ITK reads the whole."""
     grid, components = Grid.of(reader), reader.GetNumberOfComponents()
@@ -162,7 +215,8 @@ def _describe(
 
     @cache
     def whole() -> np.ndarray:
-        with quiet():
+        with itk_name(path, content) as name, quiet():
+            reader.SetFileName(name)
             return sitk.GetArrayFromImage(reader.Execute()).reshape(depth, *shape)
 
     if layout is None:

@@ -90,18 +90,20 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
     check_plane(path, sides["X"], sides["Y"], sides.get("C", 1) * sides.get("S", 1))
     for axis in stacked:
         check_count(path, shape[axis])
-    samples = np.arange(sides.get("S", 1))
-    # Deep samples of a microscope's file, and the planes of a saved array, are data even when
-    # tagged as alpha.
-    is_data = (tiff.is_imagej or tiff.is_ome) and series.dtype != np.uint8
-    if not (is_data or (tiff.is_shaped and axes.endswith("SYX"))):
-        extras = samples[len(samples) - len(first.extrasamples) :]
-        alpha = np.isin(first.extrasamples, (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA))
-        samples = np.setdiff1d(samples, extras[alpha])
     # In ImageJ and OME files a palette is only how intensities are displayed.
     palette = None if labels or tiff.is_imagej or tiff.is_ome else _palette(first)
     dtype = itk_dtype(series.dtype, path) if palette is None else palette.dtype
-    components = sides.get("C", 1) * (len(samples) if palette is None else palette.shape[1])
+    samples = sides.get("S", 1) if palette is None else palette.shape[1]
+    components = sides.get("C", 1) * samples
+    # Deep samples of a microscope's file, and the planes of a saved array, are never a mask.
+    is_data = (tiff.is_imagej or tiff.is_ome) and series.dtype != np.uint8
+    is_data |= (tiff.is_shaped and axes.endswith("SYX")) or palette is not None
+    alpha = tuple(
+        component
+        for sample, kind in enumerate(first.extrasamples, samples - len(first.extrasamples))
+        if kind in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA) and sample > 0 and not is_data
+        for component in range(sample, components, samples)
+    )
     orientation = int(first.tags.valueof("Orientation", 1))
 
     # The leading axes count pages; the rest lie within a page.
@@ -120,10 +122,8 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
         pixels = pages[0] if len(pages) == 1 else np.stack(pages)
         pixels = pixels.reshape(*wanted.shape, *within)[(..., *place[split:])]
         pixels = pixels.transpose([plane_axes.index(a) for a in "YXCS" if a in plane_axes])
-        if len(samples) < sides.get("S", 1):
-            pixels = pixels[..., samples]
         if palette is not None:
-            pixels = palette.take(pixels, axis=0)
+            pixels = palette.take(pixels[..., 0] if "S" in axes else pixels, axis=0)
         return upright(pixels.reshape(*pixels.shape[:2], -1), orientation)
 
     (dx, dy, dz), step, geometry = _calibration(tiff, first)
@@ -141,11 +141,21 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
         stated = not calibrated or np.allclose(geometry["spacing"], grid.spacing, 1e-9, 0)
         fields = ("origin", "direction", "spacing")[: 3 if stated else 2]
         grid = replace(grid, **{field: tuple(geometry[field]) for field in fields})
-    frames = math.prod(counts[:-1])
+    frames, thickness_known = math.prod(counts[:-1]), thickness_known and len(grid.size) == 3
     tiled = first.is_tiled and first.imagedepth == 1 and orientation == 1
     levels = (Level((sides["X"], sides["Y"]), read),) if tiled else ()
     return Stored(
-        grid, dtype, components, read, calibrated, thickness_known, is_time, frames, levels, step
+        grid,
+        dtype,
+        components,
+        read,
+        calibrated,
+        thickness_known,
+        is_time,
+        frames,
+        levels,
+        step,
+        alpha,
     )
 
 

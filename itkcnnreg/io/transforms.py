@@ -10,6 +10,7 @@ import h5py
 import SimpleITK as sitk
 
 from ..errors import InputError
+from .stored import itk_name, quiet
 
 
 class Transforms(Sequence[sitk.Transform]):
@@ -35,7 +36,8 @@ def read_transform(path: Path) -> sitk.Transform:
         )
         raise InputError(f"{path}: {cause}")
     try:
-        transform = sitk.ReadTransform(path)
+        with itk_name(path) as name, quiet():
+            transform = sitk.ReadTransform(name)
     except RuntimeError as error:
         raise InputError(f"{path}: is damaged, or is not an ITK transform file") from error
     return transform.Downcast()
@@ -43,8 +45,11 @@ def read_transform(path: Path) -> sitk.Transform:
 
 def write_transform(path: Path, transform: sitk.Transform) -> None:
     """As text or, in an .h5 file, with any field compressed, which SimpleITK cannot ask for."""
+    if path.suffix == ".h5":  # HDF5 crashes the process if it runs out of room, so try that first.
+        path.write_bytes(bytes(_room(transform)))
     try:
-        sitk.WriteTransform(transform, path)
+        with itk_name(path) as name, quiet():
+            sitk.WriteTransform(transform, name)
         if path.suffix != ".h5":  # ITK does not notice when text is cut short
             with path.open("ab") as file:
                 file.write(b"\n")
@@ -64,3 +69,12 @@ def write_transform(path: Path, transform: sitk.Transform) -> None:
             else:
                 old.copy(name, new, name)
     path.write_bytes(packed.getvalue())
+
+
+def _room(transform: sitk.Transform) -> int:
+    """More bytes than ITK takes for it in HDF5."""
+    transform = transform.Downcast()
+    if isinstance(transform, sitk.CompositeTransform):
+        parts = map(transform.GetNthTransform, range(transform.GetNumberOfTransforms()))
+        return 2**15 + sum(map(_room, parts))
+    return 2**15 + 9 * transform.GetNumberOfParameters()

@@ -16,6 +16,7 @@ from ..options import Format
 from .nifti import write_nifti
 from .paths import is_zarr
 from .pictures import write_png
+from .staging import staged_file
 from .stored import band_height, itk_dtype, stated_calibration
 from .textheader import write_meta, write_nrrd
 from .tiffwriter import write_tiff
@@ -84,13 +85,14 @@ def write_movie(
 def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:
     """Write a 2D or 3D image. PNG is for 2D images whose pixels it holds exactly."""
     check_writable(path, png=True)
-    if Path(path).suffix.lower() == ".png":
-        write_png(Path(path), image)
-        return
-    grid, components = Grid.of(image), image.GetNumberOfComponentsPerPixel()
-    planes = sitk.GetArrayViewFromImage(image).reshape(-1, grid.size[1], grid.size[0], components)
-    calibrated, _ = stated_calibration(grid)
-    write_volume(path, planes, grid, planes.dtype, components, calibrated=calibrated)
+    with staged_file(path, overwrite=True, inputs=[]) as staged:
+        if staged.suffix.lower() == ".png":
+            write_png(staged, image)
+            return
+        grid, components = Grid.of(image), image.GetNumberOfComponentsPerPixel()
+        planes = sitk.GetArrayViewFromImage(image).reshape(-1, *grid.size[1::-1], components)
+        calibrated, _ = stated_calibration(grid)
+        write_volume(staged, planes, grid, planes.dtype, components, calibrated=calibrated)
 
 
 def _bands(

@@ -1,8 +1,10 @@
 """Multiscale OME-Zarr. ome-zarr reads and writes the metadata, and zarr the pixels."""
 
+import asyncio
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -80,7 +82,7 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
             sides["c"],
             lambda index: levels[0].read(index, (0, 0, *levels[0].size)),
             calibrated,
-            thickness_known,
+            thickness_known and n == 3,
             is_time,
             1 if is_time else sides["t"],
             levels,
@@ -89,6 +91,24 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
     ]
 
 
+@contextmanager
+def _settled() -> Iterator[None]:
+    """When one write fails, zarr goes on with the others; end them before the folder is removed."""
+
+    async def rest() -> None:
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    try:
+        yield
+    except OSError:
+        from zarr.core.sync import sync
+
+        sync(rest())
+        raise
+
+
+@_settled()
 def write_zarr(
     path: Path,
     bands: Iterable[np.ndarray],

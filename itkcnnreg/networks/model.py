@@ -69,7 +69,13 @@ class Model:
             "inputs": vars(self.inputs),
             "training": self.training,
         }
-        Path(path).write_bytes(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
+        place = Path(path).resolve()  # An earlier file stays until this one is complete.
+        partial = place.with_name(f".partial-{os.getpid()}-{place.name}")
+        try:
+            partial.write_bytes(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
+            partial.replace(place)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 ModelLike: TypeAlias = Model | str | os.PathLike[str] | None

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
 from itkcnnreg.geometry import Grid
-from itkcnnreg.io.images import read_image
+from itkcnnreg.io.images import open_file, open_together, read_image
 from itkcnnreg.io.series import open_series
 
 GREY = {"photometric": "minisblack"}
@@ -40,14 +40,6 @@ def test_orientation_is_applied_and_dpi_is_not(tmp_path, suffix, orientation):
     image = read_image(path)
     assert_pixels(image, np.asarray(ImageOps.exif_transpose(picture)))
     assert image.GetSpacing() == (1, 1)
-
-
-@pytest.mark.parametrize("suffix", [".png", ".tif"])
-def test_alpha_is_dropped(tmp_path, suffix):
-    for channels, kept in [(4, slice(3)), (2, 0)]:
-        array = noise((5, 7, channels))
-        Image.fromarray(array).save(tmp_path / f"a{suffix}")
-        assert_pixels(read_image(tmp_path / f"a{suffix}"), array[..., kept])
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".bmp"])
@@ -148,6 +140,82 @@ def test_nrrd_encodings_and_units(tmp_path, encoding, data):
     image = read_image(tmp_path / "a.nrrd")
     assert_pixels(image, np.array([[1, 2, 3], [4, 5, 6]], "u2"))
     assert image.GetSpacing() == pytest.approx((0.002, 0.004))
+
+
+def nrrd(path, lines, encoding="RAW"):
+    array = np.arange(3, 27, dtype=">u2").reshape(2, 3, 4)
+    data = array.tobytes() if encoding == "RAW" else " ".join(map(str, array.flat)).encode()
+    header = "NRRD0004\ntype: USHORT\ndimension: 3\nsizes: 4 3 2\nEndian: BIG\nendian:=little\n"
+    header += f"Encoding: {encoding}\n{lines}\n\n"
+    path.write_bytes(header.encode(errors="surrogateescape") + data)
+    assert_pixels(read_image(path), array.astype("u2"))
+    return open_file(path, False)[0]
+
+
+@pytest.mark.parametrize("encoding", ["RAW", "Text"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "spacings: 2 2 6\nunits",
+        "space: LPS\nspace directions: (2,0,0) (0,2,0) (0,0,6)\nSpace Units",
+    ],
+)
+@pytest.mark.parametrize(
+    ("units", "spacing", "calibrated", "thickness_known"),
+    [
+        ('"Microns" "micrometres" "µm"', (0.002, 0.002, 0.006), True, True),
+        ('"\udcb5m" "micro meter" "nanometers"', (0.002, 0.002, 6e-6), True, True),
+        ("um um Millimetre", (0.002, 0.002, 6), True, True),
+        ('"cm"', (20, 20, 60), True, True),
+        ('"um" "um" ""', (0.002, 0.002, 0.002), True, False),
+        ('"um" "um"', (0.002, 0.002, 0.002), True, False),
+        ('"um" "um" "slice"', (0.002, 0.002, 0.002), True, False),
+        ('"" "" ""', (2, 2, 6), True, True),
+        ('"pixel" "pixel" "pixel"', (1, 1, 3), False, True),
+        ('"cubit" "cubit" "um"', (1, 1, 1), False, False),
+    ],
+)
+def test_nrrd_spellings(tmp_path, encoding, lines, units, spacing, calibrated, thickness_known):
+    stored = nrrd(tmp_path / "a.nrrd", f"{lines}: {units}", encoding)
+    assert stored.grid.spacing == pytest.approx(spacing)
+    assert (stored.calibrated, stored.thickness_known) == (calibrated, thickness_known)
+
+
+def test_nrrd_units_of_space_follow_its_axes(tmp_path):
+    lines = "space: LPS\nspace directions: (0,0,2) (3,0,0) (0,4,0)\nspace origin: (5,6,7)\n"
+    grid = nrrd(tmp_path / "a.nrrd", lines + 'space units: "mm" "cm" "um"').grid
+    assert (*grid.spacing, *grid.origin) == pytest.approx((0.002, 3, 40, 5, 60, 0.007))
+
+
+def test_nrrd_time_and_channel_axes(tmp_path):
+    stored = nrrd(tmp_path / "a.nrrd", 'spacings: 2 2 50\nunits: "um" "um" "ms"')
+    assert (stored.is_time, stored.time_step, stored.thickness_known) == (True, 0.05, False)
+    header = "NRRD0004\ntype: uchar\ndimension: 3\nsizes: 3 2 2\nencoding: raw\ndata file: b.raw\n"
+    header += 'kinds: RGB-color space space\nspacings: nan 2 3\nunits: "" "um" "nm"\n'
+    (tmp_path / "b.nhdr").write_text(header)
+    (tmp_path / "b.raw").write_bytes(bytes(12))
+    assert read_image(tmp_path / "b.nhdr").GetSpacing() == pytest.approx((0.002, 3e-6))
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nii.gz"])
+@pytest.mark.parametrize("shape", [(7, 5), (7, 5, 1), (7, 5, 1, 1, 2)])
+def test_nifti_slices_state_their_thickness(tmp_path, shape, suffix):
+    nifti = nibabel.Nifti1Image(noise(shape), np.diag([5, 5, 20, 1]))
+    nifti.header.set_xyzt_units("micron")
+    nifti.header.set_intent("vector" if len(shape) == 5 else "none")
+    nibabel.save(nifti, tmp_path / f"a{suffix}")
+    for (stored,) in open_together([tmp_path / f"a{suffix}"] * 2, False):
+        assert stored.thickness_known
+        assert stored.grid.spacing == pytest.approx((0.005, 0.005, 0.02))
+
+
+def test_an_imagej_stack_without_spacing_is_one_unit_thick(tmp_path):
+    options = {"imagej": True, "resolution": (4, 4)}
+    for name, shape, axes in (("a.tif", (5, 6, 7), "ZYX"), ("b.tif", (6, 7), "YX")):
+        metadata = {"axes": axes, "unit": "um"}
+        tifffile.imwrite(tmp_path / name, noise(shape), metadata=metadata, **options)
+    assert read_image(tmp_path / "a.tif").GetSpacing() == pytest.approx((0.00025, 0.00025, 0.001))
+    assert not open_series(tmp_path / "b.tif").thickness_known
 
 
 @pytest.mark.parametrize(

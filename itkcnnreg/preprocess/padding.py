@@ -1,6 +1,7 @@
 """Finding the scan inside an image that software has padded or turned."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from .grey import median
 
 _SAMPLES = 320  # along the longer side
 _RINGING = 0.025  # of the range: what resampling and JPEG leave in the padding
+_PALE = 0.15  # of white, or of the range: how far empty glass may lie from its padding
 
 
 @dataclass(frozen=True)
@@ -34,34 +36,58 @@ def find_scan(grey: np.ndarray) -> Scan | None:
     """The rectangle of real pixels, if one flat value surrounds it on some side.
 
     A specimen on a clean background is no rectangle, and a drawn one is flat: neither counts.
+    Glass may be flat too, but is nearly as white or as black as the padding.
     """
     step = -(-max(grey.shape) // _SAMPLES)
     sample = grey[::step, ::step]
     sides = sample[0], sample[-1], sample[:, 0], sample[:, -1]
     low, high = float(sample.min()), float(sample.max())
     corner = float(median(sample[[0, 0, -1, -1], [0, -1, 0, -1]]))
-    for fill in dict.fromkeys((high, low, corner)):
-        if any(_has_run(side == fill, 0.15 * len(side)) for side in sides):
-            if fill in (high, low):
-                real = np.abs(sample - fill) > _RINGING * (high - low)
-            else:  # the scan holds this value too, but not in patches that reach the edge
-                real = ndi.binary_fill_holes(sample != fill)
-            if scan := _rectangle(sample, real):
-                return Scan(scan.axes, scan.low * step, scan.high * step)
+    fills = [
+        fill
+        for fill in dict.fromkeys((high, low, corner))
+        if any(_has_run(side == fill, 0.15 * len(side)) for side in sides)
+    ]
+    for real, glass in _guesses(sample, fills, low, high):
+        if scan := _rectangle(sample, real, glass):
+            return Scan(scan.axes, scan.low * step, scan.high * step)
     return None
+
+
+def _guesses(
+    sample: np.ndarray, fills: list[float], low: float, high: float
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """Which pixels may be real, and whether they take in glass: perhaps flat, and found blurred."""
+    ringing = _RINGING * (high - low)
+    for fill in fills:
+        if fill in (high, low):
+            yield np.abs(sample - fill) > ringing, False
+        else:  # the scan holds this value too, but not in patches that reach the edge
+            yield ndi.binary_fill_holes(sample != fill), False
+    for fill in (fill for fill in fills if fill in (high, low)):
+        depth = np.abs(sample - fill, dtype=np.float32)
+        some = depth[::3, ::3]
+        within = ndi.minimum_filter(ndi.uniform_filter(np.sign(some), 3) > 0.4, 3)
+        if not within.any():
+            continue
+        glass, more = np.quantile(ndi.uniform_filter(some, 3)[within], [0.2, 0.4])
+        # On black, a dim margin is common and harmless unless it is a plateau.
+        matters = fill == high or glass > max(2 * ringing, 0.85 * more)
+        if matters and glass < _PALE * max(high, high - low):
+            yield ndi.uniform_filter(np.minimum(depth, 1.5 * glass), 5) > glass / 2, True
 
 
 def _has_run(flags: np.ndarray, length: float) -> bool:
     return b"\1" * math.ceil(length) in flags.tobytes()
 
 
-def _rectangle(sample: np.ndarray, real: np.ndarray) -> Scan | None:
+def _rectangle(sample: np.ndarray, real: np.ndarray, glass: bool) -> Scan | None:
     rows = np.flatnonzero(real.any(1))
     first, last = real[rows].argmax(1), real.shape[1] - 1 - real[rows, ::-1].argmax(1)
     if len(rows) < 8 or real.sum() < 0.85 * (last - first + 1).sum():
         return None
     values = sample[real]
-    if np.mean(values == np.median(values[::7])) > 0.6:
+    if not glass and np.mean(values == np.median(values[::7])) > 0.6:
         return None
     try:
         hull = ConvexHull(np.concatenate([np.c_[first, rows], np.c_[last, rows]]))
@@ -74,7 +100,7 @@ def _rectangle(sample: np.ndarray, real: np.ndarray) -> Scan | None:
     for dx, dy in (edges / lengths[:, None])[np.argsort(-lengths)[:6]]:
         axes = np.array([[dx, dy], [-dy, dx]])
         along = corners @ axes.T
-        scan = Scan(axes, along.min(0), along.max(0))
+        scan = Scan(axes, along.min(0) + 1.5 * glass, along.max(0) - 1.5 * glass)
         inside = scan.holds(x, y)
         if inside.any() and real[::2, ::2][inside].mean() > 0.9:
             rim = inside & ~ndi.binary_erosion(inside, iterations=3, border_value=1)

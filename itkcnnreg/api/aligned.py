@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -14,30 +14,36 @@ from numpy.typing import ArrayLike
 from ..displacement import in_volume, linear_part
 from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
-from ..io.record import Record, Section
+from ..io.record import MODEL, Record, Section
 from ..io.series import OVERVIEW, Series, Spacing, open_series
 from ..io.volume import write_volume
 from ..options import Fill, check_choices
 from ..preprocess.survey import Survey
 from ..progress import Progress, counted, silent
 from ..stack.canvas import find_tissue
-from ..stack.counterparts import fineness
 from ..stack.finishing import framing
 from ..stack.finishing.grey import GREY_SIDE, GreyVolume
 from ..stack.finishing.staining import evened
 from ..stack.planes import made_up
 from ..stack.points import to_aligned, to_source
-from ..stack.reading import for_matching, survey_all
+from ..stack.reading import for_matching, read_once, survey_all
 from .results import Result
-from .revising import Changes, checked_transform, revised
+from .revising import Changes, checked_transform, revised, rigid_model
+
+if TYPE_CHECKING:
+    from ..pairwise.registry import Models
 
 
 class AlignedStack(Result):
     def __init__(
-        self, record: Record, series: Series | None = None, matches: MatchBook | None = None
+        self,
+        record: Record,
+        series: Series | None = None,
+        matches: MatchBook | None = None,
+        model: "Models" = None,
     ) -> None:
         super().__init__(record, series)
-        self._matches = matches or MatchBook()
+        self._matches, self._model = matches or MatchBook(), rigid_model(model)
 
     @property
     def transforms(self) -> list[sitk.Transform]:
@@ -78,11 +84,11 @@ class AlignedStack(Result):
 
     def grey(self) -> sitk.Image:
         """The tissue, bright on black, without dust, padding or marks."""
-        return self._grey().image(mask=False)
+        return self._grey(self._own()).image(mask=False)
 
     def mask(self) -> sitk.Image:
         """1 on the tissue."""
-        return self._grey().image(mask=True)
+        return self._grey(self._own()).image(mask=True)
 
     @check_choices
     def finish(
@@ -106,7 +112,8 @@ class AlignedStack(Result):
         Sections are given by index, from 0, or by file name. What is not given stays as it is.
 
         Args:
-            exclude, include: Sections to leave out of the solve and the volume, or to take back.
+            exclude, include: Sections to leave out of the solve and the volume, or to keep
+                although they were excluded or looked blank.
             place: For some sections, a transform from this result's plane to the section.
             flip: Sections to turn over.
             spacing: The true (x, y, z) in mm. z, or x and y, may be None.
@@ -117,6 +124,8 @@ class AlignedStack(Result):
             even: Whether to even out the staining. This changes the pixels' values.
             grey: Whether `save` also writes the grey volume and the mask.
         """
+        fine = isinstance(crop, str) or (self.record.settings.get("grey") if grey is None else grey)
+        series = read_once(self._own(), GREY_SIDE if fine else OVERVIEW)
         record, book = self.record, self._matches
         if orientation is not None:
             framing.oriented(record, orientation)  # refuse a slip before the work
@@ -124,14 +133,16 @@ class AlignedStack(Result):
         out, back, over = ({*map(self._index, _listed(each))} for each in (exclude, include, flip))
         if both := out & {*back, *placed, *over}:
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
-        surveyed = cache(partial(self._surveyed, progress))  # only if a change needs the pixels
-        if out or back or placed or over:
+        surveyed = cache(partial(self._surveyed, series, progress))  # only if a change needs it
+        needless = {k for k in back if self.sections[k].usable}
+        record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
+        if out or back - needless or placed or over:
             clean, surveys = surveyed()
             given = {k: checked_transform(t, record, k, surveys[k]) for k, t in placed.items()}
             out |= {k for k, s in enumerate(self.sections) if s.status == "excluded"}
             book = book.scaled([np.eye(3)] * len(surveys))  # a copy
-            changes = Changes(out - {*back, *given}, given, over)
-            record = revised(record, self._own(), clean, surveys, book, changes, progress)
+            changes = Changes(out - {*back, *given}, back - needless, given, over)
+            record = revised(record, series, clean, surveys, book, self._model, changes, progress)
             record = framing.widened(
                 replace(record, tissue=_tissue(record, self.sections, surveys))
             )
@@ -146,9 +157,9 @@ class AlignedStack(Result):
         record = framing.rotated(record, rotate) if rotate else record
         if rotate or not record.tissue:
             record = replace(record, tissue=_tissue(record, self.sections, surveyed()[1]))
-        series = open_series(self._own(), spacing=record.settings["spacing"])
+        series = open_series(series, spacing=record.settings["spacing"])
         if isinstance(crop, str):  # the survey leaves out small pieces, and the mask does not
-            box = AlignedStack(record, series)._grey(progress).box()
+            box = AlignedStack(record, series)._grey(series, progress).box()
             corners = np.array([*(record.tissue or []), *box]).reshape(-1, 2)
             record = replace(
                 record,
@@ -164,13 +175,19 @@ class AlignedStack(Result):
         record = replace(record, settings=settings, sections=rows)
         record = evened(record, *surveyed(), progress) if settings.get("even") else record
         record = replace(record, filled=made_up(record))
-        return AlignedStack(record, series, book)
+        return AlignedStack(record, series, book, self._model)
 
-    def _write_more(self, folder: Path, suffix: str, progress: Progress) -> None:
+    def _for_saving(self) -> Series:
+        series = self._own()
+        return read_once(series, GREY_SIDE) if self.record.settings.get("grey") else series
+
+    def _write_more(self, folder: Path, series: Series, suffix: str, progress: Progress) -> None:
         record = self.record
         self._matches.write(folder / MATCHES)
+        if self._model:
+            self._model.save(folder / MODEL)
         if record.settings.get("grey"):
-            volume, depth = self._grey(progress), record.output.size[2]
+            volume, depth = self._grey(series, progress), record.output.size[2]
             for name, dtype in (("grey", volume.dtype), ("mask", np.dtype(np.uint8))):
                 planes = counted(
                     volume.planes(name == "mask"), f"Writing the {name}", depth, progress
@@ -179,12 +196,14 @@ class AlignedStack(Result):
                 options = {"calibrated": record.calibrated, "labels": name == "mask"}
                 write_volume(path, planes, volume.output, dtype, 1, **options)
 
-    def _grey(self, progress: Progress = silent) -> GreyVolume:
-        return GreyVolume(self.record, *self._surveyed(progress, GREY_SIDE))
+    def _grey(self, series: Series, progress: Progress = silent) -> GreyVolume:
+        surveyed = self._surveyed(read_once(series, GREY_SIDE), progress, GREY_SIDE)
+        return GreyVolume(self.record, *surveyed)
 
-    def _surveyed(self, progress: Progress, side: int = OVERVIEW) -> tuple[Series, list[Survey]]:
-        series, channel = self._own(), self.record.settings["channel"]
-        fineness(self.record, series)  # the files may have changed since
+    def _surveyed(
+        self, series: Series, progress: Progress, side: int = OVERVIEW
+    ) -> tuple[Series, list[Survey]]:
+        channel = self.record.settings["channel"]
         series = replace(series, planes=[section.plane for section in self.sections])
         clean, _ = for_matching(series, channel, bool(self.record.settings.get("marks")), side)
         return clean, survey_all(clean, channel, progress)

@@ -167,4 +167,4 @@ def align_stack(
             list(compress(surveys, placed.placed)), placed.poses[placed.placed], canvas
         ),
     )
-    return AlignedStack(record, series, matching.book)
+    return AlignedStack(record, series, matching.book, model)

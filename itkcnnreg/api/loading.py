@@ -1,11 +1,16 @@
 """Opening a result folder."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
-from ..io.record import read_record
+from ..io.paths import is_folder
+from ..io.record import MODEL, Record, read_record
+from ..io.series import open_series
+from ..stack.counterparts import in_order_of
 from .aligned import AlignedStack
 from .registered import Registration
 
@@ -13,13 +18,38 @@ if TYPE_CHECKING:
     from .tracked import Tracking
 
 
-def load(folder: str | os.PathLike[str]) -> "AlignedStack | Registration | Tracking":
-    """Open a result folder."""
-    record = read_record(Path(folder))
+def load(
+    folder: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None
+) -> "AlignedStack | Registration | Tracking":
+    """Open a result folder. `source` is the folder or file to which its input has gone."""
+    if source is not None and not Path(source).exists():
+        raise InputError(f"{source}: no such file or folder")
+    given = None if source is None else Path(source).absolute()
+    record = read_record(Path(folder), source=given)
+    record = _with_source(record, given) if given else record
     if record.kind == "stack":
-        return AlignedStack(record, None, MatchBook.read(Path(folder, MATCHES)))
+        model = Path(folder, MODEL).absolute()
+        book = MatchBook.read(Path(folder, MATCHES))
+        return AlignedStack(record, None, book, model if model.exists() else None)
     if record.kind == "pair":
         return Registration(record)
     from .tracked import Tracking  # which loads torch, for its model
 
     return Tracking.stored(record, Path(folder))
+
+
+def _with_source(record: Record, source: Path) -> Record:
+    """A stack that was made from images in memory takes the files that are there."""
+    if record.kind == "stack" and not record.files():
+        sources = in_order_of(record, open_series(source)).sources
+        rows = [replace(s, source=new) for s, new in zip(record.sections, sources, strict=True)]
+        return replace(record, sections=rows)
+    home = source if is_folder(source) else source.parent
+    inputs, held = dict(record.inputs), False
+    for path, each in inputs.items():
+        if there := [p for p in each.places if Path(p).is_relative_to(home) and Path(p).exists()]:
+            inputs[path], held = each._replace(places=tuple(there)), True
+    if not held:
+        name = record.sections[0].source.name
+        raise InputError(f"{source}: holds none of the result's files, such as {name}")
+    return replace(record, inputs=inputs)

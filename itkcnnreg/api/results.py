@@ -3,15 +3,18 @@
 import os
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import SimpleITK as sitk
 
 from ..displacement import displacements
 from ..errors import InputError
+from ..geometry import Grid
 from ..io.record import Record, numbered, write_record
-from ..io.series import Series, SeriesLike, open_series
+from ..io.series import Series, SeriesLike, Source, open_series
 from ..io.staging import staged_folder
 from ..io.stored import band_height
 from ..io.volume import FORMATS, check_writable, write_volume
@@ -19,17 +22,20 @@ from ..options import Format, check_choices
 from ..progress import Progress, counted, silent
 from ..report.page import write_page
 from ..report.previews import Previews
+from ..stack.planes import sources_of
 from ..stack.replay import Replay, ReplayBack
 from ..workers import Scheduler, Workers, background, workers_of
+from .sourced import Sourced
 
 
-class Result:
+class Result(Sourced):
     """Transforms from the aligned space to each input image, with what is needed to apply them."""
 
     def __init__(
         self, record: Record, series: Series | None = None, fixed: Series | None = None
     ) -> None:
-        self.record, self._series, self._fixed = record, series, fixed
+        super().__init__(record, series is not None)
+        self._series, self._fixed = series, fixed
 
     def resample(
         self, images: SeriesLike | None = None, *, labels: bool | None = None, inverse: bool = False
@@ -44,7 +50,8 @@ class Result:
             return (ReplayBack if inverse else Replay).of_other(self.record, images, labels).image()
         if inverse:
             raise InputError("inverse needs an image of the aligned space")
-        return Replay.of_own(self.record, self._own(), bool(labels)).image()
+        series = self._own()
+        return Replay.of_own(self.record, series, bool(labels)).image()
 
     def displacement(self, index: int = 0) -> sitk.Image:
         """A section's whole transform as a vector image on the aligned grid, in physical units."""
@@ -65,10 +72,10 @@ class Result:
 
         `fields` adds each transform as a vector image. `scheduler` is as in `align_stack`.
         """
-        record, replay = self.record, Replay.of_own(self.record, self._own())
-        fixed_path = record.settings.get("fixed")
-        fixed = self._fixed or (self._reopened([fixed_path], "fixed") if fixed_path else None)
-        inputs = {section.source.path for section in record.sections} | {fixed_path}
+        series = self._for_saving()
+        if self.record.files("fixed"):
+            self._check_sources("fixed")
+        record, replay, fixed = self.record, Replay.of_own(self.record, series), self._fixed
         check_writable(name := f"aligned{FORMATS[format]}")
         small = replay.series.overview()
         previews = Previews(record, small, fixed and fixed.overview())
@@ -87,7 +94,7 @@ class Result:
 
         with (
             workers_of(scheduler) as workers,
-            staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged,
+            staged_folder(folder, overwrite=overwrite, inputs=record.files()) as staged,
         ):
             write_volume(
                 staged / name,
@@ -97,13 +104,17 @@ class Result:
                 replay.series.components,
                 calibrated=record.calibrated,
             )
-            self._write_more(staged, FORMATS[format], progress)
+            self._write_more(staged, series, FORMATS[format], progress)
             write_page(staged / "report.html", record, previews)
-            write_record(staged, record)
+            write_record(staged, record, Path(folder))
             if fields:
                 self._write_fields(staged / "fields", "nii.gz" if "ome" in format else format)
+            self._check_sources()  # they may have changed meanwhile
 
-    def _write_more(self, folder: Path, suffix: str, progress: Progress) -> None:
+    def _for_saving(self) -> Series:
+        return self._own()
+
+    def _write_more(self, folder: Path, series: Series, suffix: str, progress: Progress) -> None:
         """The files that only one kind of result has."""
 
     def _write_fields(self, folder: Path, format: str) -> None:
@@ -124,20 +135,29 @@ class Result:
             )
 
     def _own(self) -> Series:
-        if self._series is None:
-            paths = list(dict.fromkeys(section.source.path for section in self.record.sections))
-            if None in paths:
-                raise InputError(
-                    "this result was made from images in memory; pass them to resample"
-                )
-            self._series = self._reopened([path for path in paths if path], "moving")
-        return self._series
+        """The input, once it is known to be unchanged. This may update the record's paths."""
+        self._check_sources()
+        return cast(Series, self._series)
 
-    def _reopened(self, paths: list[str], role: str) -> Series:
-        paths = self.record.settings.get("slices", {}).get(role, paths)
-        if moved := next((path for path in paths if not Path(path).exists()), None):
-            raise InputError(
-                f"{moved}: is no longer there; put it back, or pass the images to resample or apply"
-            )
-        series = open_series(paths, spacing=self.record.settings["spacing"])
-        return series.as_volume() if self.record.dimension == 3 else series
+    def _open(self, role: str) -> tuple[list[Source], list[Grid]]:
+        record = self.record
+        series = open_series(record.files(role), spacing=record.settings["spacing"])
+        series = series.as_volume() if record.dimension == 3 else series
+        if role == "fixed":
+            self._fixed = series
+            return series.sources, series.grids
+        grids = [section.grid for section in record.sections]
+        self._series = replace(series, grids=grids, calibrated=record.calibrated)
+        return series.sources, series.grids
+
+    def _beside(self, volume: Path) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        record, saved = self.record, open_series(volume)
+        plan = sources_of(record) if record.kind == "stack" else [[(0, 1.0)]] * len(saved)
+        (width, height), row = record.output.size[:2], 0
+        if (*saved.grids[0].size, len(saved)) != (*record.output.size, 1)[:3]:
+            return  # the user has put something else there
+        for band in Replay.of_own(record, cast(Series, self._series)).bands():
+            (plane, top), row = divmod(row, height), row + len(band)
+            if len(plan[plane]) == 1:
+                part = saved.region(plane, (0, top, width, top + len(band)))
+                yield plan[plane][0][0], band, np.atleast_3d(sitk.GetArrayFromImage(part))

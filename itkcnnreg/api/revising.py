@@ -1,7 +1,7 @@
 """Checking the user's rulings on a stack's sections, and solving it again under them."""
 
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import SimpleITK as sitk
@@ -11,10 +11,23 @@ from ..errors import InputError
 from ..geometry import move
 from ..io.interop import as_transform
 from ..io.matches import MatchBook
-from ..io.record import Record
+from ..io.record import MODEL, Record
 from ..io.series import Series
 from ..preprocess.survey import Survey
 from ..progress import Progress
+
+if TYPE_CHECKING:
+    from ..networks.model import Model
+    from ..pairwise.registry import Models
+
+
+def rigid_model(models: "Models") -> "Model | None":
+    """The one that the user gave, which a result keeps for the pairs that it matches later."""
+    if models is None:
+        return None
+    from ..pairwise.registry import models_by_kind
+
+    return models_by_kind(models, 2).get("rigid")
 
 
 def checked_transform(transform: Any, record: Record, index: int, found: Survey) -> sitk.Transform:
@@ -40,6 +53,7 @@ def checked_transform(transform: Any, record: Record, index: int, found: Survey)
 
 class Changes(NamedTuple):
     excluded: set[int]
+    included: set[int]
     given: dict[int, sitk.Transform]
     flipped: set[int]
 
@@ -47,8 +61,8 @@ class Changes(NamedTuple):
 class _Method:
     """A result's own, loaded only if a pair has to be matched."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
+    def __init__(self, settings: dict[str, Any], model: "Model | None") -> None:
+        self._settings, self._model = settings, model
 
     def __getattr__(self, step: str) -> Any:
         return lambda *arguments: getattr(self._loaded, step)(*arguments)
@@ -57,7 +71,15 @@ class _Method:
     def _loaded(self) -> Any:
         from ..pairwise.registry import make_stages
 
-        return make_stages(self._settings["method"], self._settings["model"]).rigid
+        try:
+            return make_stages(
+                self._settings["method"], self._model or self._settings["model"]
+            ).rigid
+        except InputError as error:
+            raise InputError(
+                f"this needs new matches, by the model that made the result ({error}); "
+                f"save that in the result's folder as {MODEL}"
+            ) from error
 
 
 def revised(
@@ -66,6 +88,7 @@ def revised(
     clean: Series,
     surveys: list[Survey],
     book: MatchBook,
+    model: "Model | None",
     changes: Changes,
     progress: Progress,
 ) -> Record:
@@ -77,7 +100,7 @@ def revised(
     if not book.proposals:
         mirrored = [np.linalg.det(linear_part(each)) < 0 for each in record.transforms]
         book.sides = dict.fromkeys(np.flatnonzero(mirrored).tolist(), 1) | book.sides
-    method, search = cast(Any, _Method(record.settings)), record.settings["search"]
+    method, search = cast(Any, _Method(record.settings, model)), record.settings["search"]
     sections = Sections(clean, surveys, method, search, progress, book)
     sections.full = None if record.deformable else full
     sections.settled = bool(book.proposals) and not changes.flipped

@@ -13,7 +13,6 @@ from ..geometry import gap, rigid, to_matrix
 from ..io.record import read_record
 from ..io.series import Series, SeriesLike, open_series
 from ..io.staging import REPORT
-from ..io.volume import FORMATS
 from ..metrics import mse, ncc
 from ..preprocess.grey import to_grey
 from ..progress import Progress, counted, silent
@@ -86,9 +85,8 @@ def _open(stack: SeriesLike) -> Series:
     if isinstance(stack, str | os.PathLike) and Path(stack, REPORT).is_file():
         record = read_record(Path(stack))
         planes = [section.plane for section in record.sections if record.shows(section)]
-        for suffix in FORMATS.values():
-            if (path := Path(stack, f"aligned{suffix}")).exists():
-                return open_series(path).take(planes)
+        if path := record.saved_image():
+            return open_series(path).take(planes)
     return open_series(stack)
 
 

@@ -3,16 +3,18 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import SimpleITK as sitk
 
 from ..errors import InputError
-from ..geometry import to_image
+from ..geometry import Grid, to_image
 from ..io.marks import Marks, draw_marks, regions_of
 from ..io.movies import Movie, open_movie
-from ..io.record import Record, Section, write_record
+from ..io.record import MODEL, Record, Section, write_record
+from ..io.series import Source
+from ..io.sources import found
 from ..io.staging import staged_folder
 from ..io.table import Table, read_table, write_table
 from ..io.volume import FORMATS, write_movie
@@ -22,11 +24,13 @@ from ..networks.model import Model, load_model
 from ..options import MovieFormat, check_choices
 from ..progress import Progress, counted, silent
 from ..report.movie import Projections, write_movie_page
+from .sourced import Sourced
 
-_MODEL, _LABELS, _TRACES = "model.safetensors", "labels.nii.gz", "traces.csv"
+_LABELS, _TRACES = "labels.nii.gz", "traces.csv"
+_COMPARED = 16  # frames, of a movie whose result has no hashes
 
 
-class Tracking:
+class Tracking(Sourced):
     """A registered movie, with the labels and traces of each frame."""
 
     def __init__(
@@ -37,7 +41,8 @@ class Tracking:
         marks: Callable[[int], Marks],
         movie: Movie | None = None,
     ) -> None:
-        self.record, self._marks, self._movie = record, marks, movie
+        super().__init__(record, movie is not None)
+        self._marks, self._movie = marks, movie
         self.model = model
         """The network that was used, which `track(model=...)` takes for another movie."""
         self.traces = traces
@@ -45,7 +50,7 @@ class Tracking:
 
     @classmethod
     def stored(cls, record: Record, folder: Path) -> Self:
-        model = load_model((folder / _MODEL).absolute())
+        model = load_model((folder / MODEL).absolute())
         if not record.settings["labelled"]:
             return cls(record, model, {"frame": np.zeros(0, int), "label": np.zeros(0, int)}, _none)
         table, labels = read_table(folder / _TRACES), open_movie(folder / _LABELS, labels=True)
@@ -97,9 +102,11 @@ class Tracking:
 
     def resample(self, frame: int) -> sitk.Image:
         """A frame with all its channels, registered to the atlas."""
-        frames = self._frames()
-        pixels = frames.shown(frames.movie.read(frame), self.record.settings["mask"])
-        return to_image(registered_frame(self.record, frame, pixels), self.record.canvas)
+        if not self._opened:
+            self._check_sources()
+        elif path := self.frames[frame].source.path:
+            found({path: self.record.inputs[path]})  # there may be thousands of other files
+        return to_image(self._registered(frame)[1], self.record.canvas)
 
     @check_choices
     def save(
@@ -111,30 +118,32 @@ class Tracking:
         progress: Progress = silent,
     ) -> None:
         """Write the movie, labels, traces, transforms, model and report, whole or not at all."""
+        self._check_sources()
         record, frames = self.record, self._frames()
-        inputs = {*(frame.source.path for frame in self.frames), *record.settings["labels"]}
+        inputs = {*record.files(), *record.settings["labels"]}
         count, pictures = len(frames), Projections(record, frames.channel)
 
         def registered() -> Iterator[np.ndarray]:
             for index in counted(range(count), "Writing", count, progress):
-                pixels = frames.shown(frames.movie.read(index), record.settings["mask"])
-                yield (moved := registered_frame(record, index, pixels))
+                pixels, moved = self._registered(index)
+                yield moved
                 pictures.add(index, pixels, moved, self._marks)
 
         with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
             path, movie = staged / f"aligned{FORMATS[format]}", frames.movie
             pixel = movie.dtype, movie.components, record.calibrated
-            write_movie(path, registered(), count, record.canvas, *pixel)
+            write_movie(path, registered(), count, record.canvas, *pixel, movie.time_step)
             if record.settings["labelled"]:
                 drawn = (
                     draw_marks(self._marks(k), frames.grid, self._label_type) for k in range(count)
                 )
                 pixel = self._label_type, 1, record.calibrated
-                write_movie(staged / _LABELS, drawn, count, frames.grid, *pixel)
+                write_movie(staged / _LABELS, drawn, count, frames.grid, *pixel, movie.time_step)
                 write_table(staged / _TRACES, self._table())
-            self.model.save(staged / _MODEL)
+            self.model.save(staged / MODEL)
             write_movie_page(staged / "report.html", record, self.traces, pictures)
-            write_record(staged, record, progress)
+            write_record(staged, record, Path(folder), progress)
+            self._check_sources()  # they may have changed meanwhile
 
     @property
     def _label_type(self) -> np.dtype:
@@ -152,14 +161,24 @@ class Tracking:
 
     def _frames(self) -> Frames:
         settings = self.record.settings
-        if self._movie is None:
-            paths = list(dict.fromkeys(frame.source.path for frame in self.frames))
-            if moved := next(
-                (p or "the movie" for p in paths if not p or not Path(p).exists()), None
-            ):
-                raise InputError(f"{moved}: is no longer there; give the movie to apply")
-            self._movie = open_movie([path for path in paths if path], spacing=settings["spacing"])
-        return Frames(self._movie, settings["channel"], settings["project"], settings["dense"])
+        movie = cast(Movie, self._movie)
+        return Frames(movie, settings["channel"], settings["project"], settings["dense"])
+
+    def _registered(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A frame before and after."""
+        frames = self._frames()
+        pixels = frames.shown(frames.movie.read(index), self.record.settings["mask"])
+        return pixels, registered_frame(self.record, index, pixels)
+
+    def _open(self, role: str) -> tuple[list[Source], list[Grid]]:
+        self._movie = open_movie(self.record.files(), spacing=self.record.settings["spacing"])
+        return self._movie.sources, [self._frames().grid] * len(self._movie)
+
+    def _beside(self, volume: Path) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        saved = open_movie(volume)
+        if (len(saved), saved.grid.size) == (len(self.frames), self.record.canvas.size):
+            for index in range(0, len(saved), -(-len(saved) // _COMPARED)):
+                yield index, self._registered(index)[1], saved.read(index)
 
 
 def _none(index: int) -> Marks:

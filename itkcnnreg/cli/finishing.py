@@ -20,8 +20,11 @@ _NAMED = "by index from 0 or by file name; 3,7-9 names several."
 def finish(
     result: Annotated[Path, Argument(help="The result folder of align.")],
     output: shared.OutputFolder,
+    source: Annotated[
+        Path | None, Option(help="The folder or file that the sections are in now, if they moved.")
+    ] = None,
     exclude: Annotated[list[str] | None, Option(help=f"Leave out a section, {_NAMED}")] = None,
-    include: Annotated[list[str] | None, Option(help="Take an excluded section back.")] = None,
+    include: Annotated[list[str] | None, Option(help="Keep an excluded or blank section.")] = None,
     place: Annotated[
         list[str] | None, Option(help="Give a section your own transform: 12=fixed.tfm.")
     ] = None,
@@ -56,7 +59,7 @@ def finish(
             raise InputError(f"--place {text}: give a section and a file, as in 12=fixed.tfm")
         placed |= dict.fromkeys(_sections([section]), read_transform(Path(file)))
     check_target(output, overwrite=overwrite, inputs=[], folder=True)
-    stack = itkcnnreg.load(result)
+    stack = itkcnnreg.load(result, source=source)
     if not isinstance(stack, itkcnnreg.AlignedStack):
         raise InputError(f"{result}: is a {stack.record.kind}; finish takes a result of align")
     had: list[Format] = [name for name in get_args(Format) if (result / f"aligned.{name}").exists()]

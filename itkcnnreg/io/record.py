@@ -1,11 +1,11 @@
 """What a result folder says about itself: report.json and the transform files."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import SimpleITK as sitk
 
@@ -13,11 +13,15 @@ from ..displacement import in_volume, invert, invert_on_nodes
 from ..errors import InputError
 from ..geometry import Grid
 from ..progress import Progress, counted, silent
+from .paths import is_folder
 from .series import Source
+from .sources import Input, recalled, relatives
 from .staging import REPORT
 from .transforms import Transforms, read_transform, write_transform
+from .volume import FORMATS
 
-FORMAT = 2  # 1 lacks the fields that have defaults below
+FORMAT = 3  # earlier ones lack some of the fields that have defaults below
+MODEL = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,10 @@ class Section:
 
     @property
     def flagged(self) -> bool:
-        """Whether it needs a look, which one that the user has decided on does not."""
-        return self.status not in ("ok", "excluded", "placed")
+        """Whether it needs a look, as one that the user placed does if it fits no neighbour."""
+        if self.status == "placed":
+            return self.confidence < 0.5
+        return self.status not in ("ok", "excluded")
 
     @property
     def usable(self) -> bool:
@@ -68,6 +74,8 @@ class Record:
     tissue: list[list[float]] | None = None  # the first and last pixel of its box on the canvas
     filled: list[dict[str, Any]] = field(default_factory=list)  # planes that were made up
     assumptions: list[str] = field(default_factory=list)  # made in reading the input, as sentences
+    inputs: dict[str, Input] = field(default_factory=dict)  # by the paths that `files` gives
+    folder: Path | None = None  # that it was read from
 
     @property
     def dimension(self) -> int:
@@ -96,13 +104,51 @@ class Record:
         """The distance from the first plane."""
         return section.plane * self.output.spacing[2] if self.kind == "stack" else 0.0
 
+    def files(self, *roles: str) -> list[str]:
+        """Those of the "moving" images or a pair's "fixed" one, in order; by default of both."""
+        own = {
+            "moving": [s.source.path for s in self.sections],
+            "fixed": [self.settings.get("fixed")],
+        }
+        own |= self.settings.get("slices", {})
+        return list(dict.fromkeys(path for role in roles or own for path in own[role] if path))
+
+    def sought(self, *roles: str) -> dict[str, Input]:
+        """What is known of each file, and all places where it may be."""
+        return {path: self.inputs.get(path, Input(None, (path,))) for path in self.files(*roles)}
+
+    def relocated(self, places: Mapping[str, str]) -> Self:
+        """With some of its files at new paths."""
+        moves: dict[Any, str] = {
+            str(Path(a).parent): str(Path(b).parent) for a, b in places.items()
+        }
+        moves, settings = moves | dict(places), dict(self.settings)
+        if settings.get("fixed"):
+            settings["fixed"] = moves.get(settings["fixed"], settings["fixed"])
+        if slices := settings.get("slices"):
+            settings["slices"] = {
+                role: [places.get(p, p) for p in each] for role, each in slices.items()
+            }
+        sections = [
+            replace(s, source=replace(s.source, path=moves.get(s.source.path, s.source.path)))
+            for s in self.sections
+        ]
+        inputs = {places.get(path, path): each for path, each in self.sought().items()}
+        return replace(self, settings=settings, sections=sections, inputs=inputs)
+
+    def saved_image(self) -> Path | None:
+        """The aligned image in the folder that this was read from."""
+        names = [f"aligned{suffix}" for suffix in FORMATS.values()]
+        return self.folder and next(filter(Path.exists, map(self.folder.joinpath, names)), None)
+
 
 def numbered(record: Record, index: int) -> str:
     """The stem of a section's files, which sort in order."""
     return f"{index:0{max(4, len(str(len(record.sections) - 1)))}}"
 
 
-def write_record(folder: Path, record: Record, progress: Progress = silent) -> None:
+def write_record(folder: Path, record: Record, target: Path, progress: Progress = silent) -> None:
+    """Into `folder`, which will become `target`."""
     rows, count = [], len(record.sections)
     for index, section in enumerate(counted(record.sections, "Saving transforms", count, progress)):
         transform = record.transforms[index]
@@ -123,14 +169,21 @@ def write_record(folder: Path, record: Record, progress: Progress = silent) -> N
             "file": bool(source.path),
         }
         placed = {"z": record.z(section), "transform": f"transforms/{name}"}
-        rows.append(asdict(section) | origin | placed)
-    content = {name: value for name, value in vars(record).items() if name != "transforms"}
+        rows.append(asdict(section) | origin | placed | {"flagged": section.flagged})
+    content = {name: v for name, v in vars(record).items() if name not in ("transforms", "folder")}
+    content["inputs"] = {
+        path: {"sha256": each.sha256, "relative": relatives(path, target)}
+        for path, each in record.inputs.items()
+    }
     content |= {"canvas": asdict(record.canvas), "output": asdict(record.output), "sections": rows}
     (folder / REPORT).write_text(json.dumps({"format": FORMAT} | content, indent=1))
 
 
-def read_record(folder: Path, *, lazy: bool = False) -> Record:
-    """`lazy` reads each transform only when it is asked for, as is always done for a movie."""
+def read_record(folder: Path, *, lazy: bool = False, source: Path | None = None) -> Record:
+    """Its files get the paths at which they seem to be now, looking first in `source`.
+
+    `lazy` reads each transform only when it is asked for, as is always done for a movie.
+    """
     path = folder / REPORT
     if not path.is_file():
         raise InputError(f"{folder}: is not a finished itkcnnreg result, as it has no {REPORT}")
@@ -141,11 +194,18 @@ def read_record(folder: Path, *, lazy: bool = False) -> Record:
             names = [row["transform"] for row in rows]
             content |= {name: _grid(content[name]) for name in ("canvas", "output")}
             content |= {"focus": tuple(content["focus"]), "sections": [_section(r) for r in rows]}
-            record = Record(**content, transforms=[])
+            noted = {p: (i["sha256"], i["relative"]) for p, i in content.pop("inputs", {}).items()}
+            record = Record(**content, transforms=[], folder=folder.absolute())
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: is damaged, or was not written by itkcnnreg") from error
     if version > FORMAT:
         raise InputError(f"{path}: result format {version} needs a newer itkcnnreg")
+    files, inputs = record.files(), {}
+    for file in files:
+        inputs[file] = recalled(file, *noted.get(file, (None, [])), folder, source)
+        if source and not is_folder(source) and record.files("moving") == [file] == files:
+            inputs[file] = inputs[file]._replace(places=(str(source),))
+    record = replace(record, inputs=inputs).relocated({p: i.places[0] for p, i in inputs.items()})
     paths = [(folder / name).absolute() for name in names]
     transforms = Transforms(len(paths), lambda index: read_transform(paths[index]))
     lazy |= record.kind == "movie"

@@ -14,6 +14,7 @@ _ADVICE = {
         "unmatched": "matches no neighbour, so it was left as it lay",
         "doubtful": "another placement fits nearly as well; check it against its neighbours",
         "mirrored": "lay face down, and was turned over",
+        "placed": "your transform was kept, but it disagrees with the neighbouring sections",
     },
     "pair": {
         "blank": "one of the images is blank, so nothing was moved",
@@ -24,6 +25,12 @@ _ADVICE = {
         "smeared": "is much less sharp than the other frames; its values may mix neighbours",
         "doubtful": "fits the atlas poorly, or in more than one way, so no label was carried to it",
     },
+}
+_RULINGS = {
+    "followed": "The joint before section(s) {} was doubtful, so the later sections followed.",
+    "included": "Included on request, with their own pixels: section(s) {}.",
+    "never_left_out": "Section(s) {} were not left out, so there was nothing to include; "
+    "to move one, give --place.",
 }
 
 
@@ -79,6 +86,9 @@ def notes(record: Record) -> list[str]:
     for status, words in (("excluded", "Excluded"), ("placed", "Placed by your own transform")):
         if chosen := [k for k, section in enumerate(record.sections) if section.status == status]:
             lines.append(f"{words}: section(s) {_some(chosen)}.")
+    for setting, words in _RULINGS.items():
+        if ruled := record.settings.get(setting):
+            lines.append(words.format(_some(ruled)))
     parts = enumerate(map(linear_part, record.transforms if record.kind == "stack" else ()))
     if turned := [index for index, matrix in parts if np.linalg.det(matrix) < 0]:
         lines.append(f"Turned over: section(s) {_some(turned)}.")

@@ -13,8 +13,8 @@ from .sections import Sections
 from .shape import Joints
 from .solve import solve
 
-_FAR = 7  # how far apart sections are matched across doubtful ones
-_SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
+FAR = 7  # how far apart sections are matched across doubtful ones
+SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
 _LEAST_SCORE, _LEAST_SHARE = 0.15, 0.4  # of a match, and of the score that is usual around it
 
 
@@ -63,11 +63,11 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     margin[order[1:]] = np.minimum(margin[order[1:]], across)
     # The best place for a damaged section can lead clearly and still be wrong.
     likeness = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
-    confidence = 1 - 0.5 ** (margin.clip(0) * likeness**6 / _SURE)
+    confidence = 1 - 0.5 ** (margin.clip(0) * likeness**6 / SURE)
     variances = _variances(pairs, matches, order)
     variances *= np.diff(sections.planes[order])[:, None]
     variances[~linked] = np.inf
-    joints = Joints(variances[:, 0], variances[:, 1], across > 3 * _SURE, sections.detail(pairs))
+    joints = Joints(variances[:, 0], variances[:, 1], across > 3 * SURE, sections.detail(pairs))
     return Chain(poses, placed, confidence, similarity, joints)
 
 
@@ -77,12 +77,12 @@ def _match(sections: Sections, pairs: np.ndarray) -> Graph:
 
 def _bridges(own: np.ndarray, cuts: np.ndarray) -> list[tuple[int, int]]:
     """Longer pairs across every weak cut, and around every pair of doubtful sections."""
-    weak = (cuts < 2 * _SURE) | ((own[1:] < _SURE) & (own[:-1] < _SURE))
+    weak = (cuts < 2 * SURE) | ((own[1:] < SURE) & (own[:-1] < SURE))
     return [
         (j - step, j)
         for j in range(len(own))
-        for step in range(NEAR + 1, min(j, _FAR) + 1)
-        if weak[j - step : j].any() and min(own[j - step], own[j]) >= _SURE
+        for step in range(NEAR + 1, min(j, FAR) + 1)
+        if weak[j - step : j].any() and min(own[j - step], own[j]) >= SURE
     ]
 
 

@@ -33,10 +33,13 @@ def place_sections(
     refine: bool,
     flip: bool,
     without: Collection[int] = (),
+    included: Collection[int] = (),
 ) -> Placement:
+    """Those `included` are matched even if they look blank."""
     grids, surveys = sections.series.grids, sections.surveys
     count, frames = len(grids), frames_of(grids)
     faint = find_faint(np.array([found.mass for found in surveys]))
+    faint[list(included)] = False
     poses = settle(frames, frames)  # as they were laid, centre on centre
     confidence, similarity, kept_motion = np.zeros((3, count))
     placed = np.zeros(count, bool)

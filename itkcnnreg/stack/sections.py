@@ -22,7 +22,6 @@ Pair: TypeAlias = tuple[int, int] | np.ndarray
 
 _BATCH = 24
 _VIEWED = 1 / 64  # a pixel of the networks' views, over their half-width
-_HELD = 1e-3  # the weight of a match with a section that the user has placed
 
 
 @dataclass
@@ -39,7 +38,6 @@ class Sections:
     workers: Workers = here
     chosen: list[Side] = field(default_factory=list)
     settled: bool = False  # whether to make do with the pairs in the book where they are enough
-    held: frozenset[int] = frozenset()  # sections that must not pull on the others
     _widths: dict[int, float] = field(default_factory=dict)
     _views: dict[Side, View] = field(default_factory=dict)
     _prepared: dict[Side, Viewed] = field(default_factory=dict)
@@ -121,8 +119,7 @@ class Sections:
         _, matrices, scores, information, _ = map(
             np.stack, zip(*map(book.__getitem__, keys), strict=True)
         )
-        weights = [_HELD if self.held & {a[0], b[0]} else 1 for a, b in keys]
-        return Matches(matrices, scores, information * np.reshape(weights, (-1, 1, 1)))
+        return Matches(matrices, scores, information)
 
     def likeness(self, pairs: np.ndarray) -> np.ndarray:
         """Of each pair's finest detail, at its best proposal."""

@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+from collections import Counter
 from pathlib import Path
 
 import nibabel
@@ -10,10 +10,13 @@ from scipy import ndimage as ndi
 from support import image_on, pixels, refused, texture, tilted_grid
 
 import itkcnnreg
+from itkcnnreg.cli.terminal import summarise
 from itkcnnreg.displacement import chain
 from itkcnnreg.geometry import Grid, rigid, to_euler, to_matrix
+from itkcnnreg.io.raw import RawPlanes
+from itkcnnreg.io.series import Series
 from itkcnnreg.pairwise.correlation import Correlation
-from itkcnnreg.report.wording import tissue_extent
+from itkcnnreg.report.wording import notes, tissue_extent
 from itkcnnreg.synthetic.sectioning import mount
 
 PIXEL = 0.002
@@ -68,9 +71,98 @@ def test_sections_follow_one_that_is_turned_where_the_match_was_a_toss_up():
     middle = stack.record.focus[:2]
     half = sitk.Euler2DTransform(middle, np.pi)
     turned = stack.finish(place={6: to_euler(to_matrix(chain(stack.transforms[6], half)), middle)})
-    pairs = zip(turned.transforms, stack.transforms, strict=True)
-    turns = np.cos([a.GetAngle() - b.GetAngle() for a, b in pairs])
-    np.testing.assert_allclose(turns, [1] * 6 + [-1] * 6, atol=0.02)
+    for done in (turned, turned.finish(exclude=[10]).finish(include=[10])):
+        pairs = zip(done.transforms, stack.transforms, strict=True)
+        turns = np.cos([a.GetAngle() - b.GetAngle() for a, b in pairs])
+        np.testing.assert_allclose(turns, [1] * 6 + [-1] * 6, atol=0.02)
+        assert 6 not in done.flagged
+        assert "the later sections followed" in " ".join(notes(done.record))
+    for index, degrees in ((6, 90), (8, 180)):  # neither is a toss-up
+        done = stack.finish(place={index: misplaced(stack, index, degrees)})
+        assert index in done.flagged
+        assert done.transforms[11].GetAngle() == pytest.approx(stack.transforms[11].GetAngle())
+
+
+def misplaced(stack, index, degrees=0, shift=0):
+    middle = np.array(stack.record.focus[:2])
+    change = rigid(np.radians(degrees), middle + shift * PIXEL) @ rigid(0, -middle)
+    return to_euler(to_matrix(stack.transforms[index]) @ change, middle)
+
+
+@pytest.mark.parametrize("indices", [[6], [0], [23], [17], [6, 7], [3, 12]], ids=str)
+@pytest.mark.parametrize(("degrees", "shift"), [(180, 0), (25, 0), (0, 15)])
+def test_a_wrong_transform_moves_no_other_section_and_is_flagged(
+    stack, no_matching, indices, degrees, shift
+):
+    wrong = {k: misplaced(stack, k, degrees, shift) for k in indices}
+    placed = stack.finish(place=wrong)
+    for done in (placed, placed.finish(exclude=[20]).finish(include=[20])):
+        gaps = [*map(apart, done.transforms, stack.transforms)]
+        assert np.delete(gaps, indices).max() < 0.5
+        assert done.flagged == sorted([*indices, 16])
+        assert all(apart(done.transforms[k], wrong[k]) == 0 for k in indices)
+
+
+def test_a_disputed_section_is_shown_everywhere(stack, tmp_path, capsys):
+    done = stack.finish(place={6: misplaced(stack, 6, 180), 7: stack.transforms[7]})
+    done.save(tmp_path / "out")
+    rows = json.loads((tmp_path / "out/report.json").read_text())["sections"]
+    assert [(r["status"], r["flagged"]) for r in rows[6:8]] == [("placed", True), ("placed", False)]
+    summarise(done.record, tmp_path / "out", "nii.gz")
+    for text in (capsys.readouterr().out, (tmp_path / "out/report.html").read_text("utf-8")):
+        assert "disagrees with the neighbouring sections" in text
+    assert done.finish(place={6: stack.transforms[6]}).flagged == [16]
+
+
+def test_an_included_blank_keeps_its_pixels_and_is_matched(specimen):
+    slides = mount(specimen[:12], angle=30, shift=5)
+    images = slides.images.copy()
+    images[5] //= 12
+    images[5, :, 70:] = 0
+    images[8] = 3
+    stack = itkcnnreg.align_stack(images).finish(fill="linear")
+    assert [each["plane"] for each in stack.record.filled] == [5, 8]
+    done = stack.finish(include=[5, 8, 2])
+    assert "Section(s) 2 were not left out" in " ".join(notes(done.record))
+    done = done.finish(exclude=[0])
+    assert [each["plane"] for each in done.record.filled] == [0]
+    assert (done.sections[5].holds_tissue, done.sections[8].status) == (True, "unmatched")
+    assert pixels(done.resample())[5].max() == pytest.approx(images[5].max(), abs=2)
+    assert slides.errors(done.transforms).joints[4:6].max() < 4
+
+
+def test_a_model_in_memory_serves_later_matches(specimen, tmp_path):
+    sitk.WriteImage(sitk.GetImageFromArray(specimen[:4]), tmp_path / "in.mha")
+    model = itkcnnreg.load_model()
+    model.name = "unsaved"
+    stack = itkcnnreg.align_stack(tmp_path / "in.mha", model=model)
+    stack.save(tmp_path / "out")
+    first, second = (each.finish(flip=[2]) for each in (stack, itkcnnreg.load(tmp_path / "out")))
+    assert np.linalg.det(to_matrix(first.transforms[2])) < 0
+    np.testing.assert_allclose(*(to_matrix(r.transforms[2]) for r in (first, second)), atol=1e-3)
+    (tmp_path / "out/model.safetensors").unlink()
+    with refused("save that in the result's folder as model.safetensors"):
+        itkcnnreg.load(tmp_path / "out").finish(flip=[2])
+
+
+@pytest.mark.parametrize(("zoom", "most"), [(1, 1), (5, 2)], ids=["small", "large"])
+def test_each_section_is_read_once_or_twice(specimen, tmp_path, monkeypatch, zoom, most):
+    monkeypatch.setattr("itkcnnreg.api.aligned.GREY_SIDE", 320)
+    monkeypatch.setattr("itkcnnreg.api.aligned.OVERVIEW", 160)
+    for function in (Series.overview, itkcnnreg.AlignedStack._surveyed):
+        monkeypatch.setattr(function, "__defaults__", (160,))
+    images = mount(specimen[:9], angle=10, shift=4).images.repeat(zoom, 1).repeat(zoom, 2)
+    sitk.WriteImage(sitk.GetImageFromArray(images), tmp_path / "in.mha")
+    itkcnnreg.align_stack(tmp_path / "in.mha").save(tmp_path / "raw")
+    reads, read = Counter(), RawPlanes.__call__
+    monkeypatch.setattr(RawPlanes, "__call__", lambda s, k: reads.update([k]) or read(s, k))
+    options = {"exclude": [0], "fill": "linear", "crop": "tissue", "even": True, "grey": True}
+    itkcnnreg.load(tmp_path / "raw").finish(**options).save(tmp_path / "done")
+    assert max(reads.values()) == most
+    monkeypatch.setattr("itkcnnreg.api.aligned.read_once", lambda series, side: series)
+    plain = itkcnnreg.load(tmp_path / "raw").finish(**options).resample()
+    saved = sitk.ReadImage(tmp_path / "done/aligned.nii.gz")
+    np.testing.assert_allclose(pixels(saved), pixels(plain).astype(int), atol=3 * (zoom > 1))
 
 
 def test_a_section_is_turned_over_on_request(stack):
@@ -192,14 +284,8 @@ def test_the_extent_is_in_millimetres(specimen):
 
 def test_a_result_of_format_1_can_be_finished():
     stored = Path(__file__).parents[1] / "stored"
-    old = itkcnnreg.load(stored / "result-1")
-    rows = [
-        replace(s, source=replace(s.source, path=str(stored / "sections.nii.gz")))
-        for s in old.sections
-    ]
-    done = itkcnnreg.AlignedStack(replace(old.record, sections=rows)).finish(
-        exclude=[1], fill="linear"
-    )
+    old = itkcnnreg.load(stored / "result-1", source=stored / "sections.nii.gz")
+    done = old.finish(exclude=[1], fill="linear")
     assert done.record.filled == [{"plane": 1, "sections": [0, 2], "weights": [0.5, 0.5]}]
 
 

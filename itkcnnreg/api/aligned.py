@@ -204,7 +204,9 @@ class AlignedStack(Result):
         self, series: Series, progress: Progress, side: int = OVERVIEW
     ) -> tuple[Series, list[Survey]]:
         channel = self.record.settings["channel"]
-        series = replace(series, planes=[section.plane for section in self.sections])
+        series = replace(
+            series, planes=[section.plane for section in self.sections]
+        ).in_usual_steps()
         clean, _ = for_matching(series, channel, bool(self.record.settings.get("marks")), side)
         return clean, survey_all(clean, channel, progress)
 

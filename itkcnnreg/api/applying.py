@@ -48,7 +48,7 @@ def apply(
     record, output = read_record(Path(result)), Path(output)
     protected = {
         Path(result, REPORT),
-        *(Path(s.source.path) for s in record.sections if s.source.path),
+        *(Path(place) for each in record.sought().values() for place in each.places),
     }
     if inverse and record.kind == "movie":
         raise InputError(

@@ -142,7 +142,8 @@ class Result(Sourced):
     def _open(self, role: str) -> tuple[list[Source], list[Grid]]:
         record = self.record
         series = open_series(record.files(role), spacing=record.settings["spacing"])
-        series = series.as_volume() if record.dimension == 3 else series
+        if record.dimension == 3:  # slices that were listed lie at equal distances
+            series = (series if series.frame else series.take(range(len(series)))).as_volume()
         if role == "fixed":
             self._fixed = series
             return series.sources, series.grids

@@ -13,7 +13,7 @@ import SimpleITK as sitk
 
 from ..errors import InputError
 from ..geometry import Grid, to_image
-from .images import ImageLike, is_image_file, open_file, open_memory
+from .images import ImageLike, is_image_file, open_together
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import Gaps, find_gaps, listed_gaps, order_files
@@ -205,9 +205,8 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
     check_count(items[0] if isinstance(items[0], Path) else "the input", len(items))
     sections: list[tuple[Source, Stored, Plane]] = []
     recent = Recent()
-    for position, item in enumerate(items):
+    for position, (item, parts) in enumerate(zip(items, open_together(items, labels), strict=True)):
         path = str(item.absolute()) if isinstance(item, Path) else None
-        parts = open_file(item, labels) if path else [open_memory(item)]
         pages = [
             StoredPlane(part, plane, recent, (path, labels, number) if path else None)
             for number, part in enumerate(parts)

@@ -162,7 +162,7 @@ def test_an_oblique_volume_keeps_its_place_in_space(specimen, tmp_path):
 
 def test_the_result_folder(result, scans):
     report = json.loads((result / "report.json").read_text())
-    assert (report["format"], report["missing"]) == (2, [100])
+    assert (report["format"], report["missing"]) == (3, [100])
     rows = report["sections"]
     assert [row["z"] for row in rows[8:10]] == pytest.approx([0.08, 0.1])
     assert rows[9]["source"] == str(scans / "s110.png")

@@ -170,7 +170,7 @@ def test_a_killed_run_leaves_the_earlier_result_whole(result, tmp_path):
     assert all(path.read_bytes() == content for path, content in before.items())
     assert not (tmp_path / "new").exists()
     itkcnnreg.load(result).save(tmp_path / "old", overwrite=True)
-    assert json.loads((tmp_path / "old" / "report.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "old" / "report.json").read_text())["format"] == 3
 
 
 @pytest.mark.parametrize("name", ["a.tfm", "a.h5"])

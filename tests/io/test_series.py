@@ -66,6 +66,8 @@ def test_unlike_sections(tmp_path):
 @pytest.mark.parametrize("suffix", FORMATS.values())
 @pytest.mark.parametrize("shape", [(6, 5, 7), (6, 5, 7, 2)])
 def test_volume_in_any_order(tmp_path, suffix, shape):
+    if "zarr" in suffix:
+        pytest.importorskip("ome_zarr")
     grid, array = awkward_grid((7, 5, 6)), noise(shape, "u2")
     write_image(tmp_path / f"v{suffix}", image_on(grid, array))
     series = open_series(tmp_path / f"v{suffix}")

@@ -95,7 +95,7 @@ def test_a_saved_result_opens_whole(tracked, tmp_path):
     np.testing.assert_allclose(loaded.trace(3), result.trace(3), 1e-6)
     np.testing.assert_array_equal(pixels(loaded.labels(4)), pixels(result.labels(4)))
     np.testing.assert_array_equal(pixels(loaded.resample(4)), pixels(result.resample(4)))
-    assert json.loads((tracked.out / "report.json").read_text())["format"] == 2
+    assert json.loads((tracked.out / "report.json").read_text())["format"] == 3
 
 
 def test_apply_takes_another_movie_and_points(tracked, tmp_path):

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage as ndi
 
+from itkcnnreg.core.grey import resize, to_grey
 from itkcnnreg.io.series import open_series
-from itkcnnreg.preprocess.grey import resize, to_grey
 from itkcnnreg.synthetic.specimen import larva
 
 SIDE = 300

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import itkcnnreg
+from itkcnnreg.core.filters import blur
 from itkcnnreg.networks.encoder import Features
-from itkcnnreg.networks.filters import blur
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.options import Input
 from itkcnnreg.synthetic.sectioning import Slides

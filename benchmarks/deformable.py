@@ -13,12 +13,12 @@ from isolation import isolated, peak_megabytes
 from tables import write_results
 
 import itkcnnreg
-from itkcnnreg.displacement import chain, jacobian
-from itkcnnreg.geometry import Grid, to_matrix
-from itkcnnreg.pairwise.deformable import export
+from itkcnnreg.core.displacement import chain, jacobian
+from itkcnnreg.core.geometry import Grid, to_matrix
+from itkcnnreg.core.grey import to_grey
 from itkcnnreg.pairwise.pair import Pair as Images
-from itkcnnreg.pairwise.registry import make_stages
-from itkcnnreg.preprocess.grey import to_grey
+from itkcnnreg.stages.deformable import export
+from itkcnnreg.stages.pipeline import make_stages
 
 OURS = {
     "rigid": {},

@@ -7,7 +7,7 @@ import numpy as np
 import SimpleITK as sitk
 
 import itkcnnreg
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.synthetic.specimen import larva
 

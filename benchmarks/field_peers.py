@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import SimpleITK as sitk
 
-from itkcnnreg.displacement import chain, displacements
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.displacement import chain, displacements
+from itkcnnreg.core.geometry import Grid
 
 
 def demons(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:

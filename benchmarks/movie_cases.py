@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage as ndi
 
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.movie.body import fit_rigid
 from itkcnnreg.synthetic.worm import Worm
 

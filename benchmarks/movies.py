@@ -14,8 +14,8 @@ from movie_cases import PREALIGNED, RAW, worm
 from tables import write_results
 
 import itkcnnreg
-from itkcnnreg.displacement import chain, parts_of
-from itkcnnreg.geometry import to_image
+from itkcnnreg.core.displacement import chain, parts_of
+from itkcnnreg.core.geometry import to_image
 from itkcnnreg.synthetic.worm import Worm, mean_dice
 
 PEERS = {"syn": syn_default, "greedy": greedy}

@@ -10,9 +10,9 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from itkcnnreg.geometry import Grid, rigid, to_euler
-from itkcnnreg.preprocess.grey import resize, to_grey
-from itkcnnreg.preprocess.survey import survey
+from itkcnnreg.core.foreground import find_foreground
+from itkcnnreg.core.geometry import Grid, rigid, to_euler
+from itkcnnreg.core.grey import resize, to_grey
 
 Pairwise = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From a fixed and a moving image to the matrix between their pixels."""
@@ -102,7 +102,7 @@ def sift(threads: int) -> Pairwise:
 
 def _cleaned(pixels: np.ndarray) -> np.ndarray:
     image = sitk.GetImageFromArray(pixels, isVector=pixels.ndim == 3)
-    background = survey(image).background_at(*map(np.arange, Grid.of(image).size))
+    background = find_foreground(image).background_at(*map(np.arange, Grid.of(image).size))
     signal = to_grey(image) - background
     signal *= np.sign((signal**3).sum())
     return (signal / np.quantile(signal, 0.999)).clip(0, 1).astype(np.float32)

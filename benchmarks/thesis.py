@@ -18,8 +18,8 @@ from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.api.scoring import Similarity
-from itkcnnreg.geometry import gap, to_matrix
-from itkcnnreg.metrics import mse, ncc
+from itkcnnreg.core.geometry import gap, to_matrix
+from itkcnnreg.core.similarity import mse, ncc
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.options import Schedule
 from itkcnnreg.synthetic.sectioning import mount

@@ -8,9 +8,9 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 from scipy.spatial.transform import Rotation
 
-from itkcnnreg.displacement import displacements
+from itkcnnreg.core.displacement import displacements
+from itkcnnreg.core.geometry import Grid, affine, rigid, to_euler
 from itkcnnreg.errors import InputError
-from itkcnnreg.geometry import Grid, affine, rigid, to_euler
 from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.synthetic.worm import Worm
 

@@ -68,7 +68,7 @@ def elsewhere(monkeypatch):
     def run(function):
         with monkeypatch.context() as patch, StandIn() as mode:
             patch.setitem(compute._chosen, "device", AWAY)
-            patch.setattr("itkcnnreg.pairwise.registry._shipped", itkcnnreg.load_model)
+            patch.setattr("itkcnnreg.stages.pipeline._shipped", itkcnnreg.load_model)
             # A wrapper cannot be an inference tensor, so only switch gradients off.
             patch.setattr(torch.inference_mode, "__enter__", torch.no_grad.__enter__)
             patch.setattr(torch.inference_mode, "__exit__", torch.no_grad.__exit__)

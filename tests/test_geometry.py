@@ -3,8 +3,8 @@ import pytest
 import SimpleITK as sitk
 from support import awkward_grid, image_on, noise
 
-from itkcnnreg import geometry
-from itkcnnreg.geometry import Grid, View, rigid
+from itkcnnreg.core import geometry
+from itkcnnreg.core.geometry import Grid, View, rigid
 
 
 @pytest.mark.parametrize("size", [(7, 5), (7, 5, 3)])

@@ -5,7 +5,7 @@ import tifffile
 from support import pixel_error
 
 import itkcnnreg
-from itkcnnreg.displacement import jacobian
+from itkcnnreg.core.displacement import jacobian
 from itkcnnreg.synthetic.sectioning import mount
 
 

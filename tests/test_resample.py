@@ -3,8 +3,8 @@ import pytest
 import SimpleITK as sitk
 from support import assert_pixels, awkward_grid, image_on, noise, pixels
 
-from itkcnnreg.geometry import Grid
-from itkcnnreg.resample import resample
+from itkcnnreg.core.geometry import Grid
+from itkcnnreg.core.resample import resample
 
 HALF_PIXEL = sitk.TranslationTransform(2, (0.5, 0))
 

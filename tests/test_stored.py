@@ -57,7 +57,7 @@ def test_a_finished_result_of_format_2(monkeypatch):
     assert (stack.sections[1].status, stack.record.filled[0]["plane"]) == ("excluded", 1)
     saved = sitk.ReadImage("result-2/aligned.nii.gz")
     np.testing.assert_array_equal(pixels(stack.resample()), pixels(saved))
-    monkeypatch.delattr("itkcnnreg.pairwise.correlation.Correlation.propose")
+    monkeypatch.delattr("itkcnnreg.stages.learned.Correlation.propose")
     assert stack.finish(include=[1]).record.filled == []
 
 

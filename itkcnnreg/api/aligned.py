@@ -11,14 +11,14 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
-from ..displacement import in_volume, linear_part
+from ..core.displacement import in_volume, linear_part
+from ..core.foreground import Foreground
 from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
 from ..io.record import MODEL, Record, Section
 from ..io.series import OVERVIEW, Series, Spacing, open_series
 from ..io.volume import write_volume
 from ..options import Fill, check_choices
-from ..preprocess.survey import Survey
 from ..progress import Progress, counted, silent
 from ..stack.canvas import find_tissue
 from ..stack.finishing import framing
@@ -26,12 +26,12 @@ from ..stack.finishing.grey import GREY_SIDE, GreyVolume
 from ..stack.finishing.staining import evened
 from ..stack.planes import made_up
 from ..stack.points import to_aligned, to_source
-from ..stack.reading import for_matching, read_once, survey_all
+from ..stack.reading import find_foregrounds, for_matching, read_once
 from .results import Result
 from .revising import Changes, checked_transform, revised, rigid_model
 
 if TYPE_CHECKING:
-    from ..pairwise.registry import Models
+    from ..stages.pipeline import Models
 
 
 class AlignedStack(Result):
@@ -137,14 +137,16 @@ class AlignedStack(Result):
         needless = {k for k in back if self.sections[k].usable}
         record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
         if out or back - needless or placed or over:
-            clean, surveys = surveyed()
-            given = {k: checked_transform(t, record, k, surveys[k]) for k, t in placed.items()}
+            clean, foregrounds = surveyed()
+            given = {k: checked_transform(t, record, k, foregrounds[k]) for k, t in placed.items()}
             out |= {k for k, s in enumerate(self.sections) if s.status == "excluded"}
-            book = book.scaled([np.eye(3)] * len(surveys))  # a copy
+            book = book.scaled([np.eye(3)] * len(foregrounds))  # a copy
             changes = Changes(out - {*back, *given}, back - needless, given, over)
-            record = revised(record, series, clean, surveys, book, self._model, changes, progress)
+            record = revised(
+                record, series, clean, foregrounds, book, self._model, changes, progress
+            )
             record = framing.widened(
-                replace(record, tissue=_tissue(record, self.sections, surveys))
+                replace(record, tissue=_tissue(record, self.sections, foregrounds))
             )
 
         if spacing is not None:
@@ -202,13 +204,13 @@ class AlignedStack(Result):
 
     def _surveyed(
         self, series: Series, progress: Progress, side: int = OVERVIEW
-    ) -> tuple[Series, list[Survey]]:
+    ) -> tuple[Series, list[Foreground]]:
         channel = self.record.settings["channel"]
         series = replace(
             series, planes=[section.plane for section in self.sections]
         ).in_usual_steps()
         clean, _ = for_matching(series, channel, bool(self.record.settings.get("marks")), side)
-        return clean, survey_all(clean, channel, progress)
+        return clean, find_foregrounds(clean, channel, progress)
 
     def _index(self, key: int | str) -> int:
         names = [section.source.name for section in self.sections]
@@ -229,7 +231,7 @@ def _listed(keys: Any) -> list[Any]:
 
 
 def _tissue(
-    record: Record, earlier: list[Section], surveys: list[Survey]
+    record: Record, earlier: list[Section], foregrounds: list[Foreground]
 ) -> list[list[float]] | None:
     """The surveys have the spacing of the `earlier` sections."""
     shown = [section.holds_tissue for section in record.sections]
@@ -239,4 +241,4 @@ def _tissue(
             earlier, record.sections, record.transforms, strict=True
         )
     ]
-    return find_tissue(list(compress(surveys, shown)), np.array(poses)[shown], record.canvas)
+    return find_tissue(list(compress(foregrounds, shown)), np.array(poses)[shown], record.canvas)

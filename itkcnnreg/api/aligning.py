@@ -3,21 +3,21 @@
 from functools import partial
 from itertools import compress
 
-from ..displacement import chain
+from ..core.displacement import chain
+from ..core.geometry import to_linear
 from ..errors import InputError
-from ..geometry import to_linear
 from ..io.matches import MatchBook
 from ..io.record import Record, Section
 from ..io.series import SeriesLike, Spacing, open_series, recorded
 from ..options import Drift, MethodName, Strategy, check_choices
-from ..pairwise.correlation import Correlation
-from ..pairwise.registry import Models, make_stages
 from ..progress import Progress, silent
 from ..stack.canvas import find_focus, find_tissue, output_grids
 from ..stack.distortion import FEWEST, find_corrections, tissue_grid
 from ..stack.place import place_sections
-from ..stack.reading import for_matching, survey_all
+from ..stack.reading import find_foregrounds, for_matching
 from ..stack.sections import Sections
+from ..stages.learned import Correlation
+from ..stages.pipeline import Models, make_stages
 from ..workers import Scheduler, workers_of
 from .aligned import AlignedStack
 from .checks import check_scales, check_sections
@@ -96,9 +96,9 @@ def align_stack(
 
     with workers_of(scheduler) as workers:
         clean, marked = for_matching(series.in_usual_steps(), channel, ignore_marks)
-        surveys = survey_all(clean, channel, progress, workers)
+        foregrounds = find_foregrounds(clean, channel, progress, workers)
         matching = Sections(
-            clean, surveys, stages.rigid, search, progress, MatchBook(), series, workers
+            clean, foregrounds, stages.rigid, search, progress, MatchBook(), series, workers
         )
         place = partial(
             place_sections,
@@ -110,16 +110,16 @@ def align_stack(
         placed, bent = place(matching, flip=flip), None
         if stages.deformable:
             canvas, _ = output_grids(series, placed.poses, reference)
-            grid = tissue_grid(canvas, find_focus(surveys, placed.poses))
+            grid = tissue_grid(canvas, find_focus(foregrounds, placed.poses))
             bent = find_corrections(
                 clean, channel, placed, grid, stages.deformable, reference, progress
             )
             # Distortion had made the poses less exact.
             if refine and bent.reach > min(grid.spacing):
                 book = MatchBook(sides=matching.book.sides)
-                undone = bent.undone(clean, surveys)
+                undone = bent.undone(clean, foregrounds)
                 matching = Sections(
-                    undone, surveys, stages.rigid, search, progress, book, None, workers
+                    undone, foregrounds, stages.rigid, search, progress, book, None, workers
                 )
                 placed = place(matching, flip=False)
                 bent = bent.before(placed.poses)
@@ -150,21 +150,21 @@ def align_stack(
                 float(placed.confidence[k]),
                 float(placed.similarity[k]),
                 float(placed.kept_motion[k]),
-                surveys[k].background,
+                foregrounds[k].background,
             )
             for k in range(len(series))
         ],
         transforms=transforms,
         canvas=canvas,
         output=volume,
-        focus=find_focus(surveys, placed.poses),
+        focus=find_focus(foregrounds, placed.poses),
         calibrated=series.calibrated,
         thickness_known=series.thickness_known,
         missing=series.missing,
         skipped=series.skipped,
         assumptions=series.assumptions,
         tissue=find_tissue(
-            list(compress(surveys, placed.placed)), placed.poses[placed.placed], canvas
+            list(compress(foregrounds, placed.placed)), placed.poses[placed.placed], canvas
         ),
     )
     return AlignedStack(record, series, matching.book, model)

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+from ..core.geometry import to_image
+from ..core.labels import holds_labels
 from ..errors import InputError
-from ..geometry import to_image
 from ..io.listing import is_listing
 from ..io.movies import open_movie
 from ..io.record import read_record
@@ -14,7 +15,6 @@ from ..io.table import SUFFIXES as TABLES
 from ..io.table import read_table, write_table
 from ..io.volume import check_writable, write_image, write_movie, write_volume
 from ..movie.replay import registered_movie
-from ..preprocess.labels import holds_labels
 from ..progress import Progress, counted, silent
 from ..stack.points import table_to_aligned, table_to_source
 from ..stack.replay import Replay, ReplayBack

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ..core.foreground import SMALLEST_SIDE
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..io.series import Series
-from ..preprocess.survey import SMALLEST_SIDE
 
 
 def check_sections(series: Series, channel: int | None) -> None:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import SimpleITK as sitk
 
-from ..displacement import last_field, parts_of
+from ..core.displacement import last_field, parts_of
 from .results import Result
 
 

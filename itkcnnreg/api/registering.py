@@ -9,7 +9,7 @@ from ..io.record import Record, Section
 from ..io.series import Series, Spacing, open_series, recorded
 from ..options import MethodName, check_choices
 from ..pairwise.pair import register_pair
-from ..pairwise.registry import Models, make_stages
+from ..stages.pipeline import Models, make_stages
 from .checks import check_scales, check_sections
 from .registered import Registration
 

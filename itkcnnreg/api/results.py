@@ -10,9 +10,9 @@ from typing import cast
 import numpy as np
 import SimpleITK as sitk
 
-from ..displacement import displacements
+from ..core.displacement import displacements
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..io.record import Record, numbered, write_record
 from ..io.series import Series, SeriesLike, Source, open_series
 from ..io.staging import staged_folder

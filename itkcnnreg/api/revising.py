@@ -6,31 +6,33 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 import SimpleITK as sitk
 
-from ..displacement import linear_part, parts_of
+from ..core.displacement import linear_part, parts_of
+from ..core.foreground import Foreground
+from ..core.geometry import move
 from ..errors import InputError
-from ..geometry import move
 from ..io.interop import as_transform
 from ..io.matches import MatchBook
 from ..io.record import MODEL, Record
 from ..io.series import Series
-from ..preprocess.survey import Survey
 from ..progress import Progress
 
 if TYPE_CHECKING:
     from ..networks.model import Model
-    from ..pairwise.registry import Models
+    from ..stages.pipeline import Models
 
 
 def rigid_model(models: "Models") -> "Model | None":
     """The one that the user gave, which a result keeps for the pairs that it matches later."""
     if models is None:
         return None
-    from ..pairwise.registry import models_by_kind
+    from ..stages.pipeline import models_by_kind
 
     return models_by_kind(models, 2).get("rigid")
 
 
-def checked_transform(transform: Any, record: Record, index: int, found: Survey) -> sitk.Transform:
+def checked_transform(
+    transform: Any, record: Record, index: int, found: Foreground
+) -> sitk.Transform:
     transform = as_transform(transform).Downcast()
     if transform.GetDimension() != 2:
         raise InputError("place: give a 2D transform, like those in transforms/")
@@ -69,7 +71,7 @@ class _Method:
 
     @cached_property
     def _loaded(self) -> Any:
-        from ..pairwise.registry import make_stages
+        from ..stages.pipeline import make_stages
 
         try:
             return make_stages(
@@ -86,7 +88,7 @@ def revised(
     record: Record,
     full: Series,
     clean: Series,
-    surveys: list[Survey],
+    foregrounds: list[Foreground],
     book: MatchBook,
     model: "Model | None",
     changes: Changes,
@@ -95,13 +97,13 @@ def revised(
     from ..stack.finishing.revision import revise  # torch is slow to load, and only this needs it
     from ..stack.sections import Sections
 
-    if len(changes.excluded) == len(surveys):
+    if len(changes.excluded) == len(foregrounds):
         raise InputError("exclude: leaves no section")
     if not book.proposals:
         mirrored = [np.linalg.det(linear_part(each)) < 0 for each in record.transforms]
         book.sides = dict.fromkeys(np.flatnonzero(mirrored).tolist(), 1) | book.sides
     method, search = cast(Any, _Method(record.settings, model)), record.settings["search"]
-    sections = Sections(clean, surveys, method, search, progress, book)
+    sections = Sections(clean, foregrounds, method, search, progress, book)
     sections.full = None if record.deformable else full
     sections.settled = bool(book.proposals) and not changes.flipped
     return revise(record, sections, *changes)

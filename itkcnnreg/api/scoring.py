@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..geometry import gap, rigid, to_matrix
+from ..core.geometry import gap, rigid, to_matrix
+from ..core.grey import to_grey
+from ..core.similarity import mse, ncc
 from ..io.record import read_record
 from ..io.series import Series, SeriesLike, open_series
 from ..io.staging import REPORT
-from ..metrics import mse, ncc
-from ..preprocess.grey import to_grey
 from ..progress import Progress, counted, silent
 from ..stack.sections import frames_of
 from ..stack.shape import settle

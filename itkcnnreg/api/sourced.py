@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage as ndi
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..io.record import Record
 from ..io.series import Source
 from ..io.sources import fingerprinted, found, has_changed

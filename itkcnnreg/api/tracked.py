@@ -8,8 +8,8 @@ from typing import Any, Self, cast
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from ..geometry import Grid, to_image
 from ..io.marks import Marks, draw_marks, regions_of
 from ..io.movies import Movie, open_movie
 from ..io.record import MODEL, Record, Section, write_record

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.foreground import SMALLEST_SIDE
 from ..errors import InputError
 from ..io.marks import LabelsLike, Marks, Region, read_labelling
 from ..io.movies import Movie, MovieLike, open_movie
@@ -24,10 +25,9 @@ from ..movie.validation import Comparison, hold_out, summarise
 from ..movie.warping import Warper
 from ..networks.model import load_model, shipped_deformable
 from ..options import MethodName, MovieLoss, check_choices
-from ..pairwise.deformable import Deformable
-from ..pairwise.registry import Models, make_stages, models_by_kind
-from ..preprocess.survey import SMALLEST_SIDE
 from ..progress import Progress, counted, silent
+from ..stages.deformable import Deformable
+from ..stages.pipeline import Models, make_stages, models_by_kind
 from ..training.movie import Laid, fit_to_movie
 from .tracked import Tracking
 

@@ -146,8 +146,8 @@ def apply(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Replay a result on another channel or resolution, on labels or on points."""
+    from ..core.labels import LostLabelsWarning
     from ..io.record import read_record
-    from ..preprocess.labels import LostLabelsWarning
     from ..report.wording import filled_note
 
     lost = warnings.catch_warnings(record=True, action="always", category=LostLabelsWarning)

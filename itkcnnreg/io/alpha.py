@@ -74,8 +74,8 @@ def _is_mask(alpha: np.ndarray, colours: np.ndarray) -> bool:
     # Data has peaks and dips of its own. Those right beside an edge are left by resizing.
     outside = np.pad(clear[1:-1, 1:-1], 1, constant_values=True)[: len(level), : level.shape[1]]
     for height, seeds, slack in ((level, solid, 0), (1 - level, outside, 0.02)):
-        slopes = ndimage.maximum_filter(reconstruction(height * seeds, height), 11)
-        if (height > slopes + slack).sum() > 0.01 * solid.sum():
+        gradient = ndimage.maximum_filter(reconstruction(height * seeds, height), 11)
+        if (height > gradient + slack).sum() > 0.01 * solid.sum():
             return False
     # Small shapes are a saturated marker, unless the picture is empty around them.
     areas = np.bincount(ndimage.label(level > 0.5)[0].ravel())[1:]

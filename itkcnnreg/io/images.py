@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from ..geometry import Grid, to_image
 from .alpha import drop_masks, opaque, without_alpha
 from .limits import check_count, check_plane, check_whole
 from .nifti import open_nifti

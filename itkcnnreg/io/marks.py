@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_memory
 from .movies import Movie

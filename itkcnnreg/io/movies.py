@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_together
 from .limits import check_count, check_whole

@@ -10,8 +10,8 @@ from typing import Any
 import nibabel
 import numpy as np
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from .limits import check_plane
 from .raw import GZIP, RawPlanes, write_compressed
 from .stored import Stored, itk_dtype, itk_header, seconds, stated_calibration

@@ -11,8 +11,8 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import ExifTags, Image
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from .stored import Stored, upright
 
 _HEADER = 33  # bytes of a PNG's signature and first chunk

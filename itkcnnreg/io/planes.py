@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..resample import block_means
+from ..core.resample import block_means
 from .alpha import without_alpha
 from .images import read_header
 from .stored import Box, Level, Stored

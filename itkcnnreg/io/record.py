@@ -9,9 +9,9 @@ from typing import Any, Literal, Self
 
 import SimpleITK as sitk
 
-from ..displacement import in_volume, invert, invert_on_nodes
+from ..core.displacement import in_volume, invert, invert_on_nodes
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..progress import Progress, counted, silent
 from .paths import is_folder
 from .series import Source

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from ..geometry import Grid, to_image
 from .images import ImageLike, is_image_file, open_together
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing

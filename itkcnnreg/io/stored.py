@@ -12,8 +12,8 @@ from typing import NamedTuple, SupportsFloat, TypeAlias
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 
 _PREFIXES = {
     **{"": 1.0, "c": 1e-2, "m": 1e-3, "n": 1e-9, "p": 1e-12},

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from .raw import GZIP, ZLIB, RawPlanes, write_compressed
 from .stored import (
     MILLIMETRES,

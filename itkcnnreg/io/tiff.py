@@ -14,8 +14,8 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from .limits import check_count, check_plane
 from .raw import RawPlanes
 from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, seconds, upright

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from .stored import band_height
 from .tiff import MARK
 

@@ -10,8 +10,8 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import DTypeLike
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..options import Format
 from .nifti import write_nifti
 from .paths import is_zarr

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.geometry import Grid
+from ..core.resample import block_means
 from ..errors import InputError
-from ..geometry import Grid
-from ..resample import block_means
 from .paths import ZARR_GEOMETRY
 from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, seconds
 

@@ -6,11 +6,11 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..io.marks import Marks
-from ..preprocess.marker import Marker
 from .inspection import Inspection
+from .marker import Marker
 from .spots import SpotFinder, Spots
 
 _NEAR, _COMPACT = 2.2, 1.6  # in spot widths: a label's distance from its spot, and its own spread

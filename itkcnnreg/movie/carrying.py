@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..displacement import Warp
-from ..geometry import Grid
+from ..core.displacement import Warp
+from ..core.geometry import Grid
 from ..io.marks import Marks, Region
-from ..preprocess.marker import Marker
 from .atlas import Atlas
+from .marker import Marker
 from .poses import Pose
 
 FOUND = 0.5  # the confidence below which a label counts as lost

@@ -7,11 +7,11 @@ from itertools import islice
 import numpy as np
 from scipy.special import ndtri
 
-from ..geometry import Grid
+from ..core.foreground import middle_of
+from ..core.geometry import Grid
 from ..io.movies import Movie
 from ..io.series import section_grid
-from ..preprocess.marker import Marker, isolate
-from ..preprocess.survey import middle_of
+from .marker import Marker, isolate
 
 _TOGETHER = 16  # frames that are read in the file's order, whatever the order asked for
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..errors import InputError
-from ..preprocess.marker import is_dense
 from ..progress import Progress, counted
 from .frames import Frames
+from .marker import is_dense
 from .spots import SpotFinder, Spots, spot_width
 
 _SAMPLES = 7  # frames that give the spots' width and the marker's ceiling
@@ -63,9 +63,9 @@ def _figures(finder: SpotFinder) -> list[float]:
     clear = smooth > max(0.15 * smooth.max(), 2 * finder.noise)
     if clear.sum() < 3 or min(smooth.shape[-2:]) < 2:
         return [0.0] * (2 + smooth.ndim)
-    power, slopes = np.square(smooth[clear], dtype=float), np.gradient(smooth, axis=(-2, -1))
-    slopes = np.array([slope[clear] for slope in slopes], float)
+    power, gradient = np.square(smooth[clear], dtype=float), np.gradient(smooth, axis=(-2, -1))
+    gradient = np.array([slope[clear] for slope in gradient], float)
     points = np.argwhere(clear) * finder.grid.spacing[::-1]
     spreads = np.linalg.eigvalsh(np.cov(points.T, aweights=power, ddof=0)).clip(0)
-    sharpness = np.linalg.eigvalsh(slopes @ slopes.T)[0] / power.sum()
+    sharpness = np.linalg.eigvalsh(gradient @ gradient.T)[0] / power.sum()
     return [float(smooth.max()), float(sharpness), *np.sqrt(spreads)]

@@ -4,13 +4,13 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..io.marks import Marks, Region, draw_marks
-from ..preprocess.marker import Marker
 from .atlas import compact
 from .body import fit_rigid
 from .inspection import Inspection
+from .marker import Marker
 
 _COMPARED = 60  # labelled frames that each candidate is held against
 _RADIUS = 1.5  # of a point's mask, in spot widths

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from ..geometry import Grid
+from ..core.geometry import Grid
 from .body import Body, brightness_of, fit_rigid
 from .spots import Spots
 

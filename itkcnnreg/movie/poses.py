@@ -7,15 +7,15 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.interpolate import RBFInterpolator
 
-from ..geometry import affine, to_image
+from ..core.geometry import affine, to_image
 from ..io.marks import Marks
 from ..pairwise.pair import Pair, match_rigidly
-from ..pairwise.registry import Stages
-from ..preprocess.marker import Marker
 from ..progress import Progress, counted
+from ..stages.pipeline import Stages
 from .atlas import Atlas
 from .body import fit_rigid
 from .inspection import Inspection
+from .marker import Marker
 from .matching import Posture, in_view
 from .postures import follow, outward
 

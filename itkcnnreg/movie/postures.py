@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 from scipy.special import logsumexp
 
-from ..geometry import Grid
+from ..core.geometry import Grid
 from ..progress import Progress
 from .body import Body, brightness_of, fit_rigid
 from .matching import Posture, in_view, match

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..displacement import Warp
+from ..core.displacement import Warp
 from ..io.marks import Marks
-from ..pairwise.deformable import Deformable, one_to_one
+from ..stages.deformable import Deformable, one_to_one
 from .atlas import Atlas
 from .carrying import FOUND, Carrier
 from .inspection import Inspection

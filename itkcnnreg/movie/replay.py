@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.geometry import to_image
+from ..core.labels import Tally
+from ..core.resample import resample
 from ..errors import InputError
-from ..geometry import to_image
 from ..io.movies import Movie
 from ..io.record import Record
-from ..preprocess.labels import Tally
-from ..resample import resample
 from .frames import Frames
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from scipy import ndimage as ndi
 
-from ..networks.filters import resize_axis
-from ..preprocess.marker import Marker, level_and_noise
+from ..core.filters import resize_axis
+from .marker import Marker, level_and_noise
 
 MOST = 300  # of a frame; the brightest are kept
 _FAINTEST = 0.08  # of a bright spot's height

@@ -8,8 +8,8 @@ from threading import Lock
 import numpy as np
 import SimpleITK as sitk
 
-from ..displacement import Warp, chain, rounding_step
-from ..geometry import Grid, to_euler, to_image, to_vectors
+from ..core.displacement import Warp, chain, rounding_step
+from ..core.geometry import Grid, to_euler, to_image, to_vectors
 
 
 class Store:

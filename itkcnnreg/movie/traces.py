@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..io.marks import Marks
-from ..preprocess.marker import camera_level, level_and_noise
+from .marker import camera_level, level_and_noise
 
 _AROUND = 12  # pixels beyond the labels within which the background is measured
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..geometry import Grid, move
+from ..core.geometry import Grid, move
 from ..io.marks import Marks
 
 STAGES = "recorded", "rigid", "tracked"

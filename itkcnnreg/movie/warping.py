@@ -5,15 +5,15 @@ import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from ..geometry import Grid, move
-from ..metrics import ncc
-from ..networks.fields import compose, lattice, moved, sample, targets
-from ..networks.filters import blur, halved
-from ..pairwise.copies import Copy
-from ..pairwise.deformable import Deformable
-from ..preprocess.marker import Marker
+from ..core.fields import compose, lattice, moved, sample, targets
+from ..core.filters import blur, halved
+from ..core.geometry import Grid, move
+from ..core.image import MaskedImage
+from ..core.similarity import ncc
+from ..stages.deformable import Deformable
 from .atlas import Atlas
 from .carrying import FOUND
+from .marker import Marker
 from .poses import Pose
 
 
@@ -29,12 +29,12 @@ class Warper:
         self.reach = max(1.4 * float((width * frame.spacing).mean()), 2.4 * max(self.work.spacing))
         self._spreading = self._spread() if len(self.spots) else torch.zeros(0)
 
-    def copy(self, marker: Marker) -> Copy:
+    def copy(self, marker: Marker) -> MaskedImage:
         """With a rim of zeros, which goes on outward."""
         rim = [1, 1, 0][: self.dimension]
         signal = np.pad(marker.compressed, [(k, k) for k in rim[::-1]])
         maps = torch.from_numpy(signal / (np.abs(signal).max() or 1)).float()[None, None]
-        return Copy(maps, marker.grid.padded(rim)).reduced(min(self.work.spacing))
+        return MaskedImage(maps, marker.grid.padded(rim)).reduced(min(self.work.spacing))
 
     def bend(self, pose: Pose) -> Tensor:
         if pose.posture is None:
@@ -42,7 +42,7 @@ class Warper:
         moves = torch.from_numpy(self._on_work(pose.posture.smooth, pose) - self.spots).float()
         return (self._spreading @ moves).T.reshape(self.unbent.shape)
 
-    def view(self, copy: Copy, matrix: np.ndarray, field: Tensor) -> Tensor:
+    def view(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> Tensor:
         """(1, 2, *shape): a frame through a field and a matrix, and 1 where it reaches."""
         points = targets(field, self.shape)
         seen = sample(copy.maps, moved(points, copy.grid.seen_from(self.work, matrix)))
@@ -57,12 +57,12 @@ class Warper:
         return drawn[tuple(nearest[::-1])] * self.frame.holds(voxels)
 
     @torch.inference_mode()
-    def field(self, copy: Copy, pose: Pose, deformable: Deformable, pin: bool) -> Tensor:
+    def field(self, copy: MaskedImage, pose: Pose, deformable: Deformable, pin: bool) -> Tensor:
         bend = self.bend(pose)
         field = compose(bend, deformable(self.fixed, self.view(copy, pose.matrix, bend)))
         return self._pinned(field, pose) if pin and pose.posture else field
 
-    def likeness(self, copy: Copy, matrix: np.ndarray, field: Tensor) -> float:
+    def likeness(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> float:
         """The correlation of a frame with the atlas, with pixel noise smoothed away."""
         seen = self.view(copy, matrix, field)
         both = blur(torch.cat([self.fixed[:, :1], seen[:, :1]]), 0.7)

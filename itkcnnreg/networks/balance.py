@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .filters import blur
+from ..core.filters import blur
 from .poses import compose, distance, pixel_centres, warp
 
 _REACH, _BLOCK, _SPREAD = 4, 4, 2.0  # the search and a block in map pixels; the pooling in blocks

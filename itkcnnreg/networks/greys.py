@@ -6,7 +6,7 @@ from torch import Tensor
 _GREYS = 24  # knots of the curve, from -2 to 2
 
 
-def match_greys(image: Tensor, seen: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+def match_intensities(image: Tensor, seen: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
     """`image` through the piecewise linear curve that best turns `seen` into `wanted`."""
 
     def knots(values: Tensor) -> tuple[Tensor, Tensor]:

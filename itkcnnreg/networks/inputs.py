@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from skimage.filters import threshold_otsu
 from torch import Tensor
 
+from ..core.filters import blur
 from ..options import Input
-from .filters import blur
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ def standardise(signal: Tensor, valid: Tensor) -> Tensor:
 
 def sobel(images: Tensor) -> Tensor:
     kernel = images.new_tensor([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
-    slopes = F.conv2d(
+    gradient = F.conv2d(
         F.pad(images, (1,) * 4, "replicate"), torch.stack([kernel, kernel.T])[:, None]
     )
-    return slopes.square().sum(1, keepdim=True).sqrt()
+    return gradient.square().sum(1, keepdim=True).sqrt()
 
 
 def _dilate(images: Tensor, width: float) -> Tensor:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..metrics import ncc
-from .fields import inside, sample, targets
-from .filters import blur, halved, resize, slopes
+from ..core.fields import inside, sample, targets
+from ..core.filters import blur, gradient, halved, resize
+from ..core.similarity import ncc
 from .inputs import Inputs
 
 _COARSEST = 12  # the least pixels along the longest side
@@ -63,7 +63,7 @@ def _standardise(view: Tensor, overlap: Tensor, inputs: Inputs) -> Tensor:
     image, valid = view[:, :1], view[:, 1:]
     if inputs.kind == "edges":
         smooth = blur(image * valid, inputs.blur) / (blur(valid, inputs.blur) + 1e-6)
-        image = slopes(smooth).square().sum(1, keepdim=True).sqrt()
+        image = gradient(smooth).square().sum(1, keepdim=True).sqrt()
     image = image - average(image, overlap)
     image = image / image.abs().amax(tuple(range(2, image.ndim)), keepdim=True).clamp_min(1e-30)
     power = image.square() * overlap

@@ -9,10 +9,10 @@ from monai.networks.layers import Conv
 from monai.networks.nets import LocalNet, VoxelMorphUNet
 from torch import Tensor, nn
 
+from ..core.fields import compose, integrate, pixel
+from ..core.filters import resize
 from ..options import UNet
-from .evidence import CHANNELS, evidence
-from .fields import compose, integrate, pixel
-from .filters import resize
+from .flow import CHANNELS, evidence
 from .pyramid import Level
 
 # VoxelMorph's channels in (down, up) pairs, then those of its last convolutions.

@@ -7,9 +7,9 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 from skimage.feature import canny
 
-from ..geometry import View
-from ..preprocess.grey import resize
-from ..preprocess.window import Window
+from ..core.geometry import View
+from ..core.grey import resize
+from ..stages.window import Window
 from .classical import Classical
 
 _COARSE_SIDES = (48, 96)
@@ -50,8 +50,10 @@ class Chamfer(Classical[Edges]):
 def _level(image: np.ndarray, mask: np.ndarray) -> Level:
     valid, side = mask > 0.99, len(image)
     image = image / (np.abs(image).max() or 1)
-    slopes = ndi.gaussian_gradient_magnitude(image, 1.2) * 8  # on the scale of Canny's Sobel filter
-    strong = 0.3 * np.quantile(slopes, 0.995) + 1e-6
+    gradient = (
+        ndi.gaussian_gradient_magnitude(image, 1.2) * 8
+    )  # on the scale of Canny's Sobel filter
+    strong = 0.3 * np.quantile(gradient, 0.995) + 1e-6
     edges = canny(image, 1.2, strong / 2, strong, mask=valid)
     rows, columns = np.nonzero(edges)
     points = (2 * (columns + 1j * rows) + 1 + 1j) / side - 1 - 1j
@@ -72,9 +74,9 @@ def _look_up(level: Level, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, 
         level.distances[row + j, column + i].astype(float) for j in (0, 1) for i in (0, 1)
     )
     top, bottom = a + (b - a) * (x - column), c + (d - c) * (x - column)
-    slopes = (b - a) + (d - c - b + a) * (y - row) + 1j * (bottom - top)
+    gradient = (b - a) + (d - c - b + a) * (y - row) + 1j * (bottom - top)
     inside = (x == at.real) & (y == at.imag) & level.valid[row, column]
-    return top + (bottom - top) * (y - row), slopes * side / 2, inside
+    return top + (bottom - top) * (y - row), gradient * side / 2, inside
 
 
 def _both_ways(

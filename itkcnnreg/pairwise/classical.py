@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..geometry import matrix_to_pose, pose_to_matrix
-from ..preprocess.window import Window
-from .method import Matches, Method, Prepared, Proposals, centred_starts
+from ..core.geometry import matrix_to_pose, pose_to_matrix
+from ..stages.matching import Matches, Method, Prepared, Proposals, centred_starts
+from ..stages.window import Window
 
 _LARGEST_SIDE = 384
 

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..networks.filters import band_pass
-from ..networks.greys import match_greys
+from ..core.filters import band_pass
+from ..core.optimiser import Refined, refine
+from ..networks.greys import match_intensities
 from ..networks.inputs import standardise
 from ..networks.poses import distance, warp
-from ..networks.refinement import Refined, refine
-from ..preprocess.window import Window
+from ..stages.window import Window
 from .tensors import cut, to_matrices, to_poses, zooms
 
 POLISHED = 1024  # the largest view
@@ -38,7 +38,7 @@ def refine_on_detail(
     """Gauss-Newton on band-passed views (n, 2, side, side), whose contrast need not be the same."""
     seen = warp(moving, poses, zoom)
     overlap = fixed[:, 1] * (seen[:, 1] > 0.99)
-    matched = match_greys(moving[:, 0], seen[:, 0], fixed[:, 0], overlap)[:, None]
+    matched = match_intensities(moving[:, 0], seen[:, 0], fixed[:, 0], overlap)[:, None]
     details = _detail(fixed[:, :1], fixed[:, 1:]), _detail(matched, moving[:, 1:])
     return refine(details[0], fixed[:, 1:], details[1], moving[:, 1:], poses, zoom, steps)
 

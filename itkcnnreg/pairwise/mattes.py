@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from ..geometry import TISSUE, Grid, View, to_image
-from ..preprocess.grey import resize
-from ..preprocess.window import Window
+from ..core.geometry import TISSUE, Grid, View, to_image
+from ..core.grey import resize
+from ..stages.window import Window
 from .classical import Classical
 
 _COARSE_SIDES = (32, 64)

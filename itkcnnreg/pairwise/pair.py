@@ -8,21 +8,21 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 
-from ..displacement import chain
-from ..geometry import Grid, is_rigid, to_euler, to_image, to_matrix
+from ..core.displacement import chain
+from ..core.filters import halved
+from ..core.foreground import background_of, find_foreground
+from ..core.geometry import Grid, is_rigid, to_euler, to_image, to_matrix
+from ..core.grey import to_grey, without_hot_pixels
+from ..core.image import MaskedImage, working_grid
+from ..core.overlays import find_overlays
+from ..core.resample import resample
 from ..io.series import Series
-from ..networks.filters import halved
-from ..preprocess.fixtures import find_fixtures
-from ..preprocess.grey import to_grey, without_hot_pixels
-from ..preprocess.survey import background_of, survey
-from ..resample import resample
-from .copies import Copy, working_grid
-from .deformable import Deformable, export
+from ..stages.deformable import Deformable, export
+from ..stages.matching import Match
+from ..stages.patches import Sheet, sharpen
+from ..stages.pipeline import Stages
 from .intensities import POLISHED
-from .method import Match
-from .patches import Sheet, sharpen
 from .planes import match_planes
-from .registry import Stages
 from .volumes import match_volumes
 
 _STRIP = 12  # an image this many times as long as wide is too thin for the networks' maps
@@ -40,9 +40,9 @@ class Pair:
         return working_grid(Grid.of(self.images[0]))
 
     @cached_property
-    def copies(self) -> list[Copy]:
+    def copies(self) -> list[MaskedImage]:
         both = zip(self.images, self.channels, strict=True)
-        return [Copy.of(image, channel, min(self.work.spacing)) for image, channel in both]
+        return [MaskedImage.of(image, channel, min(self.work.spacing)) for image, channel in both]
 
 
 class Outcome(NamedTuple):
@@ -70,12 +70,12 @@ def register_pair(
     images, flat = [series[0] for series in small], len(grid.size) == 2
     background = background_of(images[1])
     if flat and channels[0] == channels[1]:
-        images = [*map(find_fixtures(images * ignore_marks, channels[0]).removed, images)]
+        images = [*map(find_overlays(images * ignore_marks, channels[0]).removed, images)]
     found = _register_copies(images, channels, stages, initial, search, refine)
     large = flat and max(grid.size) > POLISHED
     if large and refine and stages.method == "learned" and is_rigid(found.transform):
-        sheets = [*map(Sheet, pair, small, map(survey, images, channels))]
-        if all(sheet.survey.area for sheet in sheets):
+        sheets = [*map(Sheet, pair, small, map(find_foreground, images, channels))]
+        if all(sheet.find_foreground.area for sheet in sheets):
             matrix, _ = sharpen(sheets[0], sheets[1], to_matrix(found.transform))
             found = found._replace(transform=to_euler(matrix, grid.centre))
     return found, background

@@ -3,11 +3,11 @@
 import numpy as np
 import SimpleITK as sitk
 
-from ..geometry import TISSUE, gap
-from ..preprocess.survey import survey
-from ..preprocess.window import Window
+from ..core.foreground import find_foreground
+from ..core.geometry import TISSUE, gap
+from ..stages.matching import Match, Method, Proposals, centred_starts
+from ..stages.window import Window
 from .intensities import polish_pose
-from .method import Match, Method, Proposals, centred_starts
 
 _TRIED = 3  # proposals that are refined
 _RIVAL = 0.2  # another answer lies at least this many half-widths away
@@ -24,11 +24,11 @@ def match_planes(
     exact: bool,
 ) -> Match | None:
     """The best pose, or None if either image is flat. `exact` ends on the images' own detail."""
-    surveys = [survey(image) for image in images]
-    if not all(found.area for found in surveys):
+    foregrounds = [find_foreground(image) for image in images]
+    if not all(found.area for found in foregrounds):
         return None
-    width = max(found.half_width for found in surveys)
-    windows = [Window.around_tissue(*each, width) for each in zip(images, surveys, strict=True)]
+    width = max(found.half_width for found in foregrounds)
+    windows = [Window.around_tissue(*each, width) for each in zip(images, foregrounds, strict=True)]
     match = _best_match(windows, method, start, search, refine)
     if refine and exact:
         return match._replace(matrix=polish_pose(windows[0], windows[1], match.matrix))

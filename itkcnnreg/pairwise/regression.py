@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..compute import device_of
-from ..geometry import View
-from ..metrics import ncc
+from ..core.geometry import View
+from ..core.similarity import ncc
 from ..networks.inputs import Inputs, standardise
 from ..networks.poses import compose, warp
 from ..networks.regressors import Regressor
-from ..preprocess.window import Window
+from ..stages.matching import Matches, Method, Proposals, centred_starts
+from ..stages.window import Window
 from .intensities import refine_on_detail
-from .method import Matches, Method, Proposals, centred_starts
 from .tensors import cut, to_array, to_matrices, to_poses, zooms
 
 _ANGLES = 8

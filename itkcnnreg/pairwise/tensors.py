@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..geometry import matrix_to_pose, pose_to_matrix
-from ..preprocess.window import Window
-from .method import Viewed
+from ..core.geometry import matrix_to_pose, pose_to_matrix
+from ..stages.matching import Viewed
+from ..stages.window import Window
 
 ViewedPairs = Sequence[tuple[Viewed, Viewed]]
 

@@ -7,12 +7,12 @@ from scipy import ndimage as ndi
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
-from ..geometry import affine, move, to_euler, to_image, to_matrix
-from ..metrics import ncc
-from ..networks.fields import lattice
-from ..networks.filters import slopes
-from ..networks.greys import match_greys
-from .copies import Copy
+from ..core.fields import lattice
+from ..core.filters import gradient
+from ..core.geometry import affine, move, to_euler, to_image, to_matrix
+from ..core.image import MaskedImage
+from ..core.similarity import ncc
+from ..networks.greys import match_intensities
 from .mattes import mattes_descent, sample_share
 from .volume_search import detail
 
@@ -20,16 +20,18 @@ _MOST_POINTS = 4000  # of each volume's edges
 _SAMPLES = 30_000  # of mutual information
 
 
-def on_detail(fixed: Copy, moving: Copy, matrix: np.ndarray) -> np.ndarray:
+def on_detail(fixed: MaskedImage, moving: MaskedImage, matrix: np.ndarray) -> np.ndarray:
     """Gauss-Newton on band-passed copies, whose contrast need not be the same."""
     seen, valid = moving.on(fixed.grid, matrix).split(1, 1)
-    greys = match_greys(seen, seen, fixed.maps[:, :1], valid)
+    greys = match_intensities(seen, seen, fixed.maps[:, :1], valid)
     # Filter both on one grid, or unequal spacing would blur them along different axes.
-    laid = Copy(torch.cat([greys, valid], 1), fixed.grid)
+    laid = MaskedImage(torch.cat([greys, valid], 1), fixed.grid)
     return matrix @ descend(detail(fixed, 0.7, 4), detail(laid, 0.7, 4), np.eye(4), 8)[0]
 
 
-def descend(fixed: Copy, moving: Copy, matrix: np.ndarray, steps: int) -> tuple[np.ndarray, float]:
+def descend(
+    fixed: MaskedImage, moving: MaskedImage, matrix: np.ndarray, steps: int
+) -> tuple[np.ndarray, float]:
     """Robust Gauss-Newton steps, and the correlation over all of `fixed` that they reach."""
     grid, target = fixed.grid, fixed.maps[:, :1]
     pixel, spacing = max(grid.spacing), torch.tensor(grid.spacing).view(3, 1)
@@ -37,14 +39,14 @@ def descend(fixed: Copy, moving: Copy, matrix: np.ndarray, steps: int) -> tuple[
         3, 1
     )
     levers, spacing = (levers / pixel).float(), (spacing / pixel).float()
-    still, reach = slopes(target), float(levers.norm(dim=0).max())
+    still, reach = gradient(target), float(levers.norm(dim=0).max())
     for _ in range(steps):
         seen, weights = moving.on(grid, matrix).split(1, 1)
         seen = (
             seen
             * ((target.square() * weights).sum() / ((seen.square() * weights).sum() + 1e-12)).sqrt()
         )
-        gx, gy, gz = slope = (still + slopes(seen)).view(3, -1) / (2 * spacing)
+        gx, gy, gz = slope = (still + gradient(seen)).view(3, -1) / (2 * spacing)
         misfit, (x, y, z) = (target - seen).flatten(), levers
         edges = slope.square().sum(0) * weights.flatten()
         typical = (misfit.square() * edges).sum() / (edges.sum() + 1e-12) + 1e-9
@@ -64,7 +66,7 @@ def descend(fixed: Copy, moving: Copy, matrix: np.ndarray, steps: int) -> tuple[
     return matrix, float(ncc(target, seen * weights))
 
 
-def by_mattes(fixed: Copy, moving: Copy, matrix: np.ndarray) -> np.ndarray:
+def by_mattes(fixed: MaskedImage, moving: MaskedImage, matrix: np.ndarray) -> np.ndarray:
     # ITK's optimisers have absolute tolerances, so show them pixels and not millimetres.
     units = np.diag([*[1 / max(fixed.grid.spacing)] * 3, 1])
     images = [_image(copy, units[0, 0]) for copy in (fixed, moving)]
@@ -79,7 +81,7 @@ def by_mattes(fixed: Copy, moving: Copy, matrix: np.ndarray) -> np.ndarray:
     return np.linalg.inv(units) @ to_matrix(transform) @ units
 
 
-def by_chamfer(fixed: Copy, moving: Copy, matrix: np.ndarray) -> np.ndarray:
+def by_chamfer(fixed: MaskedImage, moving: MaskedImage, matrix: np.ndarray) -> np.ndarray:
     """Bring each volume's edges onto the other's."""
     (first, to_first), (second, to_second) = _edges(fixed), _edges(moving)
     pixel, centre = max(fixed.grid.spacing), fixed.grid.centre
@@ -103,7 +105,7 @@ def by_chamfer(fixed: Copy, moving: Copy, matrix: np.ndarray) -> np.ndarray:
     return moved(least_squares(distances, np.zeros(6), "3-point", loss="cauchy", max_nfev=30).x)
 
 
-def _edges(copy: Copy) -> tuple[np.ndarray, np.ndarray]:
+def _edges(copy: MaskedImage) -> tuple[np.ndarray, np.ndarray]:
     """Physical points of strong edges, and each pixel's distance from the nearest."""
     values = copy.maps[0, 0].numpy()
     strong = 0.3 * float(np.quantile(ndi.gaussian_gradient_magnitude(values, 1.0), 0.995)) + 1e-6
@@ -114,7 +116,7 @@ def _edges(copy: Copy) -> tuple[np.ndarray, np.ndarray]:
     return points, ndi.distance_transform_edt(~edges, copy.grid.spacing[::-1])
 
 
-def _image(copy: Copy, scale: float) -> sitk.Image:
+def _image(copy: MaskedImage, scale: float) -> sitk.Image:
     image = to_image(copy.maps[0, 0].numpy(), copy.grid)
     image.SetSpacing(np.multiply(copy.grid.spacing, scale).tolist())
     image.SetOrigin(np.multiply(copy.grid.origin, scale).tolist())

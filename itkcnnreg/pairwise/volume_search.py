@@ -6,14 +6,14 @@ from scipy.fft import next_fast_len
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from ..geometry import Grid, affine
-from ..networks.filters import band_pass
-from .copies import Copy
+from ..core.filters import band_pass
+from ..core.geometry import Grid, affine
+from ..core.image import MaskedImage
 
 _ANGLES = 24
 
 
-def search(fixed: Copy, moving: Copy) -> tuple[np.ndarray, np.ndarray]:
+def search(fixed: MaskedImage, moving: MaskedImage) -> tuple[np.ndarray, np.ndarray]:
     """For each turn, the physical matrix of its best shift and their correlation.
 
     Both copies hold detail as `detail` makes it. The first turn is none.
@@ -46,10 +46,10 @@ def search(fixed: Copy, moving: Copy) -> tuple[np.ndarray, np.ndarray]:
     return np.array(matrices), np.array(scores)
 
 
-def detail(copy: Copy, finest: float, coarsest: float) -> Copy:
+def detail(copy: MaskedImage, finest: float, coarsest: float) -> MaskedImage:
     """Structure between these widths, in the copy's pixels."""
     values, valid = copy.maps.split(1, 1)
-    return Copy(torch.cat([band_pass(values, valid, finest, coarsest), valid], 1), copy.grid)
+    return MaskedImage(torch.cat([band_pass(values, valid, finest, coarsest), valid], 1), copy.grid)
 
 
 def _turns(fixed: Grid, moving: Grid) -> np.ndarray:

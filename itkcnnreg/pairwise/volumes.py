@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from ..geometry import Grid, affine, move
+from ..core.geometry import Grid, affine, move
+from ..core.grey import sides
+from ..core.image import MaskedImage
 from ..networks.inputs import standardise
 from ..options import MethodName
-from ..preprocess.grey import sides
-from .copies import Copy
-from .method import Match
+from ..stages.matching import Match
 from .volume_refinement import by_chamfer, by_mattes, descend, on_detail
 from .volume_search import detail, search
 
@@ -22,8 +22,8 @@ _REFINERS = {"learned": on_detail, "mattes": by_mattes, "chamfer": by_chamfer}
 
 @torch.inference_mode()
 def match_volumes(
-    fixed: Copy,
-    moving: Copy,
+    fixed: MaskedImage,
+    moving: MaskedImage,
     method: MethodName,
     start: np.ndarray | None,
     *,
@@ -74,7 +74,7 @@ def _pixel(grid: Grid, count: int) -> float:
     return float(max((extent.prod() / count) ** (1 / 3), (extent[1:].prod() / count) ** (1 / 2)))
 
 
-def _specimen(copy: Copy) -> Copy:
+def _specimen(copy: MaskedImage) -> MaskedImage:
     """Greys from -2 to 2. Tissue on an even background is made bright, and cut out."""
     values, valid = copy.maps.split(1, 1)
     small = copy.reduced(_pixel(copy.grid, _MIDDLING))
@@ -86,13 +86,13 @@ def _specimen(copy: Copy) -> Copy:
     values = standardise((values - level).flatten(3), valid.flatten(3)).view(valid.shape)
     maps, size = torch.cat([values, valid], 1), np.array(copy.grid.size)
     if not even:
-        return Copy(maps, copy.grid)
+        return MaskedImage(maps, copy.grid)
     signal = np.abs(greys - level)
     bright = np.argwhere(signal >= 0.15 * np.quantile(signal, 0.9995))[:, ::-1]
     ends = np.array([bright.min(0) - 2, bright.max(0) + 3]) * size / small.grid.size
     low, high = np.clip([np.floor(ends[0]), np.ceil(ends[1])], 0, size).astype(int)
     part = maps[:, :, *map(slice, low[::-1], high[::-1])].contiguous()
-    return Copy(part, copy.grid.window(low, tuple((high - low).tolist())))
+    return MaskedImage(part, copy.grid.window(low, tuple((high - low).tolist())))
 
 
 def _upright(matrices: np.ndarray, usual: np.ndarray) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from ..displacement import displacements, jacobian
-from ..geometry import Grid, to_pixels
+from ..core.displacement import displacements, jacobian
+from ..core.geometry import Grid, to_pixels
 
 _LINES = 22  # across the longer side
 _SHRUNK, _SAME, _GROWN = (31, 111, 178), (255, 255, 255), (196, 35, 47)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..geometry import Grid
+from ..core.geometry import Grid
+from ..core.grey import resize
 from ..io.marks import Marks
 from ..io.record import Record
-from ..preprocess.grey import resize
 from .page import PAGES, scale_bar
 from .previews import encoded
 from .wording import advice, length, notes

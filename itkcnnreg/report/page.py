@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ..displacement import linear_part
-from ..geometry import angle_of, move
+from ..core.displacement import linear_part
+from ..core.geometry import angle_of, move
 from ..io.record import Record
 from .previews import STAGES, Previews
 from .wording import advice, length, notes, tissue_extent

@@ -10,12 +10,12 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
-from ..displacement import last_field
-from ..geometry import Grid, angle_of, rigid, to_euler, to_image, to_matrix
+from ..core.displacement import last_field
+from ..core.geometry import Grid, angle_of, rigid, to_euler, to_image, to_matrix
+from ..core.grey import resize
+from ..core.resample import resample
 from ..io.record import Record
 from ..io.series import Series
-from ..preprocess.grey import resize
-from ..resample import resample
 from ..stack.planes import blend, sources_of
 from .fields import draw_field
 

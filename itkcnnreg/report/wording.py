@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..displacement import linear_part
+from ..core.displacement import linear_part
 from ..io.record import Record
 
 _POOR_DICE = 0.5

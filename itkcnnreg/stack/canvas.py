@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
-from ..geometry import Grid, move, move_back
+from ..core.foreground import Foreground
+from ..core.geometry import Grid, move, move_back
 from ..io.series import Series
-from ..preprocess.survey import Survey
 
 
 def output_grids(
@@ -35,17 +35,21 @@ def output_grids(
     return canvas, Grid(size, spacing, origin, tuple(direction.ravel().tolist()))
 
 
-def find_focus(surveys: list[Survey], poses: np.ndarray) -> tuple[float, float, float]:
+def find_focus(foregrounds: list[Foreground], poses: np.ndarray) -> tuple[float, float, float]:
     """The middle of the aligned tissue, and the half-width of a square that holds nearly all."""
-    centres = move_back(poses, np.array([found.centre for found in surveys]))
-    areas = np.array([found.area for found in surveys]) + 1e-30
+    centres = move_back(poses, np.array([found.centre for found in foregrounds]))
+    areas = np.array([found.area for found in foregrounds]) + 1e-30
     x, y = middle = np.quantile(centres, 0.5, 0, weights=areas, method="inverted_cdf")
-    reach = np.abs(centres - middle).max(1) + [found.half_width for found in surveys]
+    reach = np.abs(centres - middle).max(1) + [found.half_width for found in foregrounds]
     return float(x), float(y), float(np.quantile(reach, 0.9, weights=areas, method="inverted_cdf"))
 
 
-def find_tissue(surveys: list[Survey], poses: np.ndarray, canvas: Grid) -> list[list[float]] | None:
+def find_tissue(
+    foregrounds: list[Foreground], poses: np.ndarray, canvas: Grid
+) -> list[list[float]] | None:
     """The first and the last pixel, x first, of a box on the canvas around the tissue."""
-    points = [move(np.linalg.inv(pose), s.outline) for s, pose in zip(surveys, poses, strict=True)]
+    points = [
+        move(np.linalg.inv(pose), s.outline) for s, pose in zip(foregrounds, poses, strict=True)
+    ]
     indices = canvas.to_index(np.vstack([np.zeros((0, 2)), *points]))
     return [indices.min(0).tolist(), indices.max(0).tolist()] if len(indices) else None

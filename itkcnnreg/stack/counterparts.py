@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.geometry import Grid
 from ..errors import InputError
-from ..geometry import Grid
 from ..io.ordering import section_numbers
 from ..io.record import Record
 from ..io.series import Series, Source

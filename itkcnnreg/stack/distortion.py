@@ -10,16 +10,16 @@ import SimpleITK as sitk
 import torch
 from torch import Tensor
 
-from ..displacement import chain
-from ..geometry import Grid, to_linear
+from ..core.displacement import chain
+from ..core.fields import integrate, sample, warp
+from ..core.filters import blur, gradient, halved, resize
+from ..core.foreground import Foreground
+from ..core.geometry import Grid, to_linear
+from ..core.image import MaskedImage, points_on
+from ..core.resample import resample
 from ..io.series import Series
-from ..networks.fields import integrate, sample, warp
-from ..networks.filters import blur, halved, resize, slopes
-from ..pairwise.copies import Copy, points_on
-from ..pairwise.deformable import Deformable, export
-from ..preprocess.survey import Survey
 from ..progress import Progress, counted
-from ..resample import resample
+from ..stages.deformable import Deformable, export
 from .own_parts import own_parts
 from .place import Placement
 
@@ -41,9 +41,9 @@ class Corrections(NamedTuple):
     def over(self, canvas: Grid) -> list[sitk.DisplacementFieldTransform]:
         return [export(field[None], self.grid, canvas) for field in self.fields]
 
-    def undone(self, series: Series, surveys: list[Survey]) -> Series:
+    def undone(self, series: Series, foregrounds: list[Foreground]) -> Series:
         """Each section where it lies, without its distortion."""
-        rows = zip(self.poses, self.fields, surveys, strict=True)
+        rows = zip(self.poses, self.fields, foregrounds, strict=True)
         return series.mapped(
             partial(_undo, p, f.clone(), self.grid, s.background) for p, f, s in rows
         )
@@ -79,7 +79,7 @@ def find_corrections(
 
     def views(doing: str) -> Iterator[Tensor]:
         for index in counted(order, doing, len(order), progress):
-            copy = Copy.of(series[index], channel, min(grid.spacing))
+            copy = MaskedImage.of(series[index], channel, min(grid.spacing))
             yield warp(copy.on(grid, placement.poses[index]), fields[index, None])
 
     # Across a gap anatomy changes more, so share that step among the sections that are missing.
@@ -119,6 +119,6 @@ def tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:
 def _structure(view: Tensor, nodes: tuple[int, ...]) -> Tensor:
     """1 near edges, and 0 on the empty slide and off the scan."""
     scanned = (2 * blur(view[:, 1:], 2.0) - 1).relu() ** 4
-    edges = slopes(blur(view[:, :1], 1.0)).square().sum(1, keepdim=True).sqrt()
+    edges = gradient(blur(view[:, :1], 1.0)).square().sum(1, keepdim=True).sqrt()
     edges = resize(edges * scanned, nodes, 4.0)
     return (3 * edges / (edges.max() + 1e-12)).clamp_max(1).square()

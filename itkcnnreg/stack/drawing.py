@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 
-from ..displacement import displacements
-from ..geometry import Grid
+from ..core.displacement import displacements
+from ..core.geometry import Grid
+from ..core.resample import cast, resample
 from ..io.series import OVERVIEW, Series
-from ..resample import cast, resample
 from .planes import blend
 
 _PROBES = 17  # along each side of a tile, which find where a field takes it

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..geometry import angle_of
+from ..core.geometry import angle_of
 from .nearby import NEAR, near_pairs, shares_of_usual
 from .sections import Sections
 

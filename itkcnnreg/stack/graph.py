@@ -9,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from ..geometry import TISSUE, View, angle_of, footprint, wrap
-from ..pairwise.method import Proposals
+from ..core.geometry import TISSUE, View, angle_of, footprint, wrap
+from ..stages.matching import Proposals
 
 AGREEMENT = 0.15  # maps agree within this share of the view's half-width
 _ODDS = 40.0  # log-odds for each unit of score

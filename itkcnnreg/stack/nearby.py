@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import TISSUE, gap
+from ..core.geometry import TISSUE, gap
 from .graph import AGREEMENT
 from .sections import Sections
 

@@ -14,7 +14,7 @@ from scipy.fft import dst, idct
 from scipy.optimize import nnls
 from torch import Tensor
 
-from ..networks.filters import blur, cosines
+from ..core.filters import blur, cosines
 
 _PERSISTENCES = (0.0, 0.6, 0.9)  # of anatomy's step, from one joint to the next
 _BENDS = 12  # across the field of view, at a stiffness of 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..geometry import TISSUE, gap, move_back, rigid
+from ..core.geometry import TISSUE, gap, move_back, rigid
 from ..options import Strategy
 from .blanks import find_faint, holds_tissue
 from .flips import turn_face_up
@@ -36,9 +36,9 @@ def place_sections(
     included: Collection[int] = (),
 ) -> Placement:
     """Those `included` are matched even if they look blank."""
-    grids, surveys = sections.series.grids, sections.surveys
+    grids, foregrounds = sections.series.grids, sections.foregrounds
     count, frames = len(grids), frames_of(grids)
-    faint = find_faint(np.array([found.mass for found in surveys]))
+    faint = find_faint(np.array([found.mass for found in foregrounds]))
     faint[list(included)] = False
     poses = settle(frames, frames)  # as they were laid, centre on centre
     confidence, similarity, kept_motion = np.zeros((3, count))
@@ -54,7 +54,7 @@ def place_sections(
         similarity[filled] = chain.similarity
         if placed.any():
             sides = sections.only(chain.placed).chosen
-            tissue = np.array([sections.survey(side).centre for side in sides])
+            tissue = np.array([sections.find_foreground(side).centre for side in sides])
             width = float(np.median([view.half_width for view in sections.views]))
             poses[placed] = tight = settle(chain.poses[chain.placed], frames[placed])
             if keep_shape and chain.joints is not None:

@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..displacement import carry_back
+from ..core.displacement import carry_back
 from ..errors import InputError
 from ..io.images import is_image_file
 from ..io.record import Record

@@ -14,11 +14,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..core.foreground import Foreground, find_foreground
+from ..core.overlays import find_overlays
 from ..io.planes import Plane
 from ..io.series import OVERVIEW, Series
 from ..io.stored import Box
-from ..preprocess.fixtures import find_fixtures
-from ..preprocess.survey import Survey, survey
 from ..progress import Progress, counted
 from ..workers import Workers, here
 
@@ -32,21 +32,21 @@ def for_matching(
     """Reduced if it is large, and without hot pixels or marks; and whether it had any marks."""
     series = series.overview(side)
     chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * len(series) // 1)
-    fixtures = find_fixtures([series[int(index)] for index in chosen], channel)
+    fixtures = find_overlays([series[int(index)] for index in chosen], channel)
     if not fixtures.masks and series.dtype.itemsize == 1:
         return series, False
     return series.mapped(repeat(fixtures.removed)), bool(fixtures.masks)
 
 
-def survey_all(
+def find_foregrounds(
     series: Series, channel: int | None, progress: Progress, workers: Workers = here
-) -> list[Survey]:
+) -> list[Foreground]:
     calls = ((series.take([index]), channel) for index in range(len(series)))
     return list(counted(workers(_survey, calls), "Reading", len(series), progress))
 
 
-def _survey(section: Series, channel: int | None) -> Survey:
-    return survey(section[0], channel)
+def _survey(section: Series, channel: int | None) -> Foreground:
+    return find_foreground(section[0], channel)
 
 
 def read_once(series: Series, side: int) -> Series:

@@ -10,15 +10,15 @@ from typing import Self
 import numpy as np
 import SimpleITK as sitk
 
-from ..displacement import linear_part
+from ..core.displacement import linear_part
+from ..core.foreground import background_of
+from ..core.geometry import Grid, to_image, to_linear
+from ..core.grey import to_grey
+from ..core.labels import Tally, holds_labels
 from ..errors import InputError
-from ..geometry import Grid, to_image, to_linear
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
 from ..io.stored import Box, band_height
-from ..preprocess.grey import to_grey
-from ..preprocess.labels import Tally, holds_labels
-from ..preprocess.survey import background_of
 from ..workers import Workers, here
 from .counterparts import check_geometry, fineness, in_order_of
 from .drawing import Layer, draw

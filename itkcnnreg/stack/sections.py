@@ -8,14 +8,14 @@ from typing import TypeAlias
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import Grid, View, angle_of, rigid
+from ..core.foreground import Foreground
+from ..core.geometry import Grid, View, angle_of, rigid
 from ..io.matches import Key, MatchBook, Refined, Side
 from ..io.series import Series
-from ..pairwise.method import Matches, Method, Proposals, Viewed, centred_starts
-from ..pairwise.patches import LARGE, Sheet, sharpen
-from ..preprocess.survey import Survey
-from ..preprocess.window import Window, view_around
 from ..progress import Progress, counted
+from ..stages.matching import Matches, Method, Proposals, Viewed, centred_starts
+from ..stages.patches import LARGE, Sheet, sharpen
+from ..stages.window import Window, view_around
 from ..workers import Workers, here
 
 Pair: TypeAlias = tuple[int, int] | np.ndarray
@@ -29,7 +29,7 @@ class Sections:
     """Some sections of a series, which are matched by their place in `chosen`."""
 
     series: Series
-    surveys: list[Survey]
+    foregrounds: list[Foreground]
     method: Method
     search: bool
     progress: Progress
@@ -44,8 +44,8 @@ class Sections:
 
     def __post_init__(self) -> None:
         if not self._widths:
-            filled = [index for index, found in enumerate(self.surveys) if found.area]
-            widths = _half_widths([self.surveys[k] for k in filled]) if filled else []
+            filled = [index for index, found in enumerate(self.foregrounds) if found.area]
+            widths = _half_widths([self.foregrounds[k] for k in filled]) if filled else []
             self._widths = dict(zip(filled, widths, strict=True))
             self.chosen = [(index, self.book.sides.get(index, 0)) for index in filled]
 
@@ -63,11 +63,11 @@ class Sections:
     @property
     def views(self) -> list[View]:
         for side in set(self.chosen) - self._views.keys():
-            self._views[side] = view_around(self.survey(side), self._widths[side[0]])
+            self._views[side] = view_around(self.find_foreground(side), self._widths[side[0]])
         return [self._views[side] for side in self.chosen]
 
-    def survey(self, side: Side) -> Survey:
-        found = self.surveys[side[0]]
+    def find_foreground(self, side: Side) -> Foreground:
+        found = self.foregrounds[side[0]]
         return found.moved(mirror(found.grid, side[1])) if side[1] else found
 
     def showing(self, chosen: Iterable[Side]) -> "Sections":
@@ -143,7 +143,10 @@ class Sections:
         calls = (
             (
                 self.method,
-                [(self.series.take([s[0]]), self.survey(s), self._widths[s[0]]) for s in some],
+                [
+                    (self.series.take([s[0]]), self.find_foreground(s), self._widths[s[0]])
+                    for s in some
+                ],
             )
             for some in (new[start : start + step] for start in range(0, len(new), step))
         )
@@ -172,7 +175,9 @@ class Sections:
         }
 
         def sheet(side: Side) -> Sheet:
-            return Sheet(full.take([side[0]]), self.series.take([side[0]]), self.surveys[side[0]])
+            return Sheet(
+                full.take([side[0]]), self.series.take([side[0]]), self.foregrounds[side[0]]
+            )
 
         calls = ((sheet(a), sheet(b), mirrors[b] @ book[a, b].matrix @ mirrors[a]) for a, b in keys)
         found = counted(self.workers(sharpen, calls), "Sharpening", len(keys), self.progress)
@@ -203,7 +208,7 @@ def _batches(count: int) -> list[slice]:
     return [slice(start, start + _BATCH) for start in range(0, count, _BATCH)]
 
 
-def _encode(method: Method, sections: list[tuple[Series, Survey, float]]) -> list[Viewed]:
+def _encode(method: Method, sections: list[tuple[Series, Foreground, float]]) -> list[Viewed]:
     windows = [Window.around_tissue(s.grid.place(one[0]), s, width) for one, s, width in sections]
     return method.prepare(windows)
 
@@ -219,9 +224,9 @@ def frames_of(grids: list[Grid]) -> np.ndarray:
     return rigid([angle_of(grid.matrix) for grid in grids], [grid.centre for grid in grids])
 
 
-def _half_widths(surveys: list[Survey]) -> list[float]:
+def _half_widths(foregrounds: list[Foreground]) -> list[float]:
     """Views that follow the tissue's size smoothly, unmoved by a torn or dirty section."""
-    wishes = np.log([found.half_width for found in surveys])
+    wishes = np.log([found.half_width for found in foregrounds])
     if len(wishes) < 5:
         return [float(np.exp(wishes.max()))] * len(wishes)
     usual = ndi.maximum_filter1d(ndi.median_filter(wishes, 5, mode="mirror"), 3)

@@ -12,7 +12,7 @@ from scipy import ndimage as ndi
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.special import logsumexp
 
-from ..geometry import TISSUE, angle_of, move_back, rigid, wrap
+from ..core.geometry import TISSUE, angle_of, move_back, rigid, wrap
 
 # How anatomy may wander: the persistence of its velocity from one section to the next, and the
 # share of each step that is not persistent at all.

@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from ..geometry import View, angle_of, rigid
-from ..pairwise.method import Matches
+from ..core.geometry import View, angle_of, rigid
+from ..stages.matching import Matches
 
 _ROUNDS = 6
 

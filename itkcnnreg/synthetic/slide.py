@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import move, rigid
+from ..core.geometry import move, rigid
 from .specimen import larva
 
 _STAIN = np.array([1.25, 2.0, 0.85], np.float32)

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import Grid
+from ..core.geometry import Grid
 
 _OFFSET, _GLOW = 90, 4.0  # the camera's level, and the photons of the background
 

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from scipy.linalg import expm
 from torch import Tensor
 
+from ..core.fields import sample
+from ..core.geometry import Grid, affine
+from ..core.image import MaskedImage, points_on, working_grid
+from ..core.resample import resample
 from ..errors import InputError
-from ..geometry import Grid, affine
-from ..networks.fields import sample
-from ..pairwise.copies import Copy, points_on, working_grid
 from ..progress import Progress
-from ..resample import resample
 from .examples import Example
 from .placing import Placed, place
 
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    copy: Copy
+    copy: MaskedImage
     labels: np.ndarray  # on the copy's grid, or empty
     names: np.ndarray  # the values that they take, but for 0
 
@@ -128,7 +128,7 @@ class Collection:
 def _load(example: Example, channel: int | None) -> _Loaded:
     image = example.image[0]
     grid = Grid.of(image)
-    copy = Copy.of(image, channel, min(working_grid(grid).spacing))
+    copy = MaskedImage.of(image, channel, min(working_grid(grid).spacing))
     if example.labels is None:
         return _Loaded(copy, np.empty(0), np.empty(0))
     identity = sitk.Transform(len(grid.size), sitk.sitkIdentity)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from scipy.stats import ortho_group
 from torch import Tensor
 
-from ..networks.fields import integrate, lattice, pixel, sample, targets
-from ..networks.filters import blur, halved, resize, slopes
+from ..core.fields import integrate, lattice, pixel, sample, targets
+from ..core.filters import blur, gradient, halved, resize
 from . import appearance, scenes
 from .pairs import Specimen
 from .scenes import between, noise
@@ -98,7 +98,7 @@ def _distort(
         cleans = views[0], views[1]
     mildness = 0.35 if subjects else 1.0
 
-    edges = resize(slopes(views[0]).square().sum(1, keepdim=True), halved(shape), 2.0).sqrt()
+    edges = resize(gradient(views[0]).square().sum(1, keepdim=True), halved(shape), 2.0).sqrt()
     other_stain, damaged, thick = rng.random(3) / mildness < [0.15, 0.2, 0.1 * len(shape)]
     grain, faint = between(rng, 0.005, 0.4) * mildness, between(rng, 0.005, 0.2) * mildness
     thinned = list(shape)
@@ -153,7 +153,7 @@ def _random_velocity(shape: tuple[int, ...], subjects: bool, rng: np.random.Gene
 def _growth(view: Tensor, rng: np.random.Generator) -> Tensor:
     """A velocity in pixels under which the view's own structures swell or shrink."""
     nodes, reach = halved(view.shape[2:]), round(between(rng, 1.8, 6))
-    uphill = slopes(resize(view, nodes, reach))
+    uphill = gradient(resize(view, nodes, reach))
     steepness = uphill.norm(dim=1, keepdim=True)
     uphill = uphill / (steepness + 1.5 * steepness.mean() + 1e-6)
     amount = noise(rng, 1, nodes, between(rng, 4, 12)) + rng.normal(0, 0.5)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..compute import beside
-from ..networks.fields import pixel
-from ..networks.filters import resize
+from ..core.fields import pixel
+from ..core.filters import resize
 from ..networks.inputs import Inputs
 from ..networks.pyramid import average, build_pyramid
 from ..networks.unets import FieldNetwork

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..compute import beside
-from ..metrics import ncc
-from ..networks.fields import roughness, warp
-from ..networks.filters import blur, halved, resize
+from ..core.fields import roughness, warp
+from ..core.filters import blur, halved, resize
+from ..core.similarity import ncc
 from ..networks.inputs import Inputs
 from ..networks.pyramid import Level, average, build_pyramid
 from ..networks.unets import FieldNetwork

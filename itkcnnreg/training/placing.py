@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pairwise.method import Match
 from ..pairwise.pair import Pair, match_rigidly
-from ..pairwise.registry import make_stages
 from ..progress import Progress, counted
+from ..stages.matching import Match
+from ..stages.pipeline import make_stages
 from .examples import Example
 
 _LEAST_SCORE = 0.2

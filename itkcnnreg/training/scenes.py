@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..networks.filters import blur, resize
+from ..core.filters import blur, resize
 
 _SIDES = {2: 160, 3: 64}
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.filters import blur
+from ..core.foreground import Foreground, find_foreground
+from ..core.geometry import View
 from ..errors import InputError
-from ..geometry import View
 from ..io.series import Series
-from ..networks.filters import blur
-from ..preprocess.survey import Survey, survey
-from ..preprocess.window import Window
 from ..progress import Progress, counted
+from ..stages.window import Window
 from . import phantoms
 from .ahead import ahead
 from .pairs import Specimen
@@ -81,17 +81,19 @@ def hold_out(specimens: list[Specimen]) -> tuple[list[Specimen], list[Specimen]]
 
 def _load(stack: Series) -> Specimen | None:
     first = max(len(stack) - _MOST_SECTIONS, 0) // 2
-    surveys = {k: survey(stack[k]) for k in range(first, min(first + _MOST_SECTIONS, len(stack)))}
-    surveys = {k: found for k, found in surveys.items() if found.area}
-    if not surveys:
+    foregrounds = {
+        k: find_foreground(stack[k]) for k in range(first, min(first + _MOST_SECTIONS, len(stack)))
+    }
+    foregrounds = {k: found for k, found in foregrounds.items() if found.area}
+    if not foregrounds:
         return None
-    grid = next(iter(surveys.values())).grid
+    grid = next(iter(foregrounds.values())).grid
     side = min(max(grid.size), _LARGEST_SIDE)
     planes = torch.stack(
-        [_whole_frame(Window(stack[k], s, _frame(s)), side) for k, s in surveys.items()]
+        [_whole_frame(Window(stack[k], s, _frame(s)), side) for k, s in foregrounds.items()]
     )
     planes = planes * (-1 if planes.double().pow(3).sum() < 0 else 1)
-    fills_frame = np.mean([found.fills_frame for found in surveys.values()]) > 0.5
+    fills_frame = np.mean([found.fills_frame for found in foregrounds.values()]) > 0.5
     if fills_frame:
         low = float(np.quantile(planes[:, ::3, ::3], 0.005))
         rows, columns = (planes.ne(0).float().mean(axes) > 0.9 for axes in ((0, 2), (0, 1)))
@@ -101,7 +103,7 @@ def _load(stack: Series) -> Specimen | None:
     return Specimen(planes, _is_aligned(planes), bool(fills_frame))
 
 
-def _frame(found: Survey) -> View:
+def _frame(found: Foreground) -> View:
     return View.along(found.grid, found.grid.centre, float(found.grid.extent.max()) / 2)
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..compute import beside
-from ..metrics import mse, ncc
+from ..core.optimiser import refine
+from ..core.similarity import mse, ncc
 from ..networks.correlation import CorrelationNetwork
 from ..networks.encoder import Features
 from ..networks.poses import distance, warp
-from ..networks.refinement import refine
 from ..networks.regressors import Regressor
 from ..options import Loss
 from .muon import optimisers_for

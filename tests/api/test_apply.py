@@ -10,7 +10,7 @@ from scipy import ndimage as ndi
 from support import image_on, pixels, refused
 
 import itkcnnreg
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 
 DOT = np.array([83.3, 41.7])
 

@@ -19,12 +19,12 @@ from support import (
 
 import itkcnnreg
 from itkcnnreg import register
-from itkcnnreg.displacement import chain, displacements, jacobian
-from itkcnnreg.geometry import Grid, move
-from itkcnnreg.networks.fields import targets
-from itkcnnreg.networks.filters import blur
-from itkcnnreg.pairwise.copies import working_grid
-from itkcnnreg.pairwise.deformable import export
+from itkcnnreg.core.displacement import chain, displacements, jacobian
+from itkcnnreg.core.fields import targets
+from itkcnnreg.core.filters import blur
+from itkcnnreg.core.geometry import Grid, move
+from itkcnnreg.core.image import working_grid
+from itkcnnreg.stages.deformable import export
 from itkcnnreg.synthetic.sectioning import bend
 
 

@@ -11,12 +11,12 @@ from support import image_on, pixels, refused, texture, tilted_grid
 
 import itkcnnreg
 from itkcnnreg.cli.terminal import summarise
-from itkcnnreg.displacement import chain
-from itkcnnreg.geometry import Grid, rigid, to_euler, to_matrix
+from itkcnnreg.core.displacement import chain
+from itkcnnreg.core.geometry import Grid, rigid, to_euler, to_matrix
 from itkcnnreg.io.raw import RawPlanes
 from itkcnnreg.io.series import Series
-from itkcnnreg.pairwise.correlation import Correlation
 from itkcnnreg.report.wording import notes, tissue_extent
+from itkcnnreg.stages.learned import Correlation
 from itkcnnreg.synthetic.sectioning import mount
 
 PIXEL = 0.002

@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from support import image_on, pixels, texture
 
 import itkcnnreg
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 
 
 def named(warning):

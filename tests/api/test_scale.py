@@ -12,7 +12,7 @@ from scipy import ndimage as ndi
 from support import assert_grid, awkward_grid, image_on, noise, pixels, refused
 
 import itkcnnreg
-from itkcnnreg.geometry import Grid, move, to_matrix
+from itkcnnreg.core.geometry import Grid, move, to_matrix
 from itkcnnreg.io.series import open_series
 from itkcnnreg.synthetic.sectioning import mount
 from itkcnnreg.synthetic.slide import Slide

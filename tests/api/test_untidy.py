@@ -15,8 +15,8 @@ from scipy import ndimage as ndi
 from support import known_pair, pixel_error, pixels, refused, texture
 
 import itkcnnreg
-from itkcnnreg.geometry import to_matrix
-from itkcnnreg.preprocess.fixtures import find_fixtures
+from itkcnnreg.core.geometry import to_matrix
+from itkcnnreg.core.overlays import find_overlays
 from itkcnnreg.synthetic.sectioning import mount
 
 
@@ -109,7 +109,7 @@ def test_they_do_not_steer_a_pair(section):
 def test_tissue_that_stands_still_is_no_fixture(specimen):
     noise = np.random.default_rng(0).normal(0, 0.01, (7, *specimen.shape[1:]))
     for planes in (specimen[5] + noise, specimen[5:12] + noise, specimen[5:7]):
-        assert not find_fixtures([*map(sitk.GetImageFromArray, planes)], None).masks
+        assert not find_overlays([*map(sitk.GetImageFromArray, planes)], None).masks
 
 
 def test_hot_and_nan_pixels_do_not_steer_a_stack(specimen, tmp_path):
@@ -207,7 +207,7 @@ def test_still_tissue_is_kept_though_dust_or_a_cell_moves(section):
     y, x = np.mgrid[:160, :160]
     cells = [np.exp(-((x - 20 - 12 * k) ** 2 + (y - 20) ** 2) / 20) for k in range(8)]
     frames = [(section + cell).astype(np.float32) for cell in cells]
-    assert not find_fixtures([*map(sitk.GetImageFromArray, frames)], None).masks
+    assert not find_overlays([*map(sitk.GetImageFromArray, frames)], None).masks
     found = itkcnnreg.register(frames[0], frames[3]).transform
     assert found.TransformPoint((80, 80)) == pytest.approx((80, 80), abs=0.1)
 
@@ -215,6 +215,6 @@ def test_still_tissue_is_kept_though_dust_or_a_cell_moves(section):
 def test_a_grey_label_beside_moving_tissue_is_a_mark(specimen):
     slides = mount(np.pad(specimen[:7], [(0, 0), (16, 16), (16, 16)]), angle=90, shift=12)
     slides.images[:, 6:22, 8:24] = 70 * ndi.zoom(np.eye(2) + 0.5, 8, order=0)
-    (mask,) = find_fixtures([*map(sitk.GetImageFromArray, slides.images)], None).masks.values()
+    (mask,) = find_overlays([*map(sitk.GetImageFromArray, slides.images)], None).masks.values()
     assert mask[6:22, 8:24].all()
     assert not mask[40:120, 40:120].any()

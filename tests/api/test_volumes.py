@@ -19,8 +19,8 @@ from support import (
 
 import itkcnnreg
 from itkcnnreg import register
-from itkcnnreg.geometry import Grid, to_euler
-from itkcnnreg.resample import resample
+from itkcnnreg.core.geometry import Grid, to_euler
+from itkcnnreg.core.resample import resample
 
 
 def turned(degrees, tilt=0.0, grid=None):

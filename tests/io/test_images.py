@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image, ImageOps
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.images import open_file, open_together, read_image
 from itkcnnreg.io.series import open_series
 

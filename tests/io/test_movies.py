@@ -7,7 +7,7 @@ import tifffile
 from support import refused
 
 import itkcnnreg
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.marks import draw_marks, read_labelling
 from itkcnnreg.io.movies import open_movie
 from itkcnnreg.io.volume import write_movie

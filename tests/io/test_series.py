@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
-from itkcnnreg.geometry import Grid, rigid
+from itkcnnreg.core.geometry import Grid, rigid
 from itkcnnreg.io.series import Source, open_series
 from itkcnnreg.io.volume import FORMATS, write_image
 

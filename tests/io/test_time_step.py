@@ -4,7 +4,7 @@ import pytest
 import tifffile
 from support import noise
 
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.movies import open_movie
 from itkcnnreg.io.volume import write_movie
 

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 import tifffile
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.images import read_image
 from itkcnnreg.io.series import open_series
 from itkcnnreg.io.volume import FORMATS, check_writable, write_image, write_volume

@@ -11,8 +11,8 @@ from scipy import ndimage as ndi
 from support import flat_worm, pixels, refused, small_worm
 
 import itkcnnreg
-from itkcnnreg.displacement import jacobian, last_field
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.displacement import jacobian, last_field
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.synthetic.worm import mean_dice
 
 

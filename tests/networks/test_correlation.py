@@ -3,10 +3,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from itkcnnreg.core.filters import blur
+from itkcnnreg.core.optimiser import refine
 from itkcnnreg.networks.correlation import CorrelationNetwork
-from itkcnnreg.networks.filters import blur
 from itkcnnreg.networks.poses import distance, pixel_centres, warp
-from itkcnnreg.networks.refinement import refine
 
 
 def blobs(side, channels, seed):

@@ -5,11 +5,11 @@ import pytest
 import torch
 from monai.networks.blocks import Warp
 
-from itkcnnreg.displacement import carry_back, jacobian, to_transform
-from itkcnnreg.geometry import Grid
-from itkcnnreg.networks import fields
-from itkcnnreg.networks.filters import blur
-from itkcnnreg.networks.folds import fade, unfold
+from itkcnnreg.core import fields
+from itkcnnreg.core.displacement import carry_back, jacobian, to_transform
+from itkcnnreg.core.filters import blur
+from itkcnnreg.core.folds import fade, unfold
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.networks.pyramid import build_pyramid
 from itkcnnreg.networks.unets import FieldNetwork

@@ -3,8 +3,8 @@ import pytest
 from scipy import ndimage as ndi
 from support import small_worm
 
+from itkcnnreg.movie.marker import despeckle, isolate
 from itkcnnreg.movie.spots import SpotFinder, spot_width
-from itkcnnreg.preprocess.marker import despeckle, isolate
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,9 +5,9 @@ import pytest
 import SimpleITK as sitk
 from PIL import Image
 
-from itkcnnreg.preprocess.padding import find_scan
-from itkcnnreg.preprocess.survey import survey
-from itkcnnreg.preprocess.tissue import density, outline_mask
+from itkcnnreg.core.foreground import find_foreground
+from itkcnnreg.core.padding import find_scan
+from itkcnnreg.stack.finishing.tissue import density, outline_mask
 
 
 def padded(pixels, fill, degrees):
@@ -28,7 +28,7 @@ def test_glass_that_is_nearly_like_its_padding_is_no_tissue(
         file := io.BytesIO(), kind
     )
     image = sitk.GetImageFromArray(np.array(Image.open(file)))
-    found = survey(image)
+    found = find_foreground(image)
     mask = outline_mask(density(image, found, found.dark), found)
     truth = np.array(padded((section > 0.05).astype(np.uint8) * 255, 0, degrees)) > 127
     assert 2 * (mask & truth).sum() / (mask.sum() + truth.sum()) > 0.9

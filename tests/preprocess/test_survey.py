@@ -5,9 +5,9 @@ from scipy import ndimage as ndi
 from skimage.transform import rotate
 from support import image_on, noise, tilted_grid
 
-from itkcnnreg.preprocess.labels import holds_labels
-from itkcnnreg.preprocess.survey import survey
-from itkcnnreg.preprocess.window import Window
+from itkcnnreg.core.foreground import find_foreground
+from itkcnnreg.core.labels import holds_labels
+from itkcnnreg.stages.window import Window
 
 ROWS, COLUMNS = np.indices((190, 150))
 
@@ -21,21 +21,21 @@ def test_tissue_is_found_in_either_field_despite_dust_and_shading(glass, stain):
     grid = tilted_grid()
     tissue, dust = disc(50, 120, 15, grid.spacing), disc(130, 20, 2)
     pixels = np.where(tissue | dust, stain, glass) + 0.05 * COLUMNS
-    found = survey(image_on(grid, pixels.astype(np.uint8)))
+    found = find_foreground(image_on(grid, pixels.astype(np.uint8)))
     np.testing.assert_allclose(grid.to_index(found.centre), (50, 120), atol=1)
     assert found.radius == pytest.approx(15, abs=3)
     assert found.background[0] == pytest.approx(glass + 4, abs=3)
 
 
 def test_a_constant_image_has_no_tissue():
-    assert survey(sitk.Image(40, 30, sitk.sitkUInt16) + 700).area == 0
+    assert find_foreground(sitk.Image(40, 30, sitk.sitkUInt16) + 700).area == 0
 
 
 def test_white_padding_is_neither_tissue_nor_background():
     pixels = np.where(disc(70, 80, 30), 120, 215) + noise((190, 150)) // 64
     pixels[150:], pixels[:, 125:] = 255, 255
     image = sitk.GetImageFromArray(pixels.astype(np.uint8))
-    found = survey(image)
+    found = find_foreground(image)
     np.testing.assert_allclose(found.centre, (70, 80), atol=1)
     assert found.background[0] == pytest.approx(216, abs=2)
     signal, valid = Window.around_tissue(image, found, 95).cut(64)
@@ -46,7 +46,7 @@ def test_white_padding_is_neither_tissue_nor_background():
 def test_a_view_is_square_in_physical_space():
     grid = tilted_grid()
     image = image_on(grid, disc(80, 90, 15, grid.spacing).astype(np.float32))
-    signal, _ = Window.around_tissue(image, survey(image), 30).cut(64)
+    signal, _ = Window.around_tissue(image, find_foreground(image), 30).cut(64)
     np.testing.assert_allclose(ndi.center_of_mass(signal), 31.5, atol=0.2)
     assert signal[31].sum() == pytest.approx(32, abs=0.7)
     assert signal[:, 31].sum() == pytest.approx(32, abs=0.7)
@@ -65,7 +65,7 @@ def test_labels_are_told_from_pictures(section):
 
 def test_grey_corners_left_by_a_turn_are_padding():
     turned = rotate(noise((150, 190)), 25, cval=200, preserve_range=True).astype(np.uint8)
-    scan = survey(sitk.GetImageFromArray(turned)).scan
+    scan = find_foreground(sitk.GetImageFromArray(turned)).scan
     inside = scan.holds(np.arange(190), np.arange(150), 2)
     assert (turned[inside] == 200).mean() < 0.01
     assert inside.mean() > 0.95 * (turned != 200).mean()

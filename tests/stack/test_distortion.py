@@ -5,8 +5,8 @@ import tifffile
 from support import assert_grid, image_on, pixels, refused, tilted_grid
 
 import itkcnnreg
-from itkcnnreg.displacement import chain, displacements, jacobian, last_field
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.displacement import chain, displacements, jacobian, last_field
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.synthetic.sectioning import bend
 
 

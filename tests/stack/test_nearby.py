@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import itkcnnreg
-from itkcnnreg.pairwise.correlation import Correlation
+from itkcnnreg.stages.learned import Correlation
 from itkcnnreg.synthetic.sectioning import mount
 
 

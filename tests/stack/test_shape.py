@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from itkcnnreg.geometry import gap, rigid
+from itkcnnreg.core.geometry import gap, rigid
 from itkcnnreg.stack.shape import Joints, restore_shape, settle
 
 COUNT, WIDTH = 80, 100.0

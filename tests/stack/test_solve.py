@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from itkcnnreg.geometry import View, gap, rigid
-from itkcnnreg.pairwise.method import Matches, Proposals
+from itkcnnreg.core.geometry import View, gap, rigid
 from itkcnnreg.stack.choose import margins, most_consistent
 from itkcnnreg.stack.graph import Graph
 from itkcnnreg.stack.solve import solve
+from itkcnnreg.stages.matching import Matches, Proposals
 
 COUNT = 20
 PAIRS = np.array([(j - step, j) for j in range(COUNT) for step in (1, 2, 3) if step <= j])

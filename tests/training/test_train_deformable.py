@@ -7,7 +7,7 @@ from support import pixels, refused, texture
 
 import itkcnnreg
 from itkcnnreg import train_deformable
-from itkcnnreg.geometry import Grid
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.stacks import open_stacks
 from itkcnnreg.progress import silent
 from itkcnnreg.synthetic.sectioning import bend

@@ -8,7 +8,7 @@ from support import known_pair, pixel_error, refused
 
 import itkcnnreg
 from itkcnnreg import train_rigid
-from itkcnnreg.metrics import ncc
+from itkcnnreg.core.similarity import ncc
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.networks.poses import warp
 from itkcnnreg.synthetic.sectioning import mount

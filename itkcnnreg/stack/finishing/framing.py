@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from nibabel.orientations import axcodes2ornt
 
-from ...displacement import linear_part, recast
+from ...core.displacement import linear_part, recast
+from ...core.geometry import Grid, affine, move, rigid
 from ...errors import InputError
-from ...geometry import Grid, affine, move, rigid
 from ...io.record import Record
 from ...io.series import Spacing, check_spacing
 

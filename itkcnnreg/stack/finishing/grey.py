@@ -8,13 +8,13 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from ...geometry import to_image
+from ...core.foreground import Foreground
+from ...core.geometry import to_image
+from ...core.resample import cast, resample
 from ...io.record import Record
 from ...io.series import Series
-from ...preprocess.survey import Survey
-from ...preprocess.tissue import density, outline_mask, scanned
-from ...resample import cast, resample
 from ..planes import blend, sources_of
+from .tissue import density, outline_mask, scanned
 
 GREY_SIDE = 4096  # larger sections are halved until they fit
 _SHARED = 0.4  # of a piece must lie on tissue in a neighbour: in both if small, in none if large
@@ -22,12 +22,12 @@ _SMALL, _LARGE = 0.02, 0.2  # of a section's tissue
 
 
 class GreyVolume:
-    def __init__(self, record: Record, series: Series, surveys: list[Survey]) -> None:
+    def __init__(self, record: Record, series: Series, foregrounds: list[Foreground]) -> None:
         """`series` is free of fixtures, and may be reduced."""
-        self.record, self.series, self.surveys = record, series, surveys
+        self.record, self.series, self.foregrounds = record, series, foregrounds
         factor = max(
             s.grid.spacing[0] / own.grid.spacing[0]
-            for s, own in zip(surveys, record.sections, strict=True)
+            for s, own in zip(foregrounds, record.sections, strict=True)
         )
         self.canvas, self.output = (
             record.canvas.finer([1 / factor] * 2),
@@ -36,7 +36,7 @@ class GreyVolume:
         self.dtype = np.dtype(series.dtype.str.replace("i", "u"))
         usable = [section.usable for section in record.sections]
         self.order = np.flatnonzero(usable).tolist()
-        votes = [(s.dark, s.fills_frame) for s in compress(surveys, usable)] or [(False, False)]
+        votes = [(s.dark, s.fills_frame) for s in compress(foregrounds, usable)] or [(False, False)]
         self.dark, self.full = np.mean(votes, 0) > 0.5
         # With no background to go by, colour means bright field.
         self.dark |= self.full and series.components == 3 and series.dtype == np.uint8
@@ -65,7 +65,7 @@ class GreyVolume:
         return [] if ends is None else self.record.canvas.to_index(ends).tolist()
 
     def _lay(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        section, found = self.record.sections[index], self.surveys[index]
+        section, found = self.record.sections[index], self.foregrounds[index]
         signal = density(self.series[index], found, self.dark, self.full)
         mask = scanned(found) if self.full else outline_mask(signal, found)
         if section.stain:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import SimpleITK as sitk
 
-from ...displacement import chain, field_of, last_field, linear_part, recast, to_transform
-from ...geometry import angle_of, gap, is_rigid, rigid, to_linear
+from ...core.displacement import chain, field_of, last_field, linear_part, recast, to_transform
+from ...core.geometry import angle_of, gap, is_rigid, rigid, to_linear
 from ...io.record import Record
 from ..choose import margins
 from ..flips import with_sides

@@ -6,24 +6,26 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
+from ...core.foreground import Foreground
 from ...io.record import Record
 from ...io.series import Series
-from ...preprocess.survey import Survey
-from ...preprocess.tissue import density, outline_mask, scanned
 from ...progress import Progress, counted
+from .tissue import density, outline_mask, scanned
 
 _TREND = 15  # sections over which a change of strength counts as anatomy
 _MOST = 4.0  # gain
 
 
-def evened(record: Record, series: Series, surveys: list[Survey], progress: Progress) -> Record:
+def evened(
+    record: Record, series: Series, foregrounds: list[Foreground], progress: Progress
+) -> Record:
     """Each section gets the gain and offset that put its two levels on the stack's trend."""
-    usable = [k for k, s in enumerate(record.sections) if s.usable and surveys[k].area]
+    usable = [k for k, s in enumerate(record.sections) if s.usable and foregrounds[k].area]
     if not usable:
         return record
-    full = bool(np.mean([surveys[k].fills_frame for k in usable]) > 0.5)
+    full = bool(np.mean([foregrounds[k].fills_frame for k in usable]) > 0.5)
     measured = counted(usable, "Measuring the stain", len(usable), progress)
-    low, high = np.stack([_levels(series[k], surveys[k], full) for k in measured], 1)
+    low, high = np.stack([_levels(series[k], foregrounds[k], full) for k in measured], 1)
     contrast, base = high - low, np.median(low, 0)
     padded = np.pad(contrast, [(_TREND, _TREND), (0, 0)], "median", stat_length=_TREND)
     trend = ndi.gaussian_filter1d(ndi.median_filter(padded, (_TREND, 1)), _TREND / 4, 0)
@@ -42,7 +44,7 @@ def evened(record: Record, series: Series, surveys: list[Survey], progress: Prog
     return replace(record, sections=sections)
 
 
-def _levels(image: sitk.Image, found: Survey, full: bool) -> np.ndarray:
+def _levels(image: sitk.Image, found: Foreground, full: bool) -> np.ndarray:
     """(2, channels): background and tissue or, where tissue fills the frame, dark and light."""
     pixels = np.atleast_3d(sitk.GetArrayViewFromImage(image))
     valid = scanned(found) & np.isfinite(pixels).all(2)

@@ -232,8 +232,8 @@ def _newton(
         if not len(active):
             break
         here = points[:, active]
-        slopes = np.stack([(_at(field, here + 1e-3 * e[:, None]) - there).T for e in unit], 2)
-        steps = np.linalg.solve(unit * (1 + 1e-9) + slopes * 1e3, misses.T[..., None])[..., 0].T
+        gradient = np.stack([(_at(field, here + 1e-3 * e[:, None]) - there).T for e in unit], 2)
+        steps = np.linalg.solve(unit * (1 + 1e-9) + gradient * 1e3, misses.T[..., None])[..., 0].T
         tried = here - strides * steps
         found = _at(field, tried)
         better = ((tried + found - wanted[:, active]) ** 2).sum(0) < (misses**2).sum(0)

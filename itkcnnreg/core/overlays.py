@@ -8,7 +8,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from ..geometry import Grid, to_image
+from .geometry import Grid, to_image
 from .grey import median, to_grey, without_hot_pixels
 
 _STILL = 0.25  # the most that a fixture's pixel varies, beside its contrast; half for few images
@@ -18,7 +18,7 @@ Corner = tuple[int, int]  # 0 for the first row or column, and 1 for the last
 
 
 @dataclass
-class Fixtures:
+class Overlays:
     """Frames may differ in size, so each mask keeps to one of their corners."""
 
     masks: dict[Corner, np.ndarray]
@@ -51,11 +51,11 @@ class Fixtures:
         return self._patches[shape]
 
 
-def find_fixtures(images: Sequence[sitk.Image], channel: int | None) -> Fixtures:
+def find_overlays(images: Sequence[sitk.Image], channel: int | None) -> Overlays:
     """From a few images, spread over a series."""
     greys = [grey for image in images if np.ptp(grey := to_grey(image, channel))]
     if len(greys) < 2:
-        return Fixtures({})
+        return Overlays({})
     details = [grey - ndi.uniform_filter(grey, max(7, max(grey.shape) // 80 | 1)) for grey in greys]
     shapes = np.array([grey.shape for grey in greys])
     masks, shared = {}, shapes.min(0)
@@ -64,7 +64,7 @@ def find_fixtures(images: Sequence[sitk.Image], channel: int | None) -> Fixtures
         stacks = (np.stack([_at(each, key, shared) for each in kind]) for kind in (greys, details))
         if (mask := _marks(*stacks)).any():
             masks[key] = mask
-    return Fixtures(masks)
+    return Overlays(masks)
 
 
 def _at(values: np.ndarray, corner: Corner, shape: np.ndarray) -> np.ndarray:

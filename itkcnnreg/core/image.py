@@ -8,11 +8,11 @@ import SimpleITK as sitk
 import torch
 from torch import Tensor
 
-from ..geometry import Grid
-from ..networks.fields import lattice, moved, sample
-from ..networks.filters import resize_axis
-from ..preprocess.grey import to_grey, without_hot_pixels
-from ..preprocess.padding import find_scan
+from .fields import lattice, moved, sample
+from .filters import resize_axis
+from .geometry import Grid
+from .grey import to_grey, without_hot_pixels
+from .padding import find_scan
 
 _MOST_PIXELS = {2: 512 * 512, 3: 200**3}
 
@@ -29,7 +29,7 @@ def points_on(source: Grid, grid: Grid, matrix: np.ndarray) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Copy:
+class MaskedImage:
     maps: Tensor  # (1, 2, *shape): the image less its median, and 1 where it was scanned
     grid: Grid
 

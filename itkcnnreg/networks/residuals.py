@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .fields import sample
-from .filters import blur, halved, resize, slopes
+from ..core.fields import sample
+from ..core.filters import blur, gradient, halved, resize
 from .pyramid import average
 
 _BINS = 32
@@ -12,7 +12,7 @@ _BINS = 32
 
 def opposition(fixed: Tensor, moved: Tensor, weights: Tensor) -> float:
     """The share of edges, faint or strong, that rise in one image and fall in the other."""
-    first, second = slopes(fixed), slopes(moved)
+    first, second = gradient(fixed), gradient(moved)
     sizes = [slope.square().sum(1, keepdim=True) for slope in (first, second)]
     sizes = [size + 0.3 * average(size, weights) + 1e-9 for size in sizes]
     agreement = (first * second).sum(1, keepdim=True) * (sizes[0] * sizes[1]).rsqrt()
@@ -36,7 +36,7 @@ def by_information(fixed: Tensor, moved: Tensor, weights: Tensor) -> Tensor:
     columns, rows = (greys[0] * _BINS).long().flatten(1)
     joint = torch.bincount(rows * _BINS + columns, weights.flatten(), _BINS**2)
     joint = blur(joint.view(1, 1, _BINS, _BINS), 1.0) + 0.01 * joint.mean() + 1e-12
-    table = slopes((joint / joint.sum(2, keepdim=True)).log())[:, :1]
+    table = gradient((joint / joint.sum(2, keepdim=True)).log())[:, :1]
     rise = (sample(table, 2 * greys - 1) * scale[:, :1] * _BINS).view(fixed.shape)
-    edges = weights * slopes(moved).square().sum(1, keepdim=True)
+    edges = weights * gradient(moved).square().sum(1, keepdim=True)
     return rise / (average(rise.square(), edges) + 1)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ..compute import beside, device
-from ..displacement import to_transform
-from ..geometry import Grid
-from ..networks.fields import pixel
-from ..networks.folds import fade, unfold
+from ..core.displacement import to_transform
+from ..core.fields import pixel
+from ..core.folds import fade, unfold
+from ..core.geometry import Grid
+from ..networks.demons import polish, stiffen
 from ..networks.inputs import Inputs
 from ..networks.model import Model
-from ..networks.polish import polish, stiffen
 from ..networks.pyramid import build_pyramid
 from ..networks.unets import FieldNetwork
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..metrics import ncc
-from .fields import compose, pixel
-from .filters import along, cosines, resize, slopes
-from .misfits import by_difference, by_information, opposition
+from ..core.fields import compose, pixel
+from ..core.filters import along, cosines, gradient, resize
+from ..core.similarity import ncc
 from .pyramid import Level, average
+from .residuals import by_difference, by_information, opposition
 
 _OTHER_CONTRAST = 0.06  # the share of opposed edges from which greys are not compared directly
 _SAME = 0.98  # above this correlation, a joint histogram is too coarse to be exact
@@ -73,11 +73,11 @@ def _descend(
 ) -> Tensor:
     """Descent with momentum. In the cosine domain each step balances pull and penalty exactly."""
     fixed, misfit = level.fixed[:, :1], plan.misfit
-    edges = average(slopes(fixed).square().sum(1, keepdim=True), level.fixed[:, 1:])
+    edges = average(gradient(fixed).square().sum(1, keepdim=True), level.fixed[:, 1:])
     steepness, size, momentum = _CAUTION * edges + 1e-6, pixel(fixed), torch.zeros_like(field)
     for _ in range(steps):
         moved, weights = level.seen(field)
-        pull = resize(slopes(moved) * (misfit(fixed, moved, weights) * weights), level.nodes, 1.0)
+        pull = resize(gradient(moved) * (misfit(fixed, moved, weights) * weights), level.nodes, 1.0)
         pull, strain = _cosines(torch.cat([pull, (field - anchor) / size])).chunk(2)
         move = _cosines((pull - penalty * strain) / (steepness + penalty), back=True)
         move = move * (1 + move.square().sum(1, keepdim=True)).rsqrt()  # under a pixel

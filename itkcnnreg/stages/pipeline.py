@@ -11,12 +11,12 @@ from ..networks.correlation import CorrelationNetwork
 from ..networks.model import DEFAULT, Model, ModelLike, load_model, shipped_deformable
 from ..networks.regressors import Regressor
 from ..options import MethodName
-from .chamfer import Chamfer
-from .correlation import Correlation
+from ..pairwise.chamfer import Chamfer
+from ..pairwise.mattes import Mattes
+from ..pairwise.regression import Regression
 from .deformable import Deformable
-from .mattes import Mattes
-from .method import Method
-from .regression import Regression
+from .learned import Correlation
+from .matching import Method
 
 Models: TypeAlias = ModelLike | Sequence[ModelLike]
 

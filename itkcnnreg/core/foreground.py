@@ -6,7 +6,7 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from ..geometry import Grid, move
+from .geometry import Grid, move
 from .grey import median, resize, sides, to_grey
 from .padding import Scan, find_scan
 
@@ -17,7 +17,7 @@ _MARGIN = 1.22  # a view's half-width over the tissue's radius
 
 
 @dataclass(frozen=True)
-class Survey:
+class Foreground:
     """What is kept of an image between readings. Lengths are physical."""
 
     grid: Grid
@@ -50,7 +50,7 @@ class Survey:
         return _powers(y, height) @ self.shading @ _powers(x, width).T
 
 
-def survey(image: sitk.Image, channel: int | None = None) -> Survey:
+def find_foreground(image: sitk.Image, channel: int | None = None) -> Foreground:
     grid, grey = Grid.of(image), to_grey(image, channel)
     extent = grid.extent
     size = np.clip(np.round(extent / extent.max() * _THUMBNAIL), SMALLEST_SIDE, None)
@@ -83,7 +83,7 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
     rim_rows, rim_columns = np.nonzero(rim)
     pixels = sitk.GetArrayViewFromImage(image)
     edge = pixels[np.rint(y[rim_rows]).astype(int), np.rint(x[rim_columns]).astype(int)]
-    return Survey(
+    return Foreground(
         grid=grid,
         channel=channel,
         scan=scan,
@@ -102,7 +102,7 @@ def survey(image: sitk.Image, channel: int | None = None) -> Survey:
 def background_of(image: sitk.Image) -> tuple[float, ...]:
     """The value of each channel around the specimen, in a 2D or 3D image."""
     if image.GetDimension() == 2:
-        return survey(image).background
+        return find_foreground(image).background
     shape = image.GetSize()[::-1]
     return middle_of(sitk.GetArrayViewFromImage(image)[sides(shape)])
 

@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compute import device_of
-from ..geometry import View
+from ..core.geometry import View
+from ..core.optimiser import Refined, refine
 from ..networks.balance import balance
 from ..networks.correlation import CorrelationNetwork
 from ..networks.encoder import Features
 from ..networks.inputs import Inputs
 from ..networks.poses import distance, warp
-from ..networks.refinement import Refined, refine
-from ..preprocess.window import Window
-from .method import Matches, Method, Proposals
-from .tensors import cut, to_array, to_matrices, to_poses, zooms
+from ..pairwise.tensors import cut, to_array, to_matrices, to_poses, zooms
+from .matching import Matches, Method, Proposals
+from .window import Window
 
 _CANDIDATES = 5
 _TIE, _MOST_RIVALS = 0.1, 3  # how close a score is a rival, and how many are compared

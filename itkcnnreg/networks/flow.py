@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .fields import pixel
-from .filters import blur, resize, slopes
+from ..core.fields import pixel
+from ..core.filters import blur, gradient, resize
 from .pyramid import Level, average
 
 CHANNELS = {2: 22, 3: 30}
@@ -27,7 +27,7 @@ def evidence(level: Level, field: Tensor, coarseness: int) -> Tensor:
     def pooled(*terms: Tensor) -> list[Tensor]:
         return [resize(term * weights, level.nodes, _POOL) for term in terms]
 
-    still, slope = slopes(fixed), slopes(moving)
+    still, slope = gradient(fixed), gradient(moving)
     dimension = slope.shape[1]
     powers = torch.cat([fixed, moving, fixed.square(), moving.square(), fixed * moving], 1)
     powers, cover = *pooled(powers), resize(weights, level.nodes, _POOL)

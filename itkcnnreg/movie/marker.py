@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..geometry import Grid
+from ..core.geometry import Grid
 
 _BLOCKS = 32  # along a side of the copy on which the background is found
 _OPENING = 13  # of those blocks: anything wider is background

@@ -54,7 +54,7 @@ def along(maps: Tensor, axis: int, matrix: Tensor) -> Tensor:
     return torch.bmm(matrix.expand(len(lines), -1, -1), lines).view(*before, -1, *after)
 
 
-def slopes(maps: Tensor) -> Tensor:
+def gradient(maps: Tensor) -> Tensor:
     """Central differences per pixel: all channels along x, then along y, then along z."""
     dimension = maps.ndim - 2
     padded, differences = F.pad(maps, (1, 1) * dimension, "replicate"), []

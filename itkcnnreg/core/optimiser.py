@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .poses import compose, pixel_centres, warp
+from ..networks.poses import compose, pixel_centres, warp
 
 
 class Refined(NamedTuple):

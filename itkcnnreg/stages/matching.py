@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ..geometry import View, rigid
-from ..preprocess.window import Window
+from ..core.geometry import View, rigid
+from .window import Window
 
 
 class Viewed(Protocol):

@@ -8,12 +8,12 @@ import SimpleITK as sitk
 import torch
 from scipy import ndimage as ndi
 
-from ..geometry import Grid, move, rigid, to_image, to_linear
+from ..core.foreground import Foreground
+from ..core.geometry import Grid, move, rigid, to_image, to_linear
+from ..core.grey import resize, to_grey
 from ..io.series import Series
 from ..networks.inputs import standardise
-from ..preprocess.grey import resize, to_grey
-from ..preprocess.survey import Survey
-from .intensities import refine_on_detail
+from ..pairwise.intensities import refine_on_detail
 
 LARGE = 400  # pixels across the tissue, from which this improves on the networks' views
 _SIDE, _CELLS = 64, 4  # of a patch, and patches along each axis
@@ -27,7 +27,7 @@ class Sheet(NamedTuple):
 
     full: Series
     small: Series  # as it was surveyed
-    survey: Survey
+    find_foreground: Foreground
 
 
 @torch.inference_mode()
@@ -35,20 +35,20 @@ def sharpen(fixed: Sheet, moving: Sheet, matrix: np.ndarray) -> tuple[np.ndarray
     """Improve `matrix` for as long as the images agree. Also the finest pixel at which they did."""
     finest, channel = (
         max(min(each.full.grids[0].spacing) for each in (fixed, moving)),
-        fixed.survey.channel,
+        fixed.find_foreground.channel,
     )
-    coarsest = 2 * fixed.survey.half_width / _SIDE / _CELLS
+    coarsest = 2 * fixed.find_foreground.half_width / _SIDE / _CELLS
     rounds = max(int(np.ceil(np.log(coarsest / finest) / np.log(_STEP) - 0.2)), 0) + 1
     small = _grey(fixed.small[0], channel)
-    centres = _places(small, fixed.survey, moving.full.grids[0], matrix)
+    centres = _places(small, fixed.find_foreground, moving.full.grids[0], matrix)
     if len(centres) < _FEWEST:
         return matrix, np.inf
     # All of the first image is cut before the second is read, so that only one is ever held.
     sizes = np.geomspace(finest, coarsest, rounds)[::-1].tolist()
     firsts = [_patches(fixed.full, small, channel, centres, size, np.eye(3)) for size in sizes]
-    small, reached = _grey(moving.small[0], moving.survey.channel), np.inf
+    small, reached = _grey(moving.small[0], moving.find_foreground.channel), np.inf
     for size, first in zip(sizes, firsts, strict=True):
-        second = _patches(moving.full, small, moving.survey.channel, centres, size, matrix)
+        second = _patches(moving.full, small, moving.find_foreground.channel, centres, size, matrix)
         found = refine_on_detail(
             first, second, torch.zeros(len(first), 3), torch.ones(len(first)), 5
         )
@@ -68,7 +68,7 @@ def _grey(image: sitk.Image, channel: int | None) -> sitk.Image:
     return to_image(to_grey(image, channel), Grid.of(image))
 
 
-def _places(small: sitk.Image, found: Survey, other: Grid, matrix: np.ndarray) -> np.ndarray:
+def _places(small: sitk.Image, found: Foreground, other: Grid, matrix: np.ndarray) -> np.ndarray:
     """In each cell over the tissue, the physical point with the most detail that both show."""
     grid = Grid.of(small).with_pixel(max(found.half_width / 100, *small.GetSpacing()))
     grey = resize(sitk.GetArrayViewFromImage(small), grid.size)

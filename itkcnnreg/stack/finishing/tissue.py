@@ -4,20 +4,20 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from .grey import to_grey
-from .survey import Survey
+from ...core.foreground import Foreground
+from ...core.grey import to_grey
 
 _FAINTEST = 0.22  # of the tissue's mean contrast
 _HOLES = 0.05  # of the tissue: smaller ones are pale tissue
 
 
-def scanned(found: Survey) -> np.ndarray:
+def scanned(found: Foreground) -> np.ndarray:
     """False on padding."""
     x, y = map(np.arange, found.grid.size)
     return found.scan.holds(x, y, 1.5) if found.scan else np.ones((len(y), len(x)), bool)
 
 
-def density(image: sitk.Image, found: Survey, dark: bool, full: bool = False) -> np.ndarray:
+def density(image: sitk.Image, found: Foreground, dark: bool, full: bool = False) -> np.ndarray:
     """Grey, bright on zero. `full` says that no background shows, so the palest tissue is zero."""
     grey, valid = to_grey(image, found.channel), scanned(found)
     if full:
@@ -27,7 +27,7 @@ def density(image: sitk.Image, found: Survey, dark: bool, full: bool = False) ->
     return (np.maximum(-signal if dark else signal, 0) * valid).astype(np.float32)
 
 
-def outline_mask(signal: np.ndarray, found: Survey) -> np.ndarray:
+def outline_mask(signal: np.ndarray, found: Foreground) -> np.ndarray:
     """Without specks and fibres, which are much thinner than the tissue."""
     if not found.area:
         return np.zeros(signal.shape, bool)

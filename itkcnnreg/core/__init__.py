@@ -1,0 +1,1 @@
+"""The engine's base, in any dimension: grids, masked images, transform models, the optimiser."""

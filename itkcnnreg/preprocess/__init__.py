@@ -1,1 +1,0 @@
-"""From an image to the small, background-free copies that are registered."""

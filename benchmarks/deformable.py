@@ -14,11 +14,12 @@ from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.core.displacement import chain, jacobian
-from itkcnnreg.core.geometry import Grid, to_matrix
+from itkcnnreg.core.geometry import Grid
 from itkcnnreg.core.grey import to_grey
-from itkcnnreg.pairwise.pair import Pair as Images
+from itkcnnreg.core.image import MaskedImage, working_grid
+from itkcnnreg.stages import Deformable
 from itkcnnreg.stages.deformable import export
-from itkcnnreg.stages.pipeline import make_stages
+from itkcnnreg.stages.stage import Pair as Images
 
 OURS = {
     "rigid": {},
@@ -66,12 +67,12 @@ def _ours(method: str, model: Path | None) -> Timed:
 
 def _network_only(pair: Pair) -> tuple[sitk.Transform, float]:
     """Timed as a peer is: from grey images that the rigid result has laid, to an ITK field."""
-    rigid, dimension = itkcnnreg.register(*pair.images).transform, pair.images[0].GetDimension()
-    stage = make_stages("learned", None, dimension=dimension, deformable=True, refine=False)
-    images = Images(list(pair.images), [None, None])
-    laid = images.copies[0].on(images.work), images.copies[1].on(images.work, to_matrix(rigid))
+    rigid = itkcnnreg.register(*pair.images).transform
+    images = Images(*map(MaskedImage.read, pair.images))
+    work, stage = working_grid(images.fixed.grid), Deformable(refine=False)
+    laid = images.fixed.resampled(work).maps, images.laid(work, rigid).maps
     start = time.perf_counter()
-    field = export(stage.deformable(*laid), images.work, Grid.of(pair.images[0]))
+    field = export(stage.field(*laid), work, work)
     return chain(rigid, field), time.perf_counter() - start
 
 

@@ -11,8 +11,9 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 
 from itkcnnreg.core.foreground import find_foreground
-from itkcnnreg.core.geometry import Grid, rigid, to_euler
+from itkcnnreg.core.geometry import Grid, rigid
 from itkcnnreg.core.grey import resize, to_grey
+from itkcnnreg.core.models import RIGID
 
 Pairwise = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From a fixed and a moving image to the matrix between their pixels."""
@@ -32,7 +33,7 @@ def chain(
                 pose = start @ match(previous, _moved(image, start) if turns else image) @ pose
             previous = image
         poses.append(pose)
-    return [to_euler(pose, (0, 0)) for pose in poses]
+    return [RIGID.to_itk(pose, (0, 0)) for pose in poses]
 
 
 def stackreg(threads: int) -> Pairwise:

@@ -13,7 +13,8 @@ from isolation import isolated, peak_megabytes
 from tables import write_results
 
 import itkcnnreg
-from itkcnnreg.core.geometry import move, to_matrix
+from itkcnnreg.core.geometry import move
+from itkcnnreg.core.models import to_matrix
 from itkcnnreg.synthetic.slide import Slide
 
 _KINDS = 25  # different files; a longer series links to them in turn

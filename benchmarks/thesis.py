@@ -18,7 +18,8 @@ from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.api.scoring import Similarity
-from itkcnnreg.core.geometry import gap, to_matrix
+from itkcnnreg.core.geometry import gap
+from itkcnnreg.core.models import to_matrix
 from itkcnnreg.core.similarity import mse, ncc
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.options import Schedule

@@ -1,3 +1,4 @@
+from . import stages as stages
 from .api.aligned import AlignedStack as AlignedStack
 from .api.aligning import align_stack as align_stack
 from .api.applying import apply as apply
@@ -17,3 +18,5 @@ from .networks.model import Model as Model
 from .networks.model import load_model as load_model
 from .training.deformable import train_deformable as train_deformable
 from .training.rigid import train_rigid as train_rigid
+
+__version__: str

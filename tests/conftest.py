@@ -77,7 +77,7 @@ def bent(request, tmp_path_factory):
     sitk.WriteImage(fixed, folder / "fixed.mha")
     sitk.WriteImage(moving, folder / "moving.mha")
     found = itkcnnreg.register(folder / "fixed.mha", folder / "moving.mha", deformable=True)
-    found.save(folder / "out", fields=True)
+    found.save(folder / "out", fields=True, inverses=True)
     return SimpleNamespace(
         grid=grid, fixed=fixed, moving=moving, truth=truth, result=found, folder=folder
     )

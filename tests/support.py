@@ -9,7 +9,8 @@ from scipy import ndimage as ndi
 from scipy.spatial.transform import Rotation
 
 from itkcnnreg.core.displacement import displacements
-from itkcnnreg.core.geometry import Grid, affine, rigid, to_euler
+from itkcnnreg.core.geometry import Grid, affine, rigid
+from itkcnnreg.core.models import RIGID
 from itkcnnreg.errors import InputError
 from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.synthetic.worm import Worm
@@ -121,7 +122,7 @@ def turn_about_slices(grid, degrees, tilt=0.0, shift=(2.3, -1.6, 1.2)):
     turn = Rotation.from_rotvec(np.radians(degrees) * grid.axes[:, 2])
     linear = (Rotation.from_rotvec(np.radians(tilt) * grid.axes[:, 0]) * turn).as_matrix()
     offset = grid.centre - linear @ grid.centre + np.multiply(shift, mean_pixel(grid))
-    return to_euler(affine(linear, offset), grid.centre)
+    return RIGID.to_itk(affine(linear, offset), grid.centre)
 
 
 def bent_pair(grid, rigid_part, pixels=2.5, seed=0):

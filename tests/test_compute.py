@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import itkcnnreg
 from itkcnnreg import compute
+from itkcnnreg.core import fields, filters, optimiser
+from itkcnnreg.networks import fourier
 from itkcnnreg.synthetic.sectioning import mount
 
 AWAY, aten = torch.device("meta"), torch.ops.aten
@@ -68,7 +70,8 @@ def elsewhere(monkeypatch):
     def run(function):
         with monkeypatch.context() as patch, StandIn() as mode:
             patch.setitem(compute._chosen, "device", AWAY)
-            patch.setattr("itkcnnreg.stages.pipeline._shipped", itkcnnreg.load_model)
+            for stage in ("learned", "deformable"):
+                patch.setattr(f"itkcnnreg.stages.{stage}.shipped_model", itkcnnreg.load_model)
             # A wrapper cannot be an inference tensor, so only switch gradients off.
             patch.setattr(torch.inference_mode, "__enter__", torch.no_grad.__enter__)
             patch.setattr(torch.inference_mode, "__exit__", torch.no_grad.__exit__)
@@ -80,14 +83,14 @@ def elsewhere(monkeypatch):
 
     yield run
     for cached in (
-        "fields._lattice",
-        "filters._blocks",
-        "filters.cosines",
-        "fourier._matrices",
-        "refinement._moments",
+        fields._lattice,
+        filters._blocks,
+        filters.cosines,
+        fourier._matrices,
+        optimiser._layout,
+        optimiser._generators,
     ):
-        module, name = cached.split(".")
-        getattr(getattr(itkcnnreg.networks, module), name).cache_clear()
+        cached.cache_clear()
 
 
 @pytest.mark.parametrize("options", [{"deformable": True}, {"model": "fcn"}, {"search": False}])

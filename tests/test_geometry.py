@@ -4,7 +4,8 @@ import SimpleITK as sitk
 from support import awkward_grid, image_on, noise
 
 from itkcnnreg.core import geometry
-from itkcnnreg.core.geometry import Grid, View, rigid
+from itkcnnreg.core.geometry import Grid, rigid
+from itkcnnreg.core.models import RIGID, is_rigid, to_matrix
 
 
 @pytest.mark.parametrize("size", [(7, 5), (7, 5, 3)])
@@ -25,15 +26,12 @@ def test_resizing_keeps_the_edges():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_matrices_poses_and_transforms_round_trip(seed):
+def test_matrices_and_transforms_round_trip(seed):
     rng = np.random.default_rng(seed)
     matrix = rigid(rng.uniform(-np.pi, np.pi), rng.normal(0, 50, 2))
-    euler = geometry.to_euler(matrix, rng.normal(0, 50, 2))
+    euler = RIGID.to_itk(matrix, rng.normal(0, 50, 2))
     np.testing.assert_allclose(euler.TransformPoint((3, 4)), geometry.move(matrix, (3, 4)))
-    np.testing.assert_allclose(geometry.to_matrix(euler), matrix, atol=1e-9)
-    views = [View(rng.normal(0, 50, 2), rng.uniform(1, 90), rng.normal()) for _ in range(2)]
-    pose = geometry.matrix_to_pose(matrix, *views)
-    np.testing.assert_allclose(geometry.pose_to_matrix(pose, *views), matrix, atol=1e-9)
+    np.testing.assert_allclose(to_matrix(euler), matrix, atol=1e-9)
 
 
 def test_gap_is_the_distance_over_a_circle():
@@ -45,16 +43,16 @@ def test_gap_is_the_distance_over_a_circle():
 
 
 def test_mirrors_and_scalings_are_not_rigid():
-    assert geometry.is_rigid(sitk.AffineTransform(rigid(2)[:2, :2].ravel(), (1, 2)))
-    assert not geometry.is_rigid(sitk.ScaleTransform(2, (1, -1)))
-    assert not geometry.is_rigid(sitk.Similarity2DTransform(1.001))
+    assert is_rigid(sitk.AffineTransform(rigid(2)[:2, :2].ravel(), (1, 2)))
+    assert not is_rigid(sitk.ScaleTransform(2, (1, -1)))
+    assert not is_rigid(sitk.Similarity2DTransform(1.001))
 
 
 def test_a_3d_transform_moves_points_within_their_plane():
     volume = awkward_grid((9, 8, 4))
     plane = Grid.plain((9, 8), volume.spacing[:2])
     flat = sitk.Euler2DTransform((1, 0.002), 0.7, (0.3, -0.001))
-    lifted = geometry.to_3d(geometry.to_matrix(flat), plane, volume)
+    lifted = geometry.to_3d(to_matrix(flat), plane, volume)
     moved = geometry.move(lifted, volume.to_physical([2, 5, 3]))
     wanted = plane.to_index(flat.TransformPoint(plane.to_physical([2, 5])))
     np.testing.assert_allclose(volume.to_index(moved), [*wanted, 3], atol=1e-6)

@@ -152,7 +152,7 @@ class AlignedStack(Result):
         if spacing is not None:
             record, moves = framing.respaced(record, spacing)
             keeps_shape = np.allclose(np.linalg.cond(np.array(moves)[:, :2, :2]), 1)
-            book = book.scaled(moves) if keeps_shape else MatchBook(sides=book.sides)
+            book = book.scaled(moves) if keeps_shape else book.emptied()
             record = (
                 record if np.allclose(moves, moves[0], 1e-9, 0) else replace(record, tissue=None)
             )
@@ -210,7 +210,9 @@ class AlignedStack(Result):
             series, planes=[section.plane for section in self.sections]
         ).in_usual_steps()
         clean, _ = for_matching(series, channel, bool(self.record.settings.get("marks")), side)
-        return clean, find_foregrounds(clean, channel, progress)
+        return clean, find_foregrounds(
+            clean, channel, self._matches.masks if side == OVERVIEW else {}, progress
+        )
 
     def _index(self, key: int | str) -> int:
         names = [section.source.name for section in self.sections]

@@ -2,13 +2,15 @@
 
 from functools import partial
 from itertools import compress
+from typing import Any
 
 from ..core.displacement import chain
-from ..core.geometry import to_linear
+from ..core.models import to_linear
 from ..errors import InputError
+from ..io.masks import read_masks
 from ..io.matches import MatchBook
 from ..io.record import Record, Section
-from ..io.series import SeriesLike, Spacing, open_series, recorded
+from ..io.series import SeriesLike, Spacing, check_scales, open_series, recorded
 from ..options import Drift, MethodName, Strategy, check_choices
 from ..progress import Progress, silent
 from ..stack.canvas import find_focus, find_tissue, output_grids
@@ -17,10 +19,9 @@ from ..stack.place import place_sections
 from ..stack.reading import find_foregrounds, for_matching
 from ..stack.sections import Sections
 from ..stages.learned import Correlation
-from ..stages.pipeline import Models, make_stages
+from ..stages.pipeline import Models, make_stages, settings_of
 from ..workers import Scheduler, workers_of
 from .aligned import AlignedStack
-from .checks import check_scales, check_sections
 
 
 @check_choices
@@ -36,6 +37,7 @@ def align_stack(
     strategy: Strategy = "joint",
     spacing: Spacing | None = None,
     channel: int | None = None,
+    mask: SeriesLike | None = None,
     search: bool = True,
     refine: bool = True,
     flip: bool = True,
@@ -58,6 +60,7 @@ def align_stack(
         strategy: "joint" solves all sections together; "middle-out" chains neighbours.
         spacing: (x, y, z) in mm, in place of the files'. z, or x and y, may be None.
         channel: The channel to match on, from 0. By default, the mean of all.
+        mask: An image for each section, or one for all, that is not zero where it counts.
         search: Whether to try all angles, or only to improve on how the sections lie.
         refine: Whether to optimise on each pair, after the networks.
         flip: Whether to look for sections that lie face down, and turn them over.
@@ -78,28 +81,24 @@ def align_stack(
         raise InputError(f"reference {reference}: sections count from 0 to {len(series) - 1}")
     if (strategy, drift) == ("middle-out", "keep"):
         raise InputError("the middle-out strategy always removes drift")
-    check_sections(series, channel)
+    series.check(channel)
     check_scales([source.path or source.name for source in series.sources], series.grids)
-    stages = make_stages(
-        method,
-        model,
-        deformable=deformable,
-        stiffness=stiffness,
-        refine=refine,
-        remote=scheduler is not None,
+    names = [method, *["deformable"] * deformable]
+    stages: list[Any] = make_stages(names, 2, models=model, stiffness=stiffness, refine=refine)
+    matcher, book = (
+        stages[0].matcher(2),
+        MatchBook(masks={} if mask is None else read_masks(mask, series)),
     )
     # Other methods score a mirror image too loosely to be trusted with this.
-    flip &= search and isinstance(stages.rigid, Correlation) and not series.is_time
+    flip &= search and isinstance(matcher, Correlation) and not series.is_time
     keep_shape = strategy == "joint" and (
         drift == "keep" or (drift == "auto" and not series.is_time)
     )
 
     with workers_of(scheduler) as workers:
         clean, marked = for_matching(series.in_usual_steps(), channel, ignore_marks)
-        foregrounds = find_foregrounds(clean, channel, progress, workers)
-        matching = Sections(
-            clean, foregrounds, stages.rigid, search, progress, MatchBook(), series, workers
-        )
+        foregrounds = find_foregrounds(clean, channel, book.masks, progress, workers)
+        matching = Sections(clean, foregrounds, matcher, search, progress, book, series, workers)
         place = partial(
             place_sections,
             strategy=strategy,
@@ -108,18 +107,18 @@ def align_stack(
             refine=refine,
         )
         placed, bent = place(matching, flip=flip), None
-        if stages.deformable:
+        if deformable:
             canvas, _ = output_grids(series, placed.poses, reference)
             grid = tissue_grid(canvas, find_focus(foregrounds, placed.poses))
             bent = find_corrections(
-                clean, channel, placed, grid, stages.deformable, reference, progress
+                clean, foregrounds, placed, grid, stages[1], reference, progress
             )
             # Distortion had made the poses less exact.
             if refine and bent.reach > min(grid.spacing):
-                book = MatchBook(sides=matching.book.sides)
+                book = book.emptied()
                 undone = bent.undone(clean, foregrounds)
                 matching = Sections(
-                    undone, foregrounds, stages.rigid, search, progress, book, None, workers
+                    undone, foregrounds, matcher, search, progress, book, None, workers
                 )
                 placed = place(matching, flip=False)
                 bent = bent.before(placed.poses)
@@ -129,7 +128,7 @@ def align_stack(
         transforms = [chain(*parts) for parts in zip(transforms, bent.over(canvas), strict=True)]
     record = Record(
         kind="stack",
-        settings=stages.settings
+        settings=settings_of(stages, 2)
         | {
             "strategy": strategy,
             "drift": "keep" if keep_shape else "remove",

@@ -2,9 +2,12 @@
 
 from functools import cached_property
 
+import numpy as np
 import SimpleITK as sitk
 
-from ..core.displacement import last_field, parts_of
+from ..core.displacement import parts_of
+from ..core.models import RIGID
+from ..io.record import StageResult
 from .results import Result
 
 
@@ -21,13 +24,28 @@ class Registration(Result):
 
     @property
     def rigid(self) -> sitk.Transform:
-        """The turn and shift that were found."""
-        return parts_of(self.transform)[-2 if self.record.deformable else -1]
+        """The linear part that was found last, or the identity if there is none."""
+        linear = [part for part in parts_of(self.transform) if part.IsLinear()]
+        return (
+            linear[-1]
+            if linear
+            else RIGID.to_itk(np.eye(self.record.dimension + 1), self.record.canvas.centre)
+        )
 
     @property
     def field(self) -> sitk.DisplacementFieldTransform | None:
-        """The deformable part, which moves a fixed point before the rigid part does."""
-        return last_field(self.transform) if self.record.deformable else None
+        """The deformable part, if the transform ends in one. It moves a fixed point first."""
+        return None if (last := parts_of(self.transform)[-1]).IsLinear() else last
+
+    @property
+    def stages(self) -> list[StageResult]:
+        """Each one's `name`, the `transform` so far, its `score` and the `seconds` that it took."""
+        return self.record.stages
+
+    def __repr__(self) -> str:
+        parts = " ∘ ".join(part.GetName() for part in parts_of(self.transform))
+        stages = "".join(f"\n  {stage!r}" for stage in self.stages)
+        return f"<Registration: {self.status}, confidence {self.confidence:.2f}, {parts}{stages}>"
 
     @property
     def confidence(self) -> float:

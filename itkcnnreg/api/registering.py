@@ -1,17 +1,23 @@
-"""Registering a pair."""
+"""Registering a pair: open and check the images, run the stages, and record the result."""
+
+from collections.abc import Sequence
 
 import SimpleITK as sitk
 
+from ..core.image import MaskedImage
+from ..core.overlays import find_overlays
 from ..errors import InputError
 from ..io.images import ImageLike
 from ..io.interop import as_transform
+from ..io.masks import read_mask
 from ..io.record import Record, Section
-from ..io.series import Series, Spacing, open_series, recorded
-from ..options import MethodName, check_choices
-from ..pairwise.pair import register_pair
-from ..stages.pipeline import Models, make_stages
-from .checks import check_scales, check_sections
+from ..io.series import Series, Spacing, check_scales, open_series, recorded
+from ..options import MethodName, TransformName, check_choices
+from ..stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
+from ..stages.stage import Pair
 from .registered import Registration
+
+_ROLES = "fixed", "moving"
 
 
 @check_choices
@@ -19,10 +25,14 @@ def register(
     fixed: ImageLike,
     moving: ImageLike,
     *,
+    transform: TransformName = "rigid",
     method: MethodName = "learned",
-    model: Models = None,
-    initial: sitk.Transform | None = None,
     deformable: bool = False,
+    stages: Sequence[StageLike] | str | None = None,
+    initial: sitk.Transform | None = None,
+    fixed_mask: ImageLike | None = None,
+    moving_mask: ImageLike | None = None,
+    model: Models = None,
     stiffness: float = 1.0,
     spacing: Spacing | None = None,
     channel: int | None = None,
@@ -33,56 +43,71 @@ def register(
     """Find the transform from physical points of `fixed` to those of `moving`.
 
     Args:
-        fixed, moving: Both 2D or both 3D: SimpleITK images, itk images, arrays or files.
+        fixed, moving: Both 2D or both 3D: files, arrays, or SimpleITK, itk, nibabel or MONAI images.
+        transform, method, deformable: The short form of `stages`: one linear stage of this model
+            and method, and perhaps a displacement field.
+        stages: What to run, each from the transform so far: those of `itkcnnreg.stages`, their
+            names such as "mattes:affine", a configured `sitk.ImageRegistrationMethod`, or a
+            function of (fixed, moving, transform so far) that returns the whole transform.
         initial: Any SimpleITK or itk transform to start from. The result includes it, and is a
             flat `CompositeTransform` unless it is rigid.
-        deformable: Whether to add a displacement field, which ends a flat `CompositeTransform`.
-        search: Whether to try all angles. By default a classical method that is given `initial`
-            only improves on it, and every other case searches.
+        fixed_mask, moving_mask: Not zero where that image counts. Pixels that are NaN never do.
+        search: Whether to try all rotations. By default a classical method that has a start only
+            improves on it, and every other case searches.
 
-    The other arguments are those of `align_stack`.
+    The other arguments are those of `align_stack`. They and `transform` also apply to stages that
+    are given by name.
+
+    Returns:
+        The transform, with its status, its confidence and what each stage did.
+
+    >>> from skimage.data import camera
+    >>> found = register(camera()[20:, 10:], camera(), transform="translation")
+    >>> [round(shift) for shift in found.transform.GetOffset()]
+    [10, 20]
     """
-    pair, slices = _open_pair(fixed, moving, spacing)
-    grid = pair[0].grids[0]
+    originals, slices = _open_pair(fixed, moving, spacing)
+    grid = originals[0].grids[0]
     dimension = len(grid.size)
     if initial is not None and (initial := as_transform(initial)).GetDimension() != dimension:
         raise InputError(
             f"initial: is a {initial.GetDimension()}D transform, but the images are {dimension}D"
         )
-    files = [series.sources[0].path for series in pair]
-    names = [files[0] or "the fixed image", files[1] or "the moving image"]
-    _check_calibration(pair, spacing)
-    check_scales(names, [series.grids[0] for series in pair])
-    # A grey image pairs with any channel of a colour one.
-    coloured = any(series.components > 1 for series in pair)
-    channels = [None if coloured and series.components == 1 else channel for series in pair]
-    for series, chosen in zip(pair, channels, strict=True):
-        check_sections(series, chosen)
-    stages = make_stages(
-        method,
-        model,
-        dimension=dimension,
-        deformable=deformable,
-        stiffness=stiffness,
-        refine=refine,
-    )
-    search = method == "learned" or initial is None if search is None else search
+    if stages is None:
+        stages = [method, *["deformable"] * deformable]
+    elif deformable or method != "learned":
+        raise InputError("method and deformable are short forms of stages; give one or the other")
+    options = {"transform": transform, "stiffness": stiffness, "search": search, "refine": refine}
+    pipeline = make_stages(stages, dimension, models=model, **options)  # type: ignore[arg-type]
 
-    found, background = register_pair(
-        pair,
-        channels,
-        stages,
-        initial=initial,
-        search=search,
-        refine=refine,
-        ignore_marks=ignore_marks,
-    )
+    # A grey image pairs with any channel of a colour one.
+    coloured = any(series.components > 1 for series in originals)
+    channels = [None if coloured and series.components == 1 else channel for series in originals]
+    masks = []
+    for series, chosen, mask, role in zip(
+        originals, channels, (fixed_mask, moving_mask), _ROLES, strict=True
+    ):
+        series.check(chosen)
+        masks.append(None if mask is None else read_mask(mask, series, f"{role}_mask", spacing))
+
+    images = [series.overview()[0] for series in originals]
+    if dimension == 2 and ignore_marks and channels[0] == channels[1]:
+        images = [*map(find_overlays(images, channels[0]).removed, images)]
+    first, second = map(MaskedImage.read, images, channels, masks)
+    pair = Pair(first, second, originals)
+    del images
+    found = run_stages(pair, pipeline, initial)
+
+    blank = pair.blank and any(stage.automatic for stage in pipeline)
+    status = "blank" if blank else "ok" if found.confidence >= 0.5 else "doubtful"
+    figures = status, found.confidence, found.similarity, 0.0, pair.moving.foreground.background
     record = Record(
         kind="pair",
-        settings={"fixed": files[0]}
-        | stages.settings
-        | {
+        settings={
+            "fixed": originals[0].sources[0].path,
+            **settings_of(pipeline, dimension),
             "initial": initial and initial.GetName(),
+            "masked": [role for role, mask in zip(_ROLES, masks, strict=True) if mask],
             "spacing": recorded(spacing),
             "channel": None if channel is None else int(channel),
             "search": search,
@@ -90,38 +115,24 @@ def register(
             "ignore_marks": ignore_marks,
             "slices": slices,
         },
-        sections=[
-            Section(
-                pair[1].sources[0],
-                pair[1].grids[0],
-                0,
-                found.status,
-                found.confidence,
-                found.similarity,
-                0.0,
-                background,
-            )
-        ],
+        sections=[Section(originals[1].sources[0], originals[1].grids[0], 0, *figures)],
         transforms=[found.transform],
         canvas=grid,
         output=grid,
-        focus=(*grid.centre.tolist(), float(grid.extent.max()) / 2),
-        calibrated=pair[0].calibrated or (dimension == 3 and pair[1].calibrated),
-        thickness_known=False,
-        missing=[],
-        skipped=[],
+        focus=(*grid.centre.tolist(), grid.half_width),
+        calibrated=originals[0].calibrated or (dimension == 3 and originals[1].calibrated),
+        stages=found.stages,
     )
-    return Registration(record, pair[1], pair[0])
+    return Registration(record, originals[1], originals[0])
 
 
 def _open_pair(
     fixed: ImageLike, moving: ImageLike, spacing: Spacing | None
 ) -> tuple[list[Series], dict[str, list[str]]]:
     """Two series of one image each, both 2D or both 3D, and the files of a volume of slices."""
-    slices = {}
-    pair = [open_series(image, spacing=spacing) for image in (fixed, moving)]
-    for series, other, role in zip(pair, pair[::-1], ("fixed", "moving"), strict=True):
-        name = series.sources[0].path or f"the {role} image"
+    pair, names, slices = [open_series(image, spacing=spacing) for image in (fixed, moving)], [], {}
+    for series, other, role in zip(pair, pair[::-1], _ROLES, strict=True):
+        names.append(name := series.sources[0].path or f"the {role} image")
         if len(series) > 1 and len(other) == 1:
             raise InputError(
                 f"{name}: is a stack of {len(series)} images, but the other is one 2D image"
@@ -130,15 +141,15 @@ def _open_pair(
             raise InputError(f"{name}: is a time series, not a volume; use align")
         if len(paths := [s.path for s in series.sources if s.path and s.page is None]) > 1:
             slices[role] = paths
-    return [series.as_volume() for series in pair] if len(pair[0]) > 1 else pair, slices
+    volumes = len(pair[0]) > 1
+    pair = [series.as_volume() for series in pair] if volumes else pair
 
-
-def _check_calibration(pair: list[Series], spacing: Spacing | None) -> None:
-    """Spacing 1 means no calibration, but a volume of about the other's size really has 1 mm."""
+    # Spacing 1 means no calibration, but a volume of about the other's size really has 1 mm.
     bare, other = sorted(pair, key=lambda series: series.calibrated)
-    path, volumes = bare.sources[0].path, len(bare.grids[0].size) == 3
+    path, ratio = bare.sources[0].path, bare.grids[0].half_width / other.grids[0].half_width
     if volumes and spacing and not bare.calibrated:
         raise InputError(f"{path or 'the volume'}: has no pixel size; give x and y with z")
-    ratio = bare.grids[0].extent.max() / other.grids[0].extent.max()
     if path and other.calibrated and not bare.calibrated and not (volumes and 0.5 < ratio < 2):
         raise InputError(f"{path}: has no pixel size, but the other image has one; give --spacing")
+    check_scales(names, [series.grids[0] for series in pair])
+    return pair, slices

@@ -64,13 +64,15 @@ class Result(Sourced):
         *,
         format: Format = "nii.gz",
         fields: bool = False,
+        inverses: bool | None = None,
         overwrite: bool = False,
         scheduler: Scheduler = None,
         progress: Progress = silent,
     ) -> None:
         """Write the aligned image, the transforms and the report, whole or not at all.
 
-        `fields` adds each transform as a vector image. `scheduler` is as in `align_stack`.
+        `fields` adds each transform as a vector image, and `inverses` its inverse, which by default
+        only a deformable stack gets. `scheduler` is as in `align_stack`.
         """
         series = self._for_saving()
         if self.record.files("fixed"):
@@ -106,7 +108,12 @@ class Result(Sourced):
             )
             self._write_more(staged, series, FORMATS[format], progress)
             write_page(staged / "report.html", record, previews)
-            write_record(staged, record, Path(folder))
+            write_record(
+                staged,
+                record,
+                Path(folder),
+                inverses=record.kind == "stack" if inverses is None else inverses,
+            )
             if fields:
                 self._write_fields(staged / "fields", "nii.gz" if "ome" in format else format)
             self._check_sources()  # they may have changed meanwhile

@@ -74,9 +74,10 @@ class _Method:
         from ..stages.pipeline import make_stages
 
         try:
-            return make_stages(
-                self._settings["method"], self._model or self._settings["model"]
-            ).rigid
+            (stage,) = make_stages(
+                self._settings["method"], 2, models=self._model or self._settings["model"]
+            )
+            return cast(Any, stage).matcher(2)
         except InputError as error:
             raise InputError(
                 f"this needs new matches, by the model that made the result ({error}); "

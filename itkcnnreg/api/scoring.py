@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..core.geometry import gap, rigid, to_matrix
+from ..core.geometry import gap, rigid
 from ..core.grey import to_grey
+from ..core.models import to_matrix
 from ..core.similarity import mse, ncc
 from ..io.record import read_record
 from ..io.series import Series, SeriesLike, open_series

@@ -1,5 +1,6 @@
 """What every result does before it reads its input again: make sure that it is the same."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,15 @@ class Sourced:
         if opened and not record.inputs:
             record = replace(record, inputs=fingerprinted(record.files()))
         self.record, self._opened = record, {"moving", "fixed"} if opened else set()
+
+    def __repr__(self) -> str:
+        record, unit = self.record, "frames" if self.record.kind == "movie" else "sections"
+        counts = Counter(section.status for section in record.sections).most_common()
+        statuses, size = (
+            ", ".join(f"{n} {status}" for status, n in counts),
+            "×".join(map(str, record.output.size)),
+        )
+        return f"<{type(self).__name__}: {len(record.sections)} {unit} ({statuses}) on {size}>"
 
     def _open(self, role: str) -> tuple[Sequence[Source], Sequence[Grid]]:
         """Open the files that the record names, and say what they hold."""

@@ -1,7 +1,8 @@
 """What `track` returns, and `load` reads back."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -17,6 +18,7 @@ from ..io.series import Source
 from ..io.sources import found
 from ..io.staging import staged_folder
 from ..io.table import Table, read_table, write_table
+from ..io.transforms import Lazy
 from ..io.volume import FORMATS, write_movie
 from ..movie.frames import Frames
 from ..movie.replay import registered_frame
@@ -38,7 +40,7 @@ class Tracking(Sourced):
         record: Record,
         model: Model,
         traces: dict[str, np.ndarray],
-        marks: Callable[[int], Marks],
+        marks: Sequence[Marks],
         movie: Movie | None = None,
     ) -> None:
         super().__init__(record, movie is not None)
@@ -52,14 +54,28 @@ class Tracking(Sourced):
     def stored(cls, record: Record, folder: Path) -> Self:
         model = load_model((folder / MODEL).absolute())
         if not record.settings["labelled"]:
-            return cls(record, model, {"frame": np.zeros(0, int), "label": np.zeros(0, int)}, _none)
+            return cls(
+                record,
+                model,
+                {"frame": np.zeros(0, int), "label": np.zeros(0, int)},
+                [{}] * len(record.sections),
+            )
         table, labels = read_table(folder / _TRACES), open_movie(folder / _LABELS, labels=True)
         kinds = {"frame": int, "label": int, "name": str}
         traces: dict[str, np.ndarray] = {
             name: np.array([text or "nan" for text in table.text(name)], kinds.get(name, float))
             for name in table.columns
         }
-        return cls(record, model, traces, lambda index: regions_of(labels.read(index)[..., 0]))
+        return cls(
+            record, model, traces, Lazy(len(labels), lambda k: regions_of(labels.read(k)[..., 0]))
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process opens the movie's files for itself, or gets its frames if it has none."""
+        if self._movie is None or self.record.files():
+            return vars(self) | {"_movie": None, "_opened": set()}
+        frames = [*map(self._movie.read, range(len(self._movie)))]
+        return vars(self) | {"_movie": replace(self._movie, read=frames.__getitem__)}
 
     @property
     def atlas(self) -> int:
@@ -98,7 +114,7 @@ class Tracking(Sourced):
     def labels(self, frame: int) -> sitk.Image:
         """The labels on a frame's own pixels."""
         grid = self.frames[frame].grid
-        return to_image(draw_marks(self._marks(frame), grid, self._label_type), grid)
+        return to_image(draw_marks(self._marks[frame], grid, self._label_type), grid)
 
     def resample(self, frame: int) -> sitk.Image:
         """A frame with all its channels, registered to the atlas."""
@@ -127,7 +143,7 @@ class Tracking(Sourced):
             for index in counted(range(count), "Writing", count, progress):
                 pixels, moved = self._registered(index)
                 yield moved
-                pictures.add(index, pixels, moved, self._marks)
+                pictures.add(index, pixels, moved, self._marks.__getitem__)
 
         with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
             path, movie = staged / f"aligned{FORMATS[format]}", frames.movie
@@ -135,7 +151,7 @@ class Tracking(Sourced):
             write_movie(path, registered(), count, record.canvas, *pixel, movie.time_step)
             if record.settings["labelled"]:
                 drawn = (
-                    draw_marks(self._marks(k), frames.grid, self._label_type) for k in range(count)
+                    draw_marks(self._marks[k], frames.grid, self._label_type) for k in range(count)
                 )
                 pixel = self._label_type, 1, record.calibrated
                 write_movie(staged / _LABELS, drawn, count, frames.grid, *pixel, movie.time_step)
@@ -179,7 +195,3 @@ class Tracking(Sourced):
         if (len(saved), saved.grid.size) == (len(self.frames), self.record.canvas.size):
             for index in range(0, len(saved), -(-len(saved) // _COMPARED)):
                 yield index, self._registered(index)[1], saved.read(index)
-
-
-def _none(index: int) -> Marks:
-    return {}

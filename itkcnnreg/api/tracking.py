@@ -1,7 +1,7 @@
 """Tracking labels through a movie."""
 
 from itertools import starmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ..io.marks import LabelsLike, Marks, Region, read_labelling
 from ..io.movies import Movie, MovieLike, open_movie
 from ..io.record import Record, Section
 from ..io.series import Spacing, recorded
-from ..io.transforms import Transforms
+from ..io.transforms import Lazy
 from ..movie.atlas import canvas_around, make_atlas
 from ..movie.examples import lay_frames
 from ..movie.frames import Frames
@@ -27,7 +27,8 @@ from ..networks.model import load_model, shipped_deformable
 from ..options import MethodName, MovieLoss, check_choices
 from ..progress import Progress, counted, silent
 from ..stages.deformable import Deformable
-from ..stages.pipeline import Models, make_stages, models_by_kind
+from ..stages.linear import LinearStage
+from ..stages.pipeline import Models, make_stages, models_by_kind, settings_of
 from ..training.movie import Laid, fit_to_movie
 from .tracked import Tracking
 
@@ -90,7 +91,7 @@ def track(
     frames = Frames(opened, channel, project and len(opened.grid.size) == 3)
     grid, dimension = frames.grid, len(frames.grid.size)
     given = models_by_kind(model, dimension)
-    stages = make_stages(method, given.get("rigid"), dimension=dimension)
+    (linear,) = stages = make_stages([method], dimension, models=given.get("rigid"))
     labelling = read_labelling(labels, opened, atlas, frames.projected, units)
     if labelling.frames and atlas is not None and atlas not in labelling.frames:
         some = ", ".join(map(str, sorted(labelling.frames)[:8]))
@@ -113,7 +114,7 @@ def track(
     if spotted:
         poses = by_spots(seen, reference, taught, progress)
     else:
-        poses = by_images(seen, reference, stages, progress)
+        poses = by_images(seen, reference, cast(LinearStage, linear), progress)
 
     warper = Warper(reference, grid, seen.width)
     network = given.get("deformable") or load_model(shipped_deformable(dimension))
@@ -133,7 +134,7 @@ def track(
             progress=progress,
         )
     # Pinning the spots does the work of the optimisation on the images, in a tenth of its time.
-    deformable = Deformable.of(network, 1.0, refine and not spotted, alike=True)
+    deformable = Deformable(network, refine=refine and not spotted)
     registrar = Registrar(seen, reference, warper, deformable, refine, activity)
 
     canvas = canvas_around(grid, reference.work) if crop else grid
@@ -147,7 +148,7 @@ def track(
         rows.append(each.traces)
         comparisons |= {index: each.comparison} if each.comparison else {}
 
-    settings: dict[str, Any] = stages.settings | {
+    settings: dict[str, Any] = settings_of(stages, dimension) | {
         "deformable": start.name,
         "atlas": int(atlas),
         "labels": list(labelling.files),
@@ -171,7 +172,7 @@ def track(
         kind="movie",
         settings=settings,
         sections=sections,
-        transforms=Transforms(len(sections), store.transform),
+        transforms=Lazy(len(sections), store.transform),
         canvas=canvas,
         output=canvas,
         focus=(*reference.work.centre.tolist(), float(reference.work.extent.max()) / 2),
@@ -189,7 +190,7 @@ def track(
     if labelling.names:
         traces["name"] = np.tile([labelling.names.get(n, str(n)) for n in names], len(rows))
     traces |= dict(zip(columns_of(opened.components), np.vstack(rows).T, strict=True))
-    return Tracking(record, network, traces, marks.__getitem__, opened)
+    return Tracking(record, network, traces, marks, opened)
 
 
 def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) -> None:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import itkcnnreg
 
 from ..io.staging import check_target
-from ..options import Drift, Strategy
+from ..options import Drift, Strategy, TransformName
 from . import arguments as shared
 from .terminal import progress_bar, summarise
 
@@ -30,6 +30,9 @@ def align(
         Drift, Option(help="Keep slow motion as the specimen's shape, or remove it (time lapses).")
     ] = "auto",
     channel: shared.Channel = None,
+    mask: Annotated[
+        Path | None, Option(help="Not zero where sections count: one image, or a folder or stack.")
+    ] = None,
     format: shared.OutputFormat = "nii.gz",
     fields: shared.Fields = False,
     method: shared.Method = "learned",
@@ -48,7 +51,7 @@ def align(
     from ..io.volume import check_writable
 
     sizes = shared.parse_spacing(spacing)
-    check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
+    check_target(output, overwrite=overwrite, inputs=[*inputs, *filter(None, [mask])], folder=True)
     check_writable(f"aligned.{format}")
     with progress_bar() as progress:
         stack = itkcnnreg.align_stack(
@@ -62,6 +65,7 @@ def align(
             strategy=strategy,
             spacing=sizes,
             channel=channel,
+            mask=mask,
             search=search,
             refine=refine,
             flip=flip,
@@ -84,6 +88,17 @@ def register(
     fixed: Annotated[Path, Argument(help="The image that stays still.")],
     moving: Annotated[Path, Argument(help="The image to bring onto it.")],
     output: shared.OutputFolder,
+    transform: Annotated[TransformName, Option(help="The linear model to fit.")] = "rigid",
+    stages: Annotated[
+        str | None, Option(help="What to run, in order: learned,mattes:affine,deformable.")
+    ] = None,
+    fixed_mask: Annotated[
+        Path | None, Option(help="Not zero where the fixed image counts.")
+    ] = None,
+    moving_mask: Annotated[Path | None, Option(help="The same for the moving image.")] = None,
+    inverses: Annotated[
+        bool, Option("--inverses", help="Also write the inverse transform.")
+    ] = False,
     initial: Annotated[Path | None, Option(help="An ITK transform file to start from.")] = None,
     deformable: shared.Deformable = False,
     stiffness: shared.Stiffness = 1.0,
@@ -108,11 +123,15 @@ def register(
     from ..io.transforms import read_transform
 
     sizes = shared.parse_spacing(spacing)
-    inputs = filter(None, (fixed, moving, initial))
+    inputs = filter(None, (fixed, moving, initial, fixed_mask, moving_mask))
     check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
     result = itkcnnreg.register(
         fixed,
         moving,
+        transform=transform,
+        stages=stages,
+        fixed_mask=fixed_mask,
+        moving_mask=moving_mask,
         method=method,
         model=model,
         deformable=deformable,
@@ -124,7 +143,7 @@ def register(
         refine=refine,
         ignore_marks=ignore_marks,
     )
-    result.save(output, format=format, fields=fields, overwrite=overwrite)
+    result.save(output, format=format, fields=fields, inverses=inverses, overwrite=overwrite)
     summarise(result.record, output, format)
 
 

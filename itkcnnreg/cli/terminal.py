@@ -49,6 +49,8 @@ def summarise(record: "Record", folder: Path, format: str) -> None:
     elif record.kind == "movie":
         print(f"Registered {len(sections)} frames to frame {record.settings['atlas']}.")
     else:
+        for stage in record.stages:
+            print(f"{stage.name}: score {stage.score:.3f} after {stage.seconds:.1f} s.")
         print(f"Registered with confidence {sections[0].confidence:.2f}.")
     for note in notes(record):
         print(note)

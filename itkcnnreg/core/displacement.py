@@ -16,11 +16,10 @@ from .geometry import (
     move,
     to_3d,
     to_image,
-    to_linear,
-    to_matrix,
     to_pixels,
     to_vectors,
 )
+from .models import to_linear, to_matrix
 
 _ROUND_TRIP = 0.07  # pixels; the inverse's grid is refined until it is this exact
 _FINEST, _MOST_NODES = 8, 2_000_000  # limits of that refinement: its factor, and the nodes in all
@@ -60,8 +59,43 @@ def parts_of(transform: sitk.Transform) -> list[sitk.Transform]:
     return [flat.GetNthTransform(k).Downcast() for k in range(flat.GetNumberOfTransforms())]
 
 
-def last_field(transform: sitk.CompositeTransform) -> sitk.DisplacementFieldTransform:
-    return transform.GetBackTransform().Downcast()
+def last_field(transform: sitk.Transform) -> sitk.Transform | None:
+    """The part that is not linear and moves a point first."""
+    return next((part for part in parts_of(transform)[::-1] if not part.IsLinear()), None)
+
+
+def as_field(part: sitk.Transform) -> sitk.DisplacementFieldTransform:
+    """A field as it is, or a B-spline sampled over its domain, to a thousandth of its height."""
+    if _is_field(part):
+        return part
+    mesh = np.array(part.GetTransformDomainMeshSize())
+    cells = np.clip(int((_MOST_NODES / mesh.prod()) ** (1 / len(mesh))), 2, 24) * mesh
+    # Just inside the domain, at whose edge the displacement jumps to zero.
+    steps = (1 - 1e-9) * np.divide(part.GetTransformDomainPhysicalDimensions(), cells)
+    layout = part.GetTransformDomainOrigin(), part.GetTransformDomainDirection()
+    nodes = Grid(tuple((cells + 1).tolist()), tuple(steps.tolist()), *layout)
+    return sitk.DisplacementFieldTransform(
+        displacements(part, nodes.window([1e-8] * len(mesh), nodes.size))
+    )
+
+
+def extended(part: sitk.Transform) -> sitk.Transform:
+    """The same map, whose edge values go on a little, where ITK's would jump to zero.
+
+    A later step that carries a point off a field's grid would otherwise tear the image there.
+    """
+    if isinstance(part, sitk.BSplineTransform):
+        ring = [1] * part.GetDimension()
+        wider = [sitk.ZeroFluxNeumannPad(each, ring, ring) for each in part.GetCoefficientImages()]
+        return sitk.BSplineTransform(wider, part.GetOrder())
+    if not _is_field(part):
+        return part
+    vectors = sitk.GetArrayViewFromImage(image := part.GetDisplacementField())
+    if not any(vectors.take([0, -1], axis).any() for axis in range(vectors.ndim - 1)):
+        return part
+    margins = np.array(image.GetSize()) // 16 + 2
+    padded = np.pad(vectors, [*zip(margins[::-1], margins[::-1], strict=True), (0, 0)], "edge")
+    return sitk.DisplacementFieldTransform(to_image(padded, Grid.of(image).padded(margins)))
 
 
 def linear_part(transform: sitk.Transform) -> np.ndarray:
@@ -134,7 +168,8 @@ def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:
     """The inverse, over all that `canvas` shows. A RuntimeError says that there is none."""
     inverses: list[sitk.Transform] = []
     for part in parts_of(transform)[::-1]:
-        if _is_field(part):  # one that others precede may be met anywhere on its grid
+        if not part.IsLinear():  # one that others precede may be met anywhere on its grid
+            part = as_field(part)
             inverses.append(_invert_field(part, field_of(part)[1] if inverses else canvas))
         else:
             inverses.append(part.GetInverse().Downcast())
@@ -156,8 +191,8 @@ def invert_on_nodes(transform: sitk.Transform) -> sitk.Transform:
 def carry_back(transform: sitk.Transform, points: np.ndarray) -> np.ndarray:
     """The physical points that `transform` takes to `points`, solved for and not interpolated."""
     for part in parts_of(transform):
-        if _is_field(part):
-            field, grid = field_of(part)
+        if not part.IsLinear():
+            field, grid = field_of(as_field(part))
             indices, solved = _solve(field, grid.to_index(points).T)
             if not solved:
                 raise RuntimeError("the field folds or tears")

@@ -9,9 +9,9 @@ and not MONAI's `Warp`, which counts in voxels.
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .filters import resize
@@ -33,10 +33,18 @@ def targets(field: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     return lattice(field.shape[2:], field) + field
 
 
-def moved(points: Tensor, matrix: ArrayLike) -> Tensor:
-    """Points (1, dimension, *shape) through a homogeneous matrix."""
-    rows = points.new_tensor(matrix)[:-1]
-    return (rows[:, :-1] @ points.flatten(2) + rows[:, -1:]).view(points.shape)
+def moved(points: Tensor, matrices: Tensor | np.ndarray) -> Tensor:
+    """Points (1, dimension, *shape) through a homogeneous matrix, or through each of a batch."""
+    matrices = matrices if isinstance(matrices, Tensor) else points.new_tensor(matrices)
+    rows = matrices.reshape(-1, *matrices.shape[-2:])[:, :-1]
+    flat = points.flatten(2).expand(len(rows), -1, -1)
+    return torch.baddbmm(rows[..., -1:], rows[..., :-1], flat).view(-1, *points.shape[1:])
+
+
+def resampled(maps: Tensor, matrices: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """`maps` (n or 1, ...) at the pixels of `shape` through each matrix, and zero outside."""
+    points = moved(lattice(shape or maps.shape[2:], maps), matrices).movedim(1, -1)
+    return F.grid_sample(maps.expand(len(points), *maps.shape[1:]), points, align_corners=False)
 
 
 def sample(maps: Tensor, points: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,30 +16,31 @@ from torch import Tensor
 _BLOCK = 64  # input pixels for each product, where the matrix is a long, narrow band
 
 
-def resize(maps: Tensor, shape: Sequence[int], sigma: float = 0.0) -> Tensor:
+def resize(maps: Tensor, shape: Sequence[int], sigma: float | Sequence[float] = 0.0) -> Tensor:
     """Through a Gaussian of `sigma` input pixels or, where that is 0, by linear interpolation."""
-    axes = list(enumerate(shape, 2))
-    for axis, new in axes if math.prod(shape) < math.prod(maps.shape[2:]) else axes[::-1]:
-        if sigma or new != maps.shape[axis]:
-            maps = resize_axis(maps, axis, new, sigma)
+    axes = list(enumerate(zip(shape, np.broadcast_to(sigma, len(shape)).tolist(), strict=True), 2))
+    for axis, (new, width) in axes if math.prod(shape) < math.prod(maps.shape[2:]) else axes[::-1]:
+        if width or new != maps.shape[axis]:
+            blocks = _blocks(maps.shape[axis], new, width, maps.device)
+            parts = [along(maps.narrow(axis, at, w.shape[1]), axis, w) for at, w in blocks]
+            maps = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
     return maps
-
-
-def resize_axis(maps: Tensor, axis: int, side: int, sigma: float) -> Tensor:
-    blocks = _blocks(maps.shape[axis], side, sigma, maps.device)
-    parts = [along(maps.narrow(axis, at, each.shape[1]), axis, each) for at, each in blocks]
-    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def blur(maps: Tensor, sigma: float) -> Tensor:
     return resize(maps, maps.shape[2:], sigma)
 
 
-def band_pass(values: Tensor, valid: Tensor, finest: float, coarsest: float) -> Tensor:
-    """Structure between these widths, with nothing made of the edge of what is `valid`."""
-    weighted = torch.cat([values * valid, valid], 1)
-    near, far = (blur(weighted, sigma) for sigma in (finest, coarsest))
-    return near[:, :1] / (near[:, 1:] + 1e-6) - far[:, :1] / (far[:, 1:] + 1e-6)
+def smoothed(maps: Tensor, shape: Sequence[int], sigma: float | Sequence[float]) -> Tensor:
+    """`resize` for maps whose last channel is a mask: what is masked has no say."""
+    sums = resize(torch.cat([maps[:, :-1] * maps[:, -1:], maps[:, -1:]], 1), shape, sigma)
+    return torch.cat([sums[:, :-1] / (sums[:, -1:] + 1e-6), sums[:, -1:]], 1)
+
+
+def band_pass(maps: Tensor, finest: float, coarsest: float) -> Tensor:
+    """Masked maps' structure between these widths, with nothing made of the mask's edge."""
+    near, far = (smoothed(maps, maps.shape[2:], sigma)[:, :-1] for sigma in (finest, coarsest))
+    return torch.cat([(near - far) * maps[:, -1:], maps[:, -1:]], 1)
 
 
 def halved(shape: Sequence[int], times: int = 1) -> tuple[int, ...]:

@@ -1,19 +1,42 @@
-"""A first look at an image: its background, its padding and where its tissue lies."""
+"""A first look at a 2D or 3D image: its background, its padding and where its tissue lies."""
 
+import itertools
+import zlib
+from base64 import b64decode, b64encode
 from dataclasses import dataclass, replace
+from functools import cache, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
 from .geometry import Grid, move
-from .grey import median, resize, sides, to_grey
-from .padding import Scan, find_scan
+from .grey import median, resize, to_grey
+from .padding import Scan, find_fill, find_scan
 
 SMALLEST_SIDE = 8
-_THUMBNAIL = 96
-_COMPASS = np.array([f(np.arange(24) * np.pi / 12) for f in (np.cos, np.sin)])
-_MARGIN = 1.22  # a view's half-width over the tissue's radius
+_THUMBNAIL = {2: 96, 3: 40}  # pixels along the longest side
+_MARGIN = 1.22  # a view's half-width over the tissue's radius, as the networks were trained
+
+
+class Mask(NamedTuple):
+    """Where an image counts, packed as text, since a stack holds and saves one for each section."""
+
+    shape: tuple[int, ...]
+    bits: str
+
+    @classmethod
+    def of(cls, pixels: np.ndarray) -> "Mask":
+        return cls(
+            pixels.shape, b64encode(zlib.compress(np.packbits(pixels != 0).tobytes())).decode()
+        )
+
+    def pixels(self, size: tuple[int, ...] | None = None) -> np.ndarray:
+        """By default in its own size; any other shows the same field, edge to edge."""
+        bits = np.unpackbits(np.frombuffer(zlib.decompress(b64decode(self.bits)), np.uint8))
+        pixels = bits[: np.prod(self.shape)].reshape(self.shape)
+        return pixels > 0 if size in (None, self.shape[::-1]) else _shares(pixels, size or ()) > 0.5
 
 
 @dataclass(frozen=True)
@@ -23,17 +46,19 @@ class Foreground:
     grid: Grid
     channel: int | None
     scan: Scan | None
-    shading: np.ndarray  # (3, 3): the background as a polynomial in (y, x), each from -1 to 1
+    fill: float | None  # of a volume's padding
+    mask: Mask | None
+    shading: np.ndarray  # (3, 3[, 3]): the background as a polynomial in coordinates from -1 to 1
     background: tuple[float, ...]  # of each channel
     centre: np.ndarray  # of the tissue
     radius: float
-    area: float  # of the tissue; 0 if the image is flat
+    area: float  # or volume, of the tissue; 0 if the image is flat
     mass: float  # that area times the tissue's contrast
     fills_frame: bool
     dark: bool  # whether the tissue is darker than the background
-    outline: np.ndarray  # (n, 2): its furthest points in a few directions
+    outline: np.ndarray  # (n, dimension): its furthest points in a few directions
 
-    def moved(self, matrix: np.ndarray) -> "Survey":
+    def moved(self, matrix: np.ndarray) -> "Foreground":
         """By a matrix that keeps lengths."""
         centre, outline = move(matrix, self.centre), move(matrix, self.outline)
         return replace(self, grid=self.grid.moved(matrix), centre=centre, outline=outline)
@@ -41,70 +66,98 @@ class Foreground:
     @property
     def half_width(self) -> float:
         """Of the square view that shows the tissue best."""
-        frame = float(self.grid.extent.max()) / 2
-        return min(_MARGIN * self.radius, frame) if self.area else frame
+        return min(_MARGIN * self.radius if self.area else np.inf, self.grid.half_width)
 
-    def background_at(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """The grey background at pixel columns `x` and rows `y`."""
-        width, height = self.grid.size
-        return _powers(y, height) @ self.shading @ _powers(x, width).T
+    def view(self, half_width: float) -> Grid:
+        """One upright square pixel on the tissue, but no further off the frame than it has to be."""
+        n, grid = len(self.centre), self.grid.upright
+        middle, slack = (
+            np.subtract(grid.size, 1) / 2,
+            abs(grid.extent / 2 - half_width) / grid.spacing,
+        )
+        centre = grid.to_physical(
+            np.clip(grid.to_index(self.centre), middle - slack, middle + slack)
+        )
+        return Grid((1,) * n, (2 * half_width,) * n, tuple(centre.tolist()), grid.direction)
+
+    def background_at(self, *indices: np.ndarray) -> np.ndarray:
+        """The grey background at these pixels along each axis, x first."""
+        return _polynomial(self.shading, [*map(_powers, indices, self.grid.size)][::-1])
+
+    def counts(self, image: sitk.Image) -> Any:
+        """False off the mask, and where the image is not finite. It may be just True."""
+        return _finite(image) & (self.mask.pixels(self.grid.size) if self.mask else True)
+
+    def valid(self, image: sitk.Image) -> Any:
+        """The same, and false on padding."""
+        if self.scan:
+            return self.counts(image) & self.scan.holds(*map(np.arange, self.grid.size), margin=1.5)
+        if self.fill is not None:
+            return self.counts(image) & _unfilled(to_grey(image, self.channel), self.fill)
+        return self.counts(image)
 
 
-def find_foreground(image: sitk.Image, channel: int | None = None) -> Foreground:
+def find_foreground(
+    image: sitk.Image, channel: int | None = None, mask: Mask | None = None
+) -> Foreground:
+    """The background is taken from the rim of the scan, and the tissue from within the `mask`."""
     grid, grey = Grid.of(image), to_grey(image, channel)
-    extent = grid.extent
-    size = np.clip(np.round(extent / extent.max() * _THUMBNAIL), SMALLEST_SIDE, None)
-    small = grid.resized(tuple(int(n) for n in np.minimum(size, grid.size)))
-    thumbnail = resize(grey, small.size)
-    ratio = np.divide(grid.size, small.size)
-    x, y = ((np.arange(n) + 0.5) * r - 0.5 for n, r in zip(small.size, ratio, strict=True))
+    extent, n = grid.extent, grey.ndim
+    size = np.clip(np.round(extent / extent.max() * _THUMBNAIL[n]), SMALLEST_SIDE, None)
+    small = grid.resized(tuple(int(side) for side in np.minimum(size, grid.size)))
+    thumbnail, ratio = resize(grey, small.size), np.divide(grid.size, small.size)
+    indices = [(np.arange(side) + 0.5) * r - 0.5 for side, r in zip(small.size, ratio, strict=True)]
 
-    scan = find_scan(grey)
-    valid = np.ones(thumbnail.shape, bool) if scan is None else scan.holds(x, y, ratio.max() + 1.5)
-    if valid.sum() < SMALLEST_SIDE**2:
-        scan, valid = None, np.ones_like(valid)
-    rim = valid & ~ndi.minimum_filter(valid, 5, mode="constant")
-    powers = _powers(y, grid.size[1]), _powers(x, grid.size[0])
-    shading = _fit_shading(thumbnail, rim, *powers)
-    signal = (thumbnail - powers[0] @ shading @ powers[1].T) * valid
+    scan, valid = find_scan(grey) if n == 2 else None, np.ones(thumbnail.shape, bool)
+    if (
+        scan
+        and (scanned := scan.holds(*indices, margin=ratio.max() + 1.5)).sum() >= SMALLEST_SIDE**2
+    ):
+        valid = scanned
+    else:
+        scan = None
+    finite, fill = _finite(image), find_fill(grey) if n == 3 else None
+    finite = finite if fill is None else finite & _unfilled(grey, fill)
+    known = valid if finite is True else valid & (_shares(finite, small.size) > 0.5)
+    valid = valid if finite is True or not known.any() else ndi.binary_fill_holes(known)
+    # The faces of a volume often cut the specimen, so only their edges count.
+    outer = sum(~ndi.minimum_filter1d(valid, 5, axis, mode="constant") for axis in range(n))
+    rim = valid & (outer >= n - 1)
 
-    weights = _tissue(signal) if _has_structure(signal, thumbnail, valid) else np.zeros_like(signal)
-    rows, columns = np.nonzero(weights)
-    centre, radius, outline = grid.centre, 0.0, np.zeros((0, 2))
-    if len(rows):
-        points, mass = small.to_physical(np.c_[columns, rows]), weights[rows, columns]
-        centre = mass @ points / mass.sum()
-        outline = points[(points @ _COMPASS).argmax(0)]
+    powers = [*map(_powers, indices, grid.size)][::-1]
+    shading = _fit_shading(thumbnail, rim, powers, order=2 if n == 2 else 0)  # a volume is not lit
+    known = known & mask.pixels(small.size) if mask else known
+    signal = (thumbnail - _polynomial(shading, powers)) * known
+    flat = np.abs(signal).max() <= 1e-5 * np.abs(thumbnail[valid]).max()
+    weights = np.zeros_like(signal) if flat else _tissue(signal)
+
+    tissue = np.nonzero(weights)
+    centre, radius, outline = grid.centre, 0.0, np.zeros((0, n))
+    if not flat:
+        points, mass = small.to_physical(np.transpose(tissue[::-1])), weights[tissue]
+        centre, outline = mass @ points / mass.sum(), points[(points @ _compass(n)).argmax(0)]
         reach = np.linalg.norm(points - centre, axis=1)
         outward = reach.argsort()
         radius = float(reach[outward[mass[outward].cumsum().searchsorted(0.985 * mass.sum())]])
         radius = max(radius + max(small.spacing), extent.max() / 40, 8 * min(grid.spacing))
 
-    rim_rows, rim_columns = np.nonzero(rim)
-    pixels = sitk.GetArrayViewFromImage(image)
-    edge = pixels[np.rint(y[rim_rows]).astype(int), np.rint(x[rim_columns]).astype(int)]
+    edge = (np.rint(i[k]).astype(int) for i, k in zip(indices[::-1], np.nonzero(rim), strict=True))
     return Foreground(
         grid=grid,
         channel=channel,
         scan=scan,
+        fill=fill,
+        mask=mask,
         shading=shading,
-        background=middle_of(edge),
+        background=middle_of(sitk.GetArrayViewFromImage(image)[tuple(edge)]),
         centre=centre,
         radius=radius,
-        area=len(rows) * float(np.prod(small.spacing)),
-        mass=float(np.abs(signal[rows, columns]).sum(dtype=float) * np.prod(small.spacing)),
+        area=len(tissue[0]) * float(np.prod(small.spacing)),
+        mass=float(np.abs(signal[tissue]).sum(dtype=float) * np.prod(small.spacing)),
         fills_frame=bool((weights[rim] > 0).mean() > 0.25),
-        dark=bool(signal[rows, columns].sum(dtype=float) < 0),
+        dark=bool(signal[tissue].sum(dtype=float) < 0),
         outline=outline,
     )
-
-
-def background_of(image: sitk.Image) -> tuple[float, ...]:
-    """The value of each channel around the specimen, in a 2D or 3D image."""
-    if image.GetDimension() == 2:
-        return find_foreground(image).background
-    shape = image.GetSize()[::-1]
-    return middle_of(sitk.GetArrayViewFromImage(image)[sides(shape)])
 
 
 def middle_of(edge: np.ndarray) -> tuple[float, ...]:
@@ -113,35 +166,60 @@ def middle_of(edge: np.ndarray) -> tuple[float, ...]:
     return tuple(np.sort(edge, 0)[len(edge) // 2].tolist())
 
 
+def _finite(image: sitk.Image) -> Any:
+    pixels = sitk.GetArrayViewFromImage(image)
+    if pixels.dtype.kind != "f" or (finite := np.isfinite(pixels)).all():
+        return True
+    return finite.reshape(*image.GetSize()[::-1], -1).all(-1)
+
+
+def _unfilled(grey: np.ndarray, fill: float) -> np.ndarray:
+    """False on patches of this value, and on the blended pixels beside them."""
+    return ~ndi.maximum_filter(ndi.minimum_filter(grey == fill, 2), 4)
+
+
+def _shares(flags: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    return resize(flags.astype(np.float32), size)
+
+
+@cache
+def _compass(dimension: int) -> np.ndarray:
+    """(dimension, n): directions all round."""
+    steps = np.array(
+        [*itertools.product(range(-3, 4) if dimension == 2 else (-1, 0, 1), repeat=dimension)]
+    )
+    return steps[np.abs(steps).max(1) == steps.max()].T
+
+
 def _powers(indices: np.ndarray, length: int) -> np.ndarray:
-    return np.vander((2 * indices + 1) / length - 1, 3, increasing=True)
+    return np.vander((2 * indices + 1) / length - 1, 3, increasing=True).astype(np.float32)
+
+
+def _polynomial(shading: np.ndarray, powers: list[np.ndarray]) -> np.ndarray:
+    return reduce(lambda total, line: np.tensordot(total, line, (0, 1)), powers, shading)
 
 
 def _fit_shading(
-    thumbnail: np.ndarray, rim: np.ndarray, down: np.ndarray, across: np.ndarray
+    thumbnail: np.ndarray, rim: np.ndarray, powers: list[np.ndarray], order: int
 ) -> np.ndarray:
-    """A quadratic through the pixels that look like the rim, which is taken to be background."""
-    y_power, x_power = [0, 0, 1, 0, 1, 2], [0, 1, 0, 2, 1, 0]
-    rows, columns = np.nonzero(rim)
-    terms, values = down[rows][:, y_power] * across[columns][:, x_power], thumbnail[rim]
+    """A polynomial through the pixels that look like the rim, which is taken to be background."""
+    orders = np.nonzero(np.indices((3,) * rim.ndim).sum(0) <= order)
+    factors = [line[at][:, k] for line, at, k in zip(powers, np.nonzero(rim), orders, strict=True)]
+    terms, values = np.prod(factors, 0, float), thumbnail[rim]
     level = float(median(values))
     values = values.astype(float) - level
-    fitted = np.zeros(6)
+    fitted = np.zeros(terms.shape[1])
     for _ in range(3):
         misfit = np.abs(values - terms @ fitted)
         near = misfit <= 3 * median(misfit)
         kept = terms.T * near
-        fitted = np.linalg.solve(kept @ terms + 0.3 * np.eye(6), kept @ values)
+        fitted = np.linalg.solve(kept @ terms + 0.3 * np.eye(len(fitted)), kept @ values)
     # Texture along the rim says little about the light, so trust the fit as far as it explains.
     before, after = median(np.abs(values)), median(np.abs(values - terms @ fitted))
-    shading = np.zeros((3, 3))
-    shading[y_power, x_power] = fitted * np.clip(3 * (1 - after / (before + 1e-30)), 0, 1)
-    shading[0, 0] += level
+    shading = np.zeros((3,) * rim.ndim, np.float32)
+    shading[orders] = fitted * np.clip(3 * (1 - after / (before + 1e-30)), 0, 1)
+    shading.flat[0] += level
     return shading
-
-
-def _has_structure(signal: np.ndarray, thumbnail: np.ndarray, valid: np.ndarray) -> bool:
-    return bool(np.abs(signal).max() > 1e-5 * np.abs(thumbnail[valid]).max())
 
 
 def _tissue(signal: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ class Grid:
         """From index to physical point."""
         return _matrix(self.spacing, self.origin, self.direction)
 
-    @property
+    @cached_property
     def centre(self) -> np.ndarray:
         return self.to_physical((np.array(self.size) - 1) / 2)
 
@@ -54,7 +54,12 @@ class Grid:
         """The direction as a matrix, whose columns are the grid's axes."""
         return np.reshape(self.direction, (len(self.size), -1))
 
-    @property
+    @cached_property
+    def half_width(self) -> float:
+        """Of the longest side."""
+        return float(self.extent.max()) / 2
+
+    @cached_property
     def frame(self) -> np.ndarray:
         """From the networks' coordinates, -1 to 1 between the edges, to physical points."""
         return affine(self.axes * self.extent / 2, self.centre)
@@ -101,6 +106,45 @@ class Grid:
     def with_pixel(self, pixel: ArrayLike) -> Self:
         """The same field of view in pixels of about this size."""
         return self.resized(tuple(np.rint(self.extent / pixel).clip(1).astype(int).tolist()))
+
+    def pixel_for(self, count: int, *, coarser: bool = True) -> float:
+        """The side of square pixels of which at most `count` fill the grid, or one layer of it.
+
+        If the grid has fewer, they are as many as it has or, without `coarser`, as its finest.
+        """
+        if not coarser and np.prod(self.size) <= count:
+            return min(self.spacing)
+        sides, count = np.sort(self.extent)[::-1], min(count, int(np.prod(self.size)))
+        return max(float(sides[:k].prod() / count) ** (1 / k) for k in range(2, len(sides) + 1))
+
+    @cached_property
+    def upright(self) -> Self:
+        """The same pixels, stored right-handed along the axes that are nearest to the world's."""
+        n = len(self.size)
+        orders = np.array(list(itertools.permutations(range(n))))
+        order = orders[np.abs(self.axes)[range(n), orders].sum(1).argmax()]
+        signs = np.where(self.axes[range(n), order] < 0, -1, 1)
+        signs[-1] *= np.sign(np.linalg.det(self.axes[:, order] * signs))
+        size, spacing, axes = (
+            np.take(self.size, order),
+            np.take(self.spacing, order),
+            self.axes[:, order],
+        )
+        origin = self.origin + axes @ ((signs < 0) * (size - 1) * spacing)
+        return type(self)(
+            *(tuple(part.flatten().tolist()) for part in (size, spacing, origin, axes * signs))
+        )
+
+    def reordered(self, maps: np.ndarray, other: "Grid") -> np.ndarray:
+        """Maps (channels, *shape) as they are stored on `other`, which has the same pixels."""
+        steps = np.rint(np.linalg.solve(self.axes, other.axes)).astype(int)[::-1, ::-1]
+        flips = (slice(None, None, sign) for sign in steps.sum(0))
+        return np.ascontiguousarray(maps.transpose(0, *np.abs(steps).argmax(0) + 1)[:, *flips])
+
+    @property
+    def points(self) -> np.ndarray:
+        """(*shape, dimension): the physical point of each pixel."""
+        return self.to_physical(np.moveaxis(np.indices(self.size[::-1])[::-1], 0, -1))
 
     def padded(self, margin: ArrayLike) -> Self:
         """With this many more pixels at both ends of each axis."""
@@ -152,54 +196,23 @@ def to_image(pixels: np.ndarray, grid: Grid) -> sitk.Image:
     return grid.place(sitk.GetImageFromArray(pixels, False).ToVectorImage())
 
 
-@dataclass(frozen=True)
-class View:
-    """A square of physical space. Networks see it with coordinates from -1 to 1."""
-
-    centre: np.ndarray
-    half_width: float
-    angle: float = 0.0
-
-    @classmethod
-    def along(cls, grid: Grid, centre: np.ndarray, half_width: float) -> Self:
-        """A view whose x runs along the grid's rows."""
-        return cls(centre, half_width, float(angle_of(grid.matrix)))
-
-    @cached_property
-    def frame(self) -> np.ndarray:
-        """From lengths along the view's axes, measured from its centre, to physical points."""
-        return rigid(self.angle, self.centre)
-
-    @cached_property
-    def back(self) -> np.ndarray:
-        return np.linalg.inv(self.frame)
-
-
-def pose_to_matrix(pose: np.ndarray, fixed: View, moving: View) -> np.ndarray:
-    """Physical matrices (..., 3, 3) from the networks' poses (..., 3); see `networks.poses`."""
-    between = rigid(pose[..., 0], pose[..., 1:] * moving.half_width)
-    return moving.frame @ between @ fixed.back
-
-
-def matrix_to_pose(matrix: np.ndarray, fixed: View, moving: View) -> np.ndarray:
-    between = moving.back @ matrix @ fixed.frame
-    shift = between[..., :2, 2] / moving.half_width
-    return np.concatenate([angle_of(between)[..., None], shift], -1)
-
-
 def gap(first: np.ndarray, second: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
-    """The root-mean-square distance between rigid maps of the points `reach` from `centre`."""
+    """The root-mean-square distance between linear maps of the points `reach` from `centre`."""
     return np.linalg.norm(
         footprint(first, centre, reach) - footprint(second, centre, reach), axis=-1
     )
 
 
 def footprint(matrices: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
-    """Four numbers (..., 4) for each rigid map, between which the distance is their `gap`."""
-    across, down, shift = (matrices[..., :2, k] for k in range(3))
-    moved = across * centre[..., :1] + down * centre[..., 1:] + shift
-    heading = across * np.asarray(reach)[..., None]
-    return np.concatenate(np.broadcast_arrays(moved, heading), -1)
+    """A point for each linear map, such that the distance between two is their `gap`."""
+    linear, shift = matrices[..., :-1, :-1], matrices[..., :-1, -1:]
+    arms = linear * (np.asarray(reach) / np.sqrt(centre.shape[-1]))[..., None, None]
+    moved = sum(
+        (linear[..., k, None] * centre[..., None, k, None] for k in range(linear.shape[-1])), shift
+    )
+    return np.concatenate(
+        [moved, np.broadcast_to(arms, (*moved.shape[:-1], arms.shape[-1]))], -1
+    ).reshape(*moved.shape[:-2], -1)
 
 
 def affine(linear: np.ndarray, shift: ArrayLike) -> np.ndarray:
@@ -235,48 +248,6 @@ def angle_of(matrix: np.ndarray) -> np.ndarray:
 def wrap(angle: ArrayLike) -> np.ndarray:
     """The same angle within ±π."""
     return (np.asarray(angle) + np.pi) % (2 * np.pi) - np.pi
-
-
-def to_euler(matrix: np.ndarray, centre: ArrayLike) -> sitk.Transform:
-    """A rigid matrix as an `Euler2DTransform` or `Euler3DTransform` that turns about `centre`."""
-    centre = np.asarray(centre, float)
-    shift = (move(matrix, centre) - centre).tolist()
-    if len(centre) == 2:
-        return sitk.Euler2DTransform(centre.tolist(), float(angle_of(matrix)), shift)
-    # Files hold directions in single precision, and ITK refuses a matrix that is not quite a turn.
-    left, _, right = np.linalg.svd(matrix[:3, :3])
-    euler = sitk.Euler3DTransform(centre.tolist(), 0.0, 0.0, 0.0, shift)
-    euler.SetMatrix((left @ right).ravel().tolist())
-    return euler
-
-
-def to_linear(matrix: np.ndarray, centre: ArrayLike) -> sitk.Transform:
-    """As `to_euler`; a matrix that mirrors or stretches becomes a composite of one affine map."""
-    if _turns_only(matrix[:-1, :-1]):
-        return to_euler(matrix, centre)
-    linear, shift = matrix[:-1, :-1].ravel().tolist(), matrix[:-1, -1].tolist()
-    return sitk.CompositeTransform([sitk.AffineTransform(linear, shift, [0.0] * len(shift))])
-
-
-def to_matrix(transform: sitk.Transform) -> np.ndarray:
-    """The matrix of a linear transform."""
-    n = transform.GetDimension()
-    origin = np.array(transform.TransformPoint([0.0] * n))
-    matrix = np.eye(n + 1)
-    for axis, unit in enumerate(np.eye(n).tolist()):
-        matrix[:n, axis] = transform.TransformPoint(unit) - origin
-    matrix[:n, n] = origin
-    return matrix
-
-
-def is_rigid(transform: sitk.Transform) -> bool:
-    """Whether a transform only turns and shifts."""
-    return transform.IsLinear() and _turns_only(to_matrix(transform)[:-1, :-1])
-
-
-def _turns_only(linear: np.ndarray) -> bool:
-    orthogonal = np.allclose(linear.T @ linear, np.eye(len(linear)), rtol=0, atol=1e-6)
-    return bool(orthogonal and np.linalg.det(linear) > 0)
 
 
 def lift(plane: Grid, volume: Grid) -> np.ndarray:

@@ -4,6 +4,8 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
+from .geometry import Grid, to_image
+
 
 def to_grey(image: sitk.Image, channel: int | None = None) -> np.ndarray:
     """The chosen channel, or the mean of all. Pixels that are not finite take the median."""
@@ -19,14 +21,21 @@ def to_grey(image: sitk.Image, channel: int | None = None) -> np.ndarray:
     return grey
 
 
-def without_hot_pixels(grey: np.ndarray) -> np.ndarray:
+def without_hot_pixels(image: sitk.Image) -> sitk.Image:
     """Cut down what lies three times further from the median than nearly every pixel does."""
-    some = grey.ravel()[:: grey.size // 200_000 | 1]
-    if not len(some := some[np.isfinite(some)]):
-        return grey
-    low, middle, high = np.quantile(some, [0.0002, 0.5, 0.9998], method="nearest").tolist()
-    reach = 3 * max(high - middle, middle - low)
-    return grey.clip(middle - reach, middle + reach) if reach else grey
+    pixels = sitk.GetArrayViewFromImage(image)
+    rows = None
+    for index, channel in enumerate(pixels.reshape(image.GetNumberOfPixels(), -1).T):
+        some = channel[:: len(channel) // 200_000 | 1]
+        if pixels.itemsize > 1 and len(some := some[np.isfinite(some)]):
+            low, middle, high = np.quantile(some, [0.0002, 0.5, 0.9998], method="nearest").tolist()
+            reach = 3 * max(high - middle, middle - low)
+            if reach and (
+                np.nanmin(channel) < middle - reach or np.nanmax(channel) > middle + reach
+            ):
+                rows = np.array(pixels).reshape(len(channel), -1) if rows is None else rows
+                rows[:, index] = channel.clip(middle - reach, middle + reach)
+    return image if rows is None else to_image(rows, Grid.of(image))
 
 
 def median(values: np.ndarray) -> np.ndarray:
@@ -36,19 +45,12 @@ def median(values: np.ndarray) -> np.ndarray:
 
 
 def resize(
-    grey: np.ndarray,
-    size: tuple[int, ...],
-    box: tuple[float, float, float, float] | None = None,
-    *,
-    cubic: bool = False,
+    grey: np.ndarray, size: tuple[int, ...], box: tuple[float, float, float, float] | None = None
 ) -> np.ndarray:
     """`grey`, or the `box` of it (left, top, right, bottom edges), in `size` pixels, x first."""
-    kernel = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
-    return np.asarray(Image.fromarray(grey).resize((size[0], size[1]), kernel, box))
-
-
-def sides(shape: tuple[int, ...]) -> np.ndarray:
-    """True on the side faces of a volume. The first and last slices often cut the specimen."""
-    outer = np.ones(shape, bool)
-    outer[..., 1:-1, 1:-1] = False
-    return outer
+    if grey.ndim == 3:
+        planes = np.stack([resize(plane, size[:2], box).ravel() for plane in grey])
+        return resize(planes, (planes.shape[1], size[2])).reshape(size[::-1])
+    return np.asarray(
+        Image.fromarray(grey).resize((size[0], size[1]), Image.Resampling.BILINEAR, box)
+    )

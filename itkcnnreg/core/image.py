@@ -1,6 +1,6 @@
-"""Reduced grey copies of 2D and 3D images, which can be seen on any grid."""
+"""The masked image: the grey copy of a 2D or 3D image that every stage works on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -8,67 +8,136 @@ import SimpleITK as sitk
 import torch
 from torch import Tensor
 
+from .displacement import displacements
 from .fields import lattice, moved, sample
-from .filters import resize_axis
-from .geometry import Grid
-from .grey import to_grey, without_hot_pixels
-from .padding import find_scan
+from .filters import smoothed
+from .foreground import Foreground, Mask, find_foreground
+from .geometry import Grid, to_image
+from .grey import resize, to_grey, without_hot_pixels
+from .models import to_matrix
 
-_MOST_PIXELS = {2: 512 * 512, 3: 200**3}
-
-
-def working_grid(grid: Grid) -> Grid:
-    """The same field of view in square pixels: as many as it has, up to a limit."""
-    count = min(np.prod(grid.size), _MOST_PIXELS[len(grid.size)])
-    return grid.with_pixel((np.prod(grid.extent) / count) ** (1 / len(grid.size)))
-
-
-def points_on(source: Grid, grid: Grid, matrix: np.ndarray) -> Tensor:
-    """Where a physical `matrix` takes each pixel of `grid`, in the coordinates of `source`."""
-    return moved(lattice(grid.size[::-1], torch.zeros(())), source.seen_from(grid, matrix))
+_FIELD_PIXELS = {2: 512**2, 3: 200**3}  # a field has a node for every second one
+# Finer copies would take gigabytes, and the last step of a fit is already a fraction of a pixel.
+_MOST_PIXELS = {2: 1536**2, 3: 200**3}
 
 
 @dataclass(frozen=True)
 class MaskedImage:
-    maps: Tensor  # (1, 2, *shape): the image less its median, and 1 where it was scanned
+    maps: Tensor  # (1, channels + 1, *shape): the image, and then 1 where it counts
     grid: Grid
+    found: Foreground | None = None
 
     @classmethod
-    def of(cls, image: sitk.Image, channel: int | None, pixel: float) -> Self:
-        """No finer than `pixel`, with hot pixels cut down and padding masked."""
-        grid, grey = Grid.of(image), without_hot_pixels(to_grey(image, channel))
-        scan = find_scan(grey) if grey.ndim == 2 else None
-        grey = grey - np.median(grey.ravel()[:: grey.size // 200_000 | 1])
-        grey /= np.abs(grey).max() or 1
-        values, small = _reduce(torch.from_numpy(grey).float()[None, None], grid, pixel)
-        valid = torch.ones_like(values)
-        if scan is not None:
-            ratios = np.divide(grid.size, small.size)
-            x, y = ((np.arange(n) + 0.5) * r - 0.5 for n, r in zip(small.size, ratios, strict=True))
-            valid[0, 0] = torch.from_numpy(scan.holds(x, y, ratios.max() + 1.5))
-        return cls(torch.cat([values, valid], 1), small)
+    def read(cls, image: sitk.Image, channel: int | None = None, mask: Mask | None = None) -> Self:
+        """From an image that has not been looked at, and so may have hot pixels."""
+        image = without_hot_pixels(image)
+        return cls.of(image, find_foreground(image, channel, mask))
+
+    @classmethod
+    def of(cls, image: sitk.Image, found: Foreground) -> Self:
+        """Less its background, and stored along the world's axes, however its file orders them.
+
+        Padding, pixels that are not finite and those off the foreground's mask do not count.
+        """
+        grid = Grid.of(image)
+        maps = np.empty((2, *grid.size[::-1]), np.float32)
+        maps[0], maps[1] = to_grey(image, found.channel), found.valid(image)
+        maps[0] -= found.background_at(*map(np.arange, grid.size))
+        maps[0] *= maps[1]
+        maps[0] /= max(maps[0].max(), -maps[0].min()) or 1
+        whole = cls(torch.from_numpy(grid.reordered(maps, grid.upright))[None], grid.upright, found)
+        return whole.reduced(grid.pixel_for(_MOST_PIXELS[len(grid.size)], coarser=False))
+
+    @property
+    def foreground(self) -> Foreground:
+        if self.found:
+            return self.found
+        values, mask = self.maps[0].numpy()
+        return find_foreground(to_image(values * mask, self.grid), None, Mask.of(mask > 0.5))
+
+    def located(self) -> Self:
+        """With its foreground found once and for all."""
+        return replace(self, found=self.foreground)
+
+    def negated(self) -> Self:
+        return replace(self, maps=torch.cat([-self.maps[:, :-1], self.maps[:, -1:]], 1))
+
+    def cut(self, view: Grid) -> Tensor:
+        """The maps on a 2D grid along the same axes, smoothed as it needs, and zero where masked."""
+        step, size = np.divide(view.spacing, self.grid.spacing), self.grid.size
+        corner = self.grid.to_index(view.origin) + 0.5 - step / 2
+        start, stop = np.clip(
+            [np.ceil(-corner / step - 1e-6), (size - corner) / step + 1e-6], 0, view.size
+        ).astype(int)
+        maps = np.zeros((1, 2, *view.size[::-1]), np.float32)
+        if (stop > start).all():
+            box = tuple(np.clip(corner + step * [start, stop], 0, size).flat)
+            values, mask = self.maps[0].numpy()
+            shares = 1.0 if mask.all() else resize(mask, tuple(stop - start), box)
+            part = maps[0, :, start[1] : stop[1], start[0] : stop[0]]
+            part[1] = shares > 0.8
+            part[0] = (
+                resize(values if mask.all() else values * mask, tuple(stop - start), box)
+                * part[1]
+                / (shares + 1e-9)
+            )
+        return torch.from_numpy(maps)
 
     def reduced(self, pixel: float) -> Self:
-        return type(self)(*_reduce(self.maps, self.grid, pixel))
+        """No finer than `pixel`, in the same field of view."""
+        sides = zip(self.grid.size, self.grid.with_pixel(pixel).size, strict=True)
+        size = tuple(new if new < 0.9 * old else old for old, new in sides)
+        if size == self.grid.size:
+            return self
+        sigmas = [
+            0.45 * old / new * (new < old) for old, new in zip(self.grid.size, size, strict=True)
+        ]
+        maps = smoothed(self.maps, size[::-1], sigmas[::-1])
+        maps[:, -1] = maps[:, -1] > 0.5
+        return replace(self, maps=maps, grid=self.grid.resized(size))
 
-    def on(self, grid: Grid, matrix: np.ndarray | None = None) -> Tensor:
-        """The maps on `grid`, whose physical points `matrix` takes to this image's."""
-        if matrix is None and grid == self.grid:
-            return self.maps
-        points = points_on(
-            self.grid, grid, np.eye(len(grid.size) + 1) if matrix is None else matrix
+    def pyramid(self, pixels: list[float]) -> list[Self]:
+        """Levels in square pixels of each size, coarsest first, cut down around the tissue."""
+        levels, finer = [], self.cropped()
+        for pixel in pixels[::-1]:
+            finer = finer.reduced(pixel)
+            square = np.allclose(finer.grid.spacing, pixel, 0.12, 0)
+            levels.append(finer if square else finer.resampled(finer.grid.with_pixel(pixel)))
+        return levels[::-1]
+
+    def cropped(self) -> Self:
+        """To the tissue, with a margin in which its outline shows at every level."""
+        if not self.foreground.area:
+            return self
+        outline, size = self.grid.to_index(self.foreground.outline), self.grid.size
+        margin = 0.2 * self.foreground.radius / np.array(self.grid.spacing) + 1
+        low, high = np.clip([outline.min(0) - margin, outline.max(0) + margin + 2], 0, size).astype(
+            int
         )
-        seen = sample(self.maps, points)
-        seen[:, 1:] *= points.abs().amax(1, keepdim=True) < 1
-        return seen
+        part = self.maps[:, :, *map(slice, low[::-1], high[::-1])]
+        return replace(self, maps=part, grid=self.grid.window(low, tuple((high - low).tolist())))
+
+    def resampled(self, grid: Grid, transform: np.ndarray | sitk.Transform | None = None) -> Self:
+        """On `grid`, whose points `transform` takes to this image's. Edge values go on, masked."""
+        if transform is None and grid == self.grid:
+            return self
+        points = points_on(self.grid, grid, transform)
+        maps = sample(self.maps, points)
+        maps[:, -1] *= points.abs().amax(1) < 1
+        return type(self)(maps, grid, self.found if transform is None else None)
 
 
-def _reduce(maps: Tensor, grid: Grid, pixel: float) -> tuple[Tensor, Grid]:
-    wanted = grid.with_pixel(pixel).size
-    size = tuple(
-        new if new < 0.9 * old else old for old, new in zip(grid.size, wanted, strict=True)
-    )
-    for axis, (old, new) in enumerate(zip(grid.size[::-1], size[::-1], strict=True), 2):
-        if new < old:
-            maps = resize_axis(maps, axis, new, 0.45 * old / new)
-    return maps, grid.resized(size)
+def working_grid(grid: Grid) -> Grid:
+    """Where a field is estimated: upright square pixels, as many as `grid` has, up to a limit."""
+    return grid.upright.with_pixel(grid.pixel_for(_FIELD_PIXELS[len(grid.size)]))
+
+
+def points_on(source: Grid, grid: Grid, transform: np.ndarray | sitk.Transform | None) -> Tensor:
+    """Where a physical transform takes each pixel of `grid`, in the coordinates of `source`."""
+    points, unmoved = lattice(grid.size[::-1], torch.zeros(())), np.eye(len(grid.size) + 1)
+    if isinstance(transform, sitk.Transform) and not transform.IsLinear():
+        vectors = sitk.GetArrayFromImage(displacements(transform, grid))
+        vectors = vectors @ np.linalg.inv(source.frame)[:-1, :-1].T
+        return points_on(source, grid, None) + torch.from_numpy(vectors).float().movedim(-1, 0)
+    matrix = to_matrix(transform) if isinstance(transform, sitk.Transform) else transform
+    return moved(points, source.seen_from(grid, unmoved if matrix is None else matrix))

@@ -1,84 +1,142 @@
-"""Sub-pixel refinement of poses by robust Gauss-Newton steps on any pair of maps."""
+"""Gauss-Newton on batches of linear transforms, of any model and in any dimension.
 
+Matrices (n, dimension + 1, dimension + 1) take the fixed image's coordinates, -1 to 1 between its
+edges, to the moving image's. Each step is composed on the fixed side, so the handedness and the
+order of the axes do not matter. Everything here is differentiable.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..networks.poses import compose, pixel_centres, warp
+from .fields import lattice, resampled
+from .filters import along, resize
+from .models import RIGID, TransformModel
+
+_LONGEST_STEP = 2.0  # pixels; a gradient says nothing of what lies further off
+_THINNEST = 8  # pixels along an axis, of which the two outer ones have no gradient
 
 
-class Refined(NamedTuple):
-    poses: Tensor  # (n, 3)
-    similarity: Tensor  # (n,): the maps' correlation where they overlap
-    information: Tensor  # (n, 3, 3): inverse covariance, up to a factor, of a fixed-side step
+class Optimum(NamedTuple):
+    matrices: Tensor
+    similarity: Tensor  # (n,), from 0 to 1, before the last step
+    information: Tensor  # (n, parameters, parameters): inverse covariance, up to a factor
 
 
-def refine(
-    fixed: Tensor,
-    fixed_valid: Tensor,
-    moving: Tensor,
-    moving_valid: Tensor,
-    poses: Tensor,
-    zoom: Tensor,
+Linearisation = Callable[..., tuple[Tensor, Tensor, Tensor]]
+"""From matrices and the batch's data to the normal matrix, its right-hand side, and the similarity.
+
+The unknowns are the entries, row by row, of a small affine motion of the fixed image's points.
+"""
+
+
+def gauss_newton(
+    linearise: Linearisation,
+    matrices: Tensor,
+    data: Sequence[Tensor],
+    model: TransformModel,
+    extent: Sequence[float],
     steps: int,
-    tolerance: float = 0.0,
-) -> Refined:
-    """Improve `poses` so that maps (n, channels, side, side) agree. Differentiable.
+    tolerance: float,
+) -> Optimum:
+    """`extent` is the fixed image's, x first, in square pixels, as `tolerance` is.
 
-    A pair stops early once its step is shorter than `tolerance` pixels of the maps.
+    Each of the batch stops once its step is shorter than that. `data` is given along the batch,
+    or once for all.
     """
-    moving = torch.cat([moving / _strength(moving, zoom), moving_valid], 1)
-    parts: Any = fixed / _strength(fixed, 1.0), fixed_valid, moving, zoom
-    found, lengths = _step(poses, *parts)
-    rows = torch.arange(len(poses), device=poses.device)
-    for _ in range(steps - 1):
-        if tolerance and not (going := lengths > tolerance).all():
-            if not going.any():
-                break
-            kept = going.nonzero()[:, 0]
-            rows, *parts = (part.index_select(0, kept) for part in (rows, *parts))
-        better, lengths = _step(found.poses[rows], *parts)
-        found = Refined(*(a.index_copy(0, rows, b) for a, b in zip(found, better, strict=True)))
+    generators = _generators(model, tuple(extent), matrices.device)
+    basis, unit = generators[:, :-1].flatten(1), torch.eye(len(generators), device=matrices.device)
+    rows, found = torch.arange(len(matrices), device=matrices.device), None
+    for _ in range(steps):
+        normal, right, similarity = linearise(matrices, *data)
+        normal = basis @ normal @ basis.T
+        damping = 1e-4 * normal.diagonal(dim1=1, dim2=2).mean(1).view(-1, 1, 1) + 1e-9
+        normal = normal + damping * unit
+        step = torch.linalg.solve(normal, right @ basis.T)
+        lengths = step.norm(dim=1) * (max(extent) / 2)
+        step = step / (lengths[:, None] / _LONGEST_STEP).clamp_min(1)
+        matrices = matrices @ torch.matrix_exp((step @ generators.flatten(1)).view(matrices.shape))
+        better = Optimum(matrices, similarity, normal)
+        if found and len(rows) < len(found.matrices):
+            better = Optimum(
+                *(a.index_copy(0, rows, b) for a, b in zip(found, better, strict=True))
+            )
+        found, going = better, (lengths >= tolerance).nonzero()[:, 0]
+        if not len(going):
+            break
+        if len(going) < len(rows):
+            data = [part.index_select(0, going) if len(part) > 1 else part for part in data]
+            rows, matrices = rows[going], matrices[going]
+    assert found
     return found
 
 
-def _step(
-    poses: Tensor, fixed: Tensor, fixed_valid: Tensor, moving: Tensor, zoom: Tensor
-) -> tuple[Refined, Tensor]:
-    """The poses after one step, and its lengths in pixels.
+def match_maps(
+    fixed: Tensor,
+    moving: Tensor,
+    matrices: Tensor,
+    steps: int,
+    *,
+    model: TransformModel = RIGID,
+    extent: Sequence[float] | None = None,
+    tolerance: float = 0.0,
+) -> Optimum:
+    """Make maps (n or 1, channels and a mask, *shape) of equal strength agree.
 
-    Gradients come from both maps alike, and pixels that disagree much more than the rest (tears,
+    By default the fixed maps' pixels are square.
+    """
+    extent = extent or fixed.shape[:1:-1]
+    fixed = resize(fixed, [max(side, _THINNEST) for side in fixed.shape[2:]])
+    return gauss_newton(_differences, matrices, (fixed, moving), model, extent, steps, tolerance)
+
+
+def _differences(matrices: Tensor, fixed: Tensor, moving: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients come from both maps alike, and pixels that disagree much more than the rest (tears,
     dust, anatomy that changes) lose their say.
     """
-    side, warped = fixed.shape[-1], warp(moving, poses, zoom)
-    overlap = _erode(fixed_valid * warped[:, -1:].detach()).flatten(1)
-    # With rows laid end to end, every slice is contiguous. The overlap hides where they wrap.
-    fixed, warped, inner = fixed.flatten(2), warped[:, :-1].flatten(2), slice(side, -side)
-    both, residual = fixed + warped, fixed[..., inner] - warped[..., inner]
-    gx = both[..., side + 1 : 1 - side] - both[..., side - 1 : -1 - side]
-    gy, both = both[..., 2 * side :] - both[..., : -2 * side], both[..., inner]
-    factors = (gx, gx), (gx, gy), (gy, gy), (gx, residual), (gy, residual)
-    products = torch.stack([_dot(*each) for each in factors], 1)
-    misfit, edges = _dot(residual, residual), (products[:, 0] + products[:, 2]) * overlap
-    typical = (misfit * edges).sum(1, keepdim=True) / (edges.sum(1, keepdim=True) + 1e-9) + 1e-6
-    weight = overlap / (1 + misfit / typical)
-    sums = products * weight[:, None] @ _moments(side, poses.device)
-    normal, slope = _normal_equations(sums)
-    agreed, disagreed = (_dot(both, both) * overlap).sum(1), (misfit * overlap).sum(1)
-    similarity = (agreed - disagreed) / (agreed + disagreed + 1e-9)
+    shape = fixed.shape[2:]
+    strides, interior, powers, picks, scales = _layout(shape, fixed.device)
+    warped, fixed = resampled(moving, matrices, shape).flatten(2), fixed.flatten(2)
 
+    def shifted(values: Tensor, by: int = 0) -> Tensor:
+        """With rows laid end to end, every slice is contiguous. `interior` hides where they wrap."""
+        return values[..., strides[-1] + by : values.shape[-1] - strides[-1] + by]
+
+    mask = fixed[:, -1] * warped[:, -1].detach()
+    overlap = shifted(mask) - 2 * len(strides)
+    for stride in strides:
+        overlap = overlap + shifted(mask, stride) + shifted(mask, -stride)
+    overlap = overlap.relu() * interior  # falls quickly to 0 unless all neighbours are valid
+
+    both, residual = (
+        fixed[:, :-1] + warped[:, :-1],
+        shifted(fixed[:, :-1]) - shifted(warped[:, :-1]),
+    )
+    gradients = [shifted(both, stride) - shifted(both, -stride) for stride in strides]
+    factors = [*itertools.combinations_with_replacement(gradients, 2)]
+    products = [_dot(a, b) for a, b in factors + [(each, residual) for each in gradients]]
+    edges = sum(p for p, (a, b) in zip(products, factors, strict=False) if a is b) * overlap
+    squares = _dot(residual, residual)
+    agreed = (_dot(shifted(both), shifted(both)) * overlap).sum(1, keepdim=True)
+    disagreed = (squares * overlap).sum(1, keepdim=True)
+    similarity = (agreed - disagreed) / (agreed + disagreed + 1e-20)
+    typical = (squares * edges).sum(1, keepdim=True) / (edges.sum(1, keepdim=True) + 1e-20)
+    typical = typical + 1e-6 * agreed / len(interior) + 1e-20
+
+    sums = torch.stack(products, 1) * (overlap / (typical + squares))[:, None]
+    sums = sums.view(*sums.shape[:2], -1, *shape[1:])
+    for axis, matrix in reversed(list(enumerate(powers, 2))):
+        sums = along(sums, axis, matrix)
+    system = sums.flatten(1)[:, picks] * scales
     # What the maps do not share inflates the curvature, so weak matches take longer steps.
     shared = similarity.detach().clamp(0.3, 1)
-    stride = (1 + shared) / (2 * shared) * (8 / side)
-    damping = 1e-4 * normal.diagonal(dim1=1, dim2=2).mean(1).view(-1, 1, 1) + 1e-9
-    normal = normal + damping * torch.eye(3, device=poses.device)
-    step = torch.linalg.solve(normal, slope) * stride[:, None]
-    lengths = step.norm(dim=1) * (side / 2)
-    poses = compose(poses, step / (lengths[:, None] / 2).clamp_min(1), zoom)
-    return Refined(poses, similarity, normal * (side / 8) ** 2 / typical[..., None]), lengths
+    return system[..., :-1], system[..., -1] * (1 + shared) / (2 * shared), similarity[:, 0]
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
@@ -90,27 +148,45 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return total
 
 
-@lru_cache(4)
-@torch.inference_mode(False)  # training may meet the cached tensor later
-def _moments(side: int, device: torch.device) -> Tensor:
-    x, y = pixel_centres(side, torch.zeros(0, device=device))[side:-side].T
-    return torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y]).T
+@lru_cache(8)
+@torch.inference_mode(False)  # training may meet the cached tensors later
+def _layout(
+    shape: tuple[int, ...], device: torch.device
+) -> tuple[list[int], Tensor, list[Tensor], Tensor, Tensor]:
+    """Strides, x first; the inner pixels; powers 0 to 2 of each axis's coordinates; and which sum
+    of products against those powers, times what, is each entry of the normal equations.
+    """
+    dimension, like = len(shape), torch.zeros(0, device=device)
+    strides = np.cumprod([1, *shape[:0:-1]]).tolist()
+    interior = F.pad(like.new_ones([side - 2 for side in shape]), (1, 1) * (dimension - 1))
+    lines = [lattice([side], like).flatten() for side in shape]
+    powers = [torch.stack([x**0, x, x * x]) for x in (lines[0][1:-1], *lines[1:])]
+    products = [*itertools.combinations_with_replacement(range(dimension), 2)]
+    products += [(axis, dimension) for axis in range(dimension)]  # with the residual
+    place, slope = [*3 ** np.arange(dimension), 0], [side / 8 for side in shape[::-1]] + [1]
+    rows = [*itertools.product(range(dimension), range(dimension + 1))]
+    pairs = [[(*row, *column) for column in (*rows, (dimension, dimension))] for row in rows]
+    picks = [
+        [
+            products.index((min(i, j), max(i, j))) * 3**dimension + place[a] + place[b]
+            for i, a, j, b in row
+        ]
+        for row in pairs
+    ]
+    scales = [[slope[i] * slope[j] for i, _, j, _ in row] for row in pairs]
+    return (
+        strides,
+        interior.flatten(),
+        powers,
+        torch.tensor(picks, device=device),
+        like.new_tensor(scales),
+    )
 
 
-def _strength(maps: Tensor, zoom: Tensor | float) -> Tensor:
-    """The maps' root mean square as the fixed view would see it."""
-    return ((maps.flatten(1).norm(dim=1) / maps[0].numel() ** 0.5 + 1e-6) / zoom).view(-1, 1, 1, 1)
-
-
-def _erode(mask: Tensor) -> Tensor:
-    """Weights of the inner rows: 1 where all four neighbours are valid, falling quickly to 0."""
-    across = mask[..., 1:-1, 2:] + mask[..., 1:-1, :-2] + mask[..., 2:, 1:-1] + mask[..., :-2, 1:-1]
-    return F.pad(F.relu(across - 3), (1, 1))
-
-
-def _normal_equations(sums: Tensor) -> tuple[Tensor, Tensor]:
-    """From gradient products (xx, xy, yy, rx, ry) summed against (1, x, y, x², xy, y²)."""
-    xx, xy, yy, rx, ry = sums.permute(1, 2, 0)
-    aa, ax, ay = yy[3] - 2 * xy[4] + xx[5], xy[1] - xx[2], yy[1] - xy[2]
-    normal = torch.stack([aa, ax, ay, ax, xx[0], xy[0], ay, xy[0], yy[0]], 1).view(-1, 3, 3)
-    return normal, torch.stack([ry[1] - rx[2], rx[0], ry[0]], 1)
+@lru_cache(16)
+@torch.inference_mode(False)
+def _generators(model: TransformModel, extent: tuple[float, ...], device: torch.device) -> Tensor:
+    """In the fixed image's coordinates, for parameters in half-lengths of its longest side."""
+    aspect = np.array([*np.divide(extent, max(extent)), 1])
+    generators = model.generators(len(extent)) * aspect / aspect[:, None]
+    return torch.tensor(generators, dtype=torch.float32, device=device)

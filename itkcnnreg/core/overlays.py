@@ -26,17 +26,12 @@ class Overlays:
 
     def removed(self, image: sitk.Image) -> sitk.Image:
         """For matching: with the nearest clean pixel over each fixture, and no hot pixels."""
-        pixels = sitk.GetArrayViewFromImage(image)
-        if not self.masks and pixels.itemsize == 1:
-            return image
-        shape = pixels.shape[:2]
-        rows = np.array(pixels).reshape(shape[0] * shape[1], -1)
         if self.masks:
-            covered, nearest = self._patch(shape)
+            rows = sitk.GetArrayFromImage(image).reshape(image.GetNumberOfPixels(), -1)
+            covered, nearest = self._patch(image.GetSize()[::-1])
             rows[covered] = rows[nearest]
-        for channel in rows.T if pixels.itemsize > 1 else ():
-            channel[:] = without_hot_pixels(channel)
-        return to_image(rows, Grid.of(image))
+            image = to_image(rows, Grid.of(image))
+        return without_hot_pixels(image)
 
     def _patch(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         if shape not in self._patches:

@@ -1,5 +1,6 @@
 """Finding the scan inside an image that software has padded or turned."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ class Scan:
     low: np.ndarray
     high: np.ndarray
 
-    def holds(self, x: np.ndarray, y: np.ndarray, margin: float = 0.0) -> np.ndarray:
-        """Whether the pixels at columns `x` and rows `y` lie `margin` or more inside."""
+    def holds(self, *indices: np.ndarray, margin: float = 0.0) -> np.ndarray:
+        """Whether the pixels at these columns and rows lie `margin` or more inside."""
+        x, y = indices
         inside = np.ones((len(y), len(x)), bool)
         for (dx, dy), low, high in zip(self.axes, self.low, self.high, strict=True):
             along = dx * x + dy * y[:, None]
@@ -52,6 +54,33 @@ def find_scan(grey: np.ndarray) -> Scan | None:
         if scan := _rectangle(sample, real, glass):
             return Scan(scan.axes, scan.low * step, scan.high * step)
     return None
+
+
+def find_fill(grey: np.ndarray) -> float | None:
+    """The flat value around a volume's scan, which is a box at any angle.
+
+    A specimen on a clean background fills less of its box, even a cylinder, and a drawn one is flat.
+    """
+    sample = grey[(slice(None, None, -(-max(grey.shape) // 40)),) * 3]
+    corners = sample[np.ix_(*[[0, -1]] * 3)]
+    fill = min(corners.flat, key=lambda value: -np.count_nonzero(sample == value))
+    real = ndi.binary_fill_holes(sample != fill)
+    if not 0.1 < real.mean() < 0.99 or np.mean(sample[real] == np.median(sample[real])) > 0.6:
+        return None
+    points = np.argwhere(real & ~ndi.binary_erosion(real))
+    try:
+        hull = ConvexHull(points)
+    except QhullError:
+        return None
+    sides = points[hull.simplices[:, 1:]] - points[hull.simplices[:, :1]]
+    normals = hull.equations[
+        np.argsort(-np.linalg.norm(np.cross(*sides.swapaxes(0, 1)), axis=1))[:12], :3
+    ]
+    boxes = [
+        np.linalg.qr(np.transpose(two), "complete").Q for two in itertools.combinations(normals, 2)
+    ]
+    tightest = (np.ptp(points[hull.vertices] @ boxes, axis=1) + 1).prod(1).min()
+    return float(fill) if real.sum() > 0.82 * tightest else None
 
 
 def _guesses(

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import SimpleITK as sitk
 
-from .geometry import Grid, to_image, to_matrix
+from .geometry import Grid, to_image
+from .models import to_matrix
 
 
 def resample(

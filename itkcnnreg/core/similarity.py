@@ -1,6 +1,9 @@
 """Similarity of images, as tensors (n, ...), one figure for each."""
 
+import torch
 from torch import Tensor
+
+_GREYS = 24  # knots of the curve that matches intensities, from -2 to 2
 
 
 def mse(first: Tensor, second: Tensor) -> Tensor:
@@ -15,3 +18,46 @@ def ncc(first: Tensor, second: Tensor, weights: Tensor | None = None) -> Tensor:
     first, second = (x - (x * weights).sum(1, keepdim=True) for x in (first, second))
     spreads = (first.square() * weights).sum(1) * (second.square() * weights).sum(1)
     return (first * second * weights).sum(1) / (spreads + 1e-20).sqrt()
+
+
+def average(maps: Tensor, weights: Tensor) -> Tensor:
+    """The weighted mean of each map, with its axes kept."""
+    axes = tuple(range(2, maps.ndim))
+    return (maps * weights).sum(axes, keepdim=True) / (weights.sum(axes, keepdim=True) + 1e-6)
+
+
+def standardise(signal: Tensor, valid: Tensor, *, bright: bool = True) -> Tensor:
+    """Tissue near 1, whatever its pixel type and its share of the view; if `bright`, its polarity."""
+    axes = tuple(range(1, signal.ndim))
+    signal = signal * valid
+    signal = signal / signal.abs().amax(axes, keepdim=True).clamp_min(1e-30)
+    power = signal.square()
+    skew = (signal * power).sum(axes, keepdim=True) * bright
+    size = (signal.abs() * power).sum(axes, keepdim=True) / (power.sum(axes, keepdim=True) + 1e-9)
+    signal = signal / torch.where(skew < 0, -size, size).masked_fill(size == 0, 1)
+    return 2 * signal / (1 + signal.abs())
+
+
+def match_intensities(seen: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+    """`seen` through the piecewise linear curve that best turns it into `wanted`."""
+
+    place = (seen.flatten(1) + 2).clamp(0, 3.999) * ((_GREYS - 1) / 4)
+    low, above = place.long(), place.frac()
+    below, weights, wanted = 1 - above, weights.flatten(1), wanted.flatten(1)
+
+    def total(values: Tensor) -> Tensor:
+        """On the CPU, as the solve is tiny and not every device has doubles."""
+        return (
+            values.new_zeros(len(values), _GREYS)
+            .scatter_add_(1, low, values * weights)
+            .cpu()
+            .double()
+        )
+
+    diagonal = total(below * below) + total(above * above).roll(1, 1)
+    beside = torch.diag_embed(total(below * above)[:, :-1], 1)
+    bend = torch.eye(_GREYS, dtype=torch.double).diff(n=2, dim=0)
+    normal = torch.diag_embed(diagonal + 1e-6) + beside + beside.mT + 3 * bend.T @ bend
+    curve = torch.linalg.solve(normal, total(below * wanted) + total(above * wanted).roll(1, 1))
+    ends = (curve.float().to(seen.device).gather(1, low + k) for k in (0, 1))
+    return torch.lerp(next(ends), next(ends), above).view(seen.shape)

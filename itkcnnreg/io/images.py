@@ -12,6 +12,7 @@ import SimpleITK as sitk
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
 from .alpha import drop_masks, opaque, without_alpha
+from .interop import as_image
 from .limits import check_count, check_plane, check_whole
 from .nifti import open_nifti
 from .paths import is_folder, is_zarr
@@ -28,7 +29,14 @@ class ItkImage(Protocol):
     def GetLargestPossibleRegion(self) -> Any: ...
 
 
-ImageLike: TypeAlias = sitk.Image | ItkImage | np.ndarray | str | os.PathLike[str]
+class AffineImage(Protocol):
+    """A nibabel image or a MONAI `MetaTensor`."""
+
+    @property
+    def affine(self) -> Any: ...
+
+
+ImageLike: TypeAlias = sitk.Image | ItkImage | AffineImage | np.ndarray | str | os.PathLike[str]
 
 _READERS = {
     (".png", ".jpg", ".jpeg", ".bmp"): open_picture,
@@ -115,7 +123,7 @@ def open_memory(source: Any) -> Stored:
 
 def _in_memory(source: Any) -> Stored:
     alpha: tuple[int, ...] = ()
-    if isinstance(source, sitk.Image):
+    if isinstance(source := as_image(source), sitk.Image):
         grid, pixels = Grid.of(source), sitk.GetArrayViewFromImage(source)
     elif hasattr(source, "GetLargestPossibleRegion"):
         import itk

@@ -1,12 +1,16 @@
-"""Transforms for the `itk` package. It is slow to load, so it is imported only here, on use."""
+"""Objects of itk, nibabel and MONAI. They are slow to load, so none is imported before its use."""
 
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
+from numpy.lib.recfunctions import structured_to_unstructured
 
+from ..core.geometry import Grid, affine, to_image
 from ..errors import InputError
+from .stored import itk_dtype
 
 
 def to_itk(transform: sitk.Transform) -> Any:
@@ -31,3 +35,44 @@ def as_transform(transform: Any) -> sitk.Transform:
         path = Path(folder, "transform.h5")
         itk.transformwrite([transform], str(path))
         return sitk.ReadTransform(path).Downcast()
+
+
+def as_image(source: Any) -> Any:
+    """A nibabel image or a MONAI MetaTensor as SimpleITK would read its file; else `source`."""
+    if not hasattr(source, "affine"):
+        return source
+    world = np.array([-1.0, -1, 1])  # from RAS
+    if hasattr(source, "dataobj"):  # (x, y, z, time, channel)
+        pixels, matrix = np.asarray(source.dataobj), source.header.get_best_affine()
+        matrix = matrix if source.affine is None else source.affine
+        unit = source.header.get_xyzt_units()[0] if hasattr(source.header, "get_xyzt_units") else ""
+        world *= {"meter": 1e3, "micron": 1e-3}.get(unit, 1)
+        if pixels.dtype.names:
+            pixels = structured_to_unstructured(pixels)[..., :3]
+        elif pixels.ndim < 5:
+            pixels = pixels[..., None]
+        while pixels.ndim > 4 and pixels.shape[-2] == 1:
+            pixels = pixels[..., 0, :]
+    else:  # ([channel,] x, y[, z]), or with channels last as it was loaded
+        pixels, matrix = source.detach().cpu().numpy(), source.affine.cpu().numpy()
+        last = source.meta.get("original_channel_dim") == -1 and pixels.shape[-1] < pixels.shape[0]
+        first = pixels.ndim > 3 or (pixels.ndim == 3 and len(pixels) <= 4)
+        pixels = pixels if last else np.moveaxis(pixels, 0, -1) if first else pixels[..., None]
+        if source.meta.get("space") == "LPS" or (
+            pixels.ndim == 3 and (matrix == np.eye(len(matrix))).all()
+        ):
+            world = abs(world)
+    n, count = min(pixels.ndim - 1, 3), pixels.ndim - 1
+    if count not in (2, 3, 4) or matrix.ndim != 2 or len(matrix) <= n:
+        raise InputError(
+            f"an image of shape {source.shape}: expected one 2D or 3D image, not a batch"
+        )
+    whole = np.eye(count + 1)
+    whole[np.ix_(*[[*range(n), count]] * 2)] = affine(
+        matrix[:n, :n] * world[:n, None], matrix[:n, -1] * world[:n]
+    )
+    grid = Grid.plain(pixels.shape[:-1]).moved(whole)
+    if not np.allclose(grid.axes.T @ grid.axes, np.eye(count), atol=1e-3):
+        raise InputError("the image's axes are sheared; resample it to square axes")
+    pixels = pixels.transpose(*range(count)[::-1], count)
+    return to_image(pixels.astype(itk_dtype(pixels.dtype, "the image"), order="C"), grid)

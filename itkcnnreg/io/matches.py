@@ -7,6 +7,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from ..core.foreground import Mask
 from ..errors import InputError
 
 Side: TypeAlias = tuple[int, int]  # a section, and 0 as it lies or 1 or 2 mirrored along x or y
@@ -31,6 +32,7 @@ class MatchBook:
     proposals: dict[Key, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     refined: dict[Key, Refined] = field(default_factory=dict)
     sides: dict[int, int] = field(default_factory=dict)  # of the sections that were turned over
+    masks: dict[int, Mask] = field(default_factory=dict)  # the user's, under which all were matched
 
     def scaled(self, changes: list[np.ndarray]) -> Self:
         """A copy for sections whose physical points each of `changes` has moved."""
@@ -46,13 +48,19 @@ class MatchBook:
                 for key, each in self.refined.items()
             },
             dict(self.sides),
+            self.masks,
         )
+
+    def emptied(self) -> Self:
+        """For matching the same sections again."""
+        return type(self)(sides=self.sides, masks=self.masks)
 
     def write(self, path: Path) -> None:
         def rows(entries: dict) -> list:
             return [[key, *(np.asarray(v).tolist() for v in each)] for key, each in entries.items()]
 
         parts = {"proposals": rows(self.proposals), "refined": rows(self.refined)}
+        parts["masks"] = list(self.masks.items())
         path.write_text(
             json.dumps(parts | {"sides": list(self.sides.items())}, separators=(",", ":"))
         )
@@ -75,6 +83,7 @@ class MatchBook:
                     for key, (a, b, c, d, e) in refined.items()
                 },
                 dict(content["sides"]),
+                {k: Mask(tuple(shape), bits) for k, (shape, bits) in content.get("masks", [])},
             )
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(

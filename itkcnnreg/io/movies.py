@@ -14,6 +14,7 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_together
+from .interop import as_image
 from .limits import check_count, check_whole
 from .listing import is_listing, read_listing
 from .ordering import find_gaps, order_files
@@ -77,7 +78,7 @@ def open_movie(source: MovieLike, *, spacing: Spacing | None = None, labels: boo
 def _open(source: Any, labels: bool) -> Movie:
     given = as_items(source)
     if len(given) == 1 and not isinstance(given[0], Path):
-        return _in_memory(given[0])
+        return _in_memory(as_image(given[0]))
     if len(given) == 1 and is_folder(given[0]):
         files = [path for path in given[0].iterdir() if not is_folder(path)]
         own = [] if labels else sorted(path for path in files if _names_labels(path, files))

@@ -1,11 +1,12 @@
 """What a result folder says about itself: report.json and the transform files."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import SimpleITK as sitk
 
@@ -17,7 +18,7 @@ from .paths import is_folder
 from .series import Source
 from .sources import Input, recalled, relatives
 from .staging import REPORT
-from .transforms import Transforms, read_transform, write_transform
+from .transforms import Lazy, read_transform, write_transform
 from .volume import FORMATS
 
 FORMAT = 3  # earlier ones lack some of the fields that have defaults below
@@ -55,6 +56,18 @@ class Section:
         return self.status not in ("blank", "unmatched", "excluded")
 
 
+class StageResult(NamedTuple):
+    """What one stage of a registration did."""
+
+    name: str
+    transform: sitk.Transform  # the whole of it so far
+    score: float  # the correlation of the two images' detail under that
+    seconds: float  # which a result folder does not keep, so that the same command repeats it
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: score {self.score:.3f} after {self.seconds:.2f} s>"
+
+
 @dataclass(frozen=True)
 class Record:
     """A registration without its pixels."""
@@ -67,9 +80,10 @@ class Record:
     output: Grid  # the written image: 3D for a stack, else the canvas
     focus: tuple[float, ...]  # the tissue's centre on the canvas, and its reach
     calibrated: bool
-    thickness_known: bool
-    missing: list[float]
-    skipped: list[str]
+    thickness_known: bool = False
+    missing: list[float] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    stages: list[StageResult] = field(default_factory=list)  # of a pair
     validation: dict[str, Any] = field(default_factory=dict)  # of a movie, on held-out labels
     tissue: list[list[float]] | None = None  # the first and last pixel of its box on the canvas
     filled: list[dict[str, Any]] = field(default_factory=list)  # planes that were made up
@@ -147,36 +161,50 @@ def numbered(record: Record, index: int) -> str:
     return f"{index:0{max(4, len(str(len(record.sections) - 1)))}}"
 
 
-def write_record(folder: Path, record: Record, target: Path, progress: Progress = silent) -> None:
-    """Into `folder`, which will become `target`."""
+def write_record(
+    folder: Path, record: Record, target: Path, progress: Progress = silent, inverses: bool = True
+) -> None:
+    """Into `folder`, which will become `target`. `inverses` adds those of any fields."""
     rows, count = [], len(record.sections)
     for index, section in enumerate(counted(record.sections, "Saving transforms", count, progress)):
         transform = record.transforms[index]
-        name = f"{numbered(record, index)}.{'tfm' if transform.IsLinear() else 'h5'}"
-        files = {"transforms": transform}
+        write = partial(_written, folder, stem=numbered(record, index))
+        name = write("transforms", transform)
         if record.kind == "stack":
-            files["transforms3d"] = in_volume(transform, record.canvas, record.output)
-        if record.deformable:
-            with suppress(InputError):  # `initial` may have none
-                files["inverses"] = record.inverse(index)
-        for place, each in files.items():
-            (folder / place).mkdir(exist_ok=True)
-            write_transform(folder / place / name, each)
+            write("transforms3d", in_volume(transform, record.canvas, record.output))
+        if inverses and (record.deformable or record.kind == "pair"):
+            write("inverses", record.inverse(index))
         source = section.source
         origin = {
             "source": source.path or source.name,
             "page": source.page,
             "file": bool(source.path),
         }
-        placed = {"z": record.z(section), "transform": f"transforms/{name}"}
+        placed = {"z": record.z(section), "transform": name}
         rows.append(asdict(section) | origin | placed | {"flagged": section.flagged})
     content = {name: v for name, v in vars(record).items() if name not in ("transforms", "folder")}
+    content["stages"] = [
+        {"name": each.name, "score": each.score}
+        | {
+            "transform": name
+            if each is record.stages[-1]
+            else _written(folder, "stages", each.transform, str(k))
+        }
+        for k, each in enumerate(record.stages, 1)
+    ]
     content["inputs"] = {
         path: {"sha256": each.sha256, "relative": relatives(path, target)}
         for path, each in record.inputs.items()
     }
     content |= {"canvas": asdict(record.canvas), "output": asdict(record.output), "sections": rows}
     (folder / REPORT).write_text(json.dumps({"format": FORMAT} | content, indent=1))
+
+
+def _written(folder: Path, place: str, transform: sitk.Transform, stem: str) -> str:
+    (folder / place).mkdir(exist_ok=True)
+    name = f"{place}/{stem}.{'tfm' if transform.IsLinear() else 'h5'}"
+    write_transform(folder / name, transform)
+    return name
 
 
 def read_record(folder: Path, *, lazy: bool = False, source: Path | None = None) -> Record:
@@ -195,6 +223,7 @@ def read_record(folder: Path, *, lazy: bool = False, source: Path | None = None)
             content |= {name: _grid(content[name]) for name in ("canvas", "output")}
             content |= {"focus": tuple(content["focus"]), "sections": [_section(r) for r in rows]}
             noted = {p: (i["sha256"], i["relative"]) for p, i in content.pop("inputs", {}).items()}
+            stages = [(s["name"], s["transform"], s["score"]) for s in content.pop("stages", [])]
             record = Record(**content, transforms=[], folder=folder.absolute())
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: is damaged, or was not written by itkcnnreg") from error
@@ -207,9 +236,14 @@ def read_record(folder: Path, *, lazy: bool = False, source: Path | None = None)
             inputs[file] = inputs[file]._replace(places=(str(source),))
     record = replace(record, inputs=inputs).relocated({p: i.places[0] for p, i in inputs.items()})
     paths = [(folder / name).absolute() for name in names]
-    transforms = Transforms(len(paths), lambda index: read_transform(paths[index]))
-    lazy |= record.kind == "movie"
-    return replace(record, transforms=transforms if lazy else list(transforms))
+    transforms = Lazy(len(paths), lambda index: read_transform(paths[index]))
+    if lazy or record.kind == "movie":
+        return replace(record, transforms=transforms)
+    done = [
+        StageResult(name, read_transform(folder / file), score, math.nan)
+        for name, file, score in stages
+    ]
+    return replace(record, transforms=list(transforms), stages=done)
 
 
 def _grid(fields: dict[str, list[Any]]) -> Grid:

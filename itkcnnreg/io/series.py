@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.foreground import SMALLEST_SIDE
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
 from .images import ImageLike, is_image_file, open_together
@@ -114,12 +115,22 @@ class Series(Sequence[sitk.Image]):
         steps = np.rint(steps / np.median(steps)).clip(1).astype(int)
         return replace(self, planes=[0, *steps.cumsum().tolist()])
 
-    def mapped(self, changes: Iterable[Callable[[sitk.Image], sitk.Image]]) -> "Series":
-        """Each section through its own change, which must keep its grid and type."""
+    def mapped(
+        self, changes: Iterable[Callable[[sitk.Image], sitk.Image]], dtype: Any = None
+    ) -> "Series":
+        """Each section through its own change, which keeps its size and, by default, its type."""
         rows = zip(range(len(self)), changes, strict=False)
-        return replace(self, _planes=[Plane(partial(_changed, self.take([k]), c)) for k, c in rows])
+        planes = [Plane(partial(_changed, self.take([k]), change)) for k, change in rows]
+        return replace(self, dtype=np.dtype(dtype or self.dtype), _planes=planes)
 
-    def check_channel(self, channel: int | None) -> None:
+    def check(self, channel: int | None) -> None:
+        """Refuse images that are too small to register, or lack this channel."""
+        for source, grid in zip(self.sources, self.grids, strict=True):
+            if min(grid.size[:2]) < SMALLEST_SIDE:
+                name, size = source.path or source.name, "×".join(map(str, grid.size))
+                raise InputError(
+                    f"{name}: is {size} pixels; each side needs at least {SMALLEST_SIDE}"
+                )
         if channel is not None and not 0 <= channel < self.components:
             name = self.sources[0].path or self.sources[0].name
             raise InputError(f"{name}: has no channel {channel}, only 0 to {self.components - 1}")
@@ -140,12 +151,7 @@ class Series(Sequence[sitk.Image]):
         if len({each.path for each in self.sources}) > 1:
             source = Source(str(Path(name).parent), None)
 
-        def read() -> np.ndarray:
-            pixels = np.empty((*grid.size[::-1], self.components), self.dtype)
-            for slot, plane in zip(pixels, self._planes, strict=True):
-                slot[:] = plane.whole()
-            return pixels
-
+        read = partial(_stacked, self._planes, (*grid.size[::-1], self.components), self.dtype)
         sources = [Source(source.path, None)]
         return replace(self, sources=sources, grids=[grid], planes=[0], _planes=[Plane(read)])
 
@@ -155,8 +161,15 @@ class Series(Sequence[sitk.Image]):
         return to_image(pixels.astype(self.dtype, copy=False), grid)
 
 
+def _stacked(planes: list[Plane], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    pixels = np.empty(shape, dtype)
+    for slot, plane in zip(pixels, planes, strict=True):
+        slot[:] = plane.whole()
+    return pixels
+
+
 def _changed(section: Series, change: Callable[[sitk.Image], sitk.Image]) -> np.ndarray:
-    return np.atleast_3d(sitk.GetArrayFromImage(change(section[0])))
+    return sitk.GetArrayFromImage(change(section[0])).reshape(*section.grids[0].size[::-1], -1)
 
 
 SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
@@ -191,6 +204,18 @@ def check_spacing(spacing: Spacing | None) -> Spacing:
     if (x is None) != (y is None) or not all(s is None or 0 < s < np.inf for s in (x, y, z)):
         raise InputError(f"spacing {spacing}: sizes must be positive, with x and y given together")
     return x, y, z
+
+
+def check_scales(names: list[str], grids: list[Grid]) -> None:
+    """Fields of very different widths mean that one image's spacing is missing or wrong."""
+    widths = np.array([grid.half_width for grid in grids])
+    wide, narrow = int(widths.argmax()), int(widths.argmin())
+    pixels = grids[wide].spacing[0], grids[narrow].spacing[0]
+    if widths[wide] > 10 * widths[narrow] and pixels[0] > 3 * pixels[1]:
+        raise InputError(
+            f"{names[wide]}: has spacing {pixels[0]:.3g} and {names[narrow]} has {pixels[1]:.3g}, "
+            "so they cannot show the same tissue; give the spacing"
+        )
 
 
 def recorded(spacing: Spacing | None) -> list[float | None] | None:

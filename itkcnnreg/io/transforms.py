@@ -4,7 +4,7 @@ import errno
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import SimpleITK as sitk
@@ -12,12 +12,17 @@ import SimpleITK as sitk
 from ..errors import InputError
 from .stored import itk_name, quiet
 
+_Item = TypeVar("_Item")
 
-class Transforms(Sequence[sitk.Transform]):
-    """Made when they are asked for, since a movie's would fill the memory."""
 
-    def __init__(self, count: int, make: Callable[[int], sitk.Transform]) -> None:
+class Lazy(Sequence[_Item]):
+    """Items that are made when they are asked for, since a movie's would fill the memory."""
+
+    def __init__(self, count: int, make: Callable[[int], _Item]) -> None:
         self._indices, self._make = range(count), make
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
     def __len__(self) -> int:
         return len(self._indices)

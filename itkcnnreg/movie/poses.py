@@ -1,17 +1,17 @@
 """Each frame's rough place beside the atlas: by its spots, or by matching it as an image."""
 
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import SimpleITK as sitk
 from scipy.interpolate import RBFInterpolator
 
 from ..core.geometry import affine, to_image
+from ..core.image import MaskedImage
 from ..io.marks import Marks
-from ..pairwise.pair import Pair, match_rigidly
 from ..progress import Progress, counted
-from ..stages.pipeline import Stages
+from ..stages.linear import LinearStage
+from ..stages.stage import confidence_of
 from .atlas import Atlas
 from .body import fit_rigid
 from .inspection import Inspection
@@ -62,25 +62,24 @@ def by_spots(
     return _with_gaps_filled(poses, len(spots))
 
 
-def by_images(seen: Inspection, atlas: Atlas, stages: Stages, progress: Progress) -> list[Pose]:
+def by_images(seen: Inspection, atlas: Atlas, stage: LinearStage, progress: Progress) -> list[Pose]:
     """Outward from the atlas. A search at all angles must clearly beat the last frame's pose."""
     count, fixed = len(seen.frames), _image(atlas.marker)
-    poses, scores = {atlas.index: Pose(np.eye(fixed.GetDimension() + 1), 1.0)}, list[float]()
+    poses, scores = {atlas.index: Pose(np.eye(len(fixed.grid.size) + 1), 1.0)}, list[float]()
     order = [k for k in outward(atlas.index, count, count) if seen.statuses[k] != "empty"]
     markers = counted(seen.frames.markers(order), "Turning the frames", len(order), progress)
     for index, marker in zip(order, markers, strict=True):
         trusted = [k for k, pose in poses.items() if pose.confidence >= 0.5]
         last = poses[min(trusted, key=lambda k: abs(k - index))].matrix
-        pair = Pair([fixed, _image(marker)], [None, None])
-        match = partial(match_rigidly, pair, stages, refine=True, exact=False)
-        if not (found := match(last, search=False)):
+        if not (moving := _image(marker)).foreground.area or not fixed.foreground.area:
             continue
+        found = replace(stage, search=False).match(fixed, moving, last, exact=False)
         if len(scores) < 8 or found.score < np.median(scores):
-            other = match(last, search=True) or found
+            other = replace(stage, search=True).match(fixed, moving, last, exact=False)
             turn = np.linalg.norm((other.matrix - last)[:-1, :-1]) / np.sqrt(8)  # 1 is end for end
             found = other if other.score > found.score * (1 + _CLEARLY * turn**2) else found
         scores.append(found.score)
-        poses[index] = Pose(found.matrix, found.confidence)
+        poses[index] = Pose(found.matrix, confidence_of(found.score, found.rival or 0))
     return _with_gaps_filled(poses, count)
 
 
@@ -100,5 +99,5 @@ def _carried(points: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> np
     return points @ turn + shift + bend(points)
 
 
-def _image(marker: Marker) -> sitk.Image:
-    return to_image(marker.compressed, marker.grid)
+def _image(marker: Marker) -> MaskedImage:
+    return MaskedImage.read(to_image(marker.compressed, marker.grid))

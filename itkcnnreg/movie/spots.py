@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import ndimage as ndi
 
-from ..core.filters import resize_axis
+from ..core.filters import resize
 from .marker import Marker, level_and_noise
 
 MOST = 300  # of a frame; the brightest are kept
@@ -115,11 +115,9 @@ class SpotFinder:
 def _blurred(
     values: np.ndarray, sigmas: np.ndarray, shape: tuple[int, ...] | None = None
 ) -> np.ndarray:
-    maps = torch.from_numpy(values).float()[None, None]
-    for axis, (side, sigma) in enumerate(zip(shape or values.shape, sigmas, strict=True), 2):
-        if sigma:
-            maps = resize_axis(maps, axis, side, float(sigma))
-    return maps[0, 0].numpy()
+    return resize(
+        torch.from_numpy(values).float()[None, None], shape or values.shape, sigmas.tolist()
+    )[0, 0].numpy()
 
 
 def _peaks(values: np.ndarray, least: float) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..core.displacement import Warp, chain, rounding_step
-from ..core.geometry import Grid, to_euler, to_image, to_vectors
+from ..core.geometry import Grid, to_image, to_vectors
+from ..core.models import RIGID
 
 
 class Store:
@@ -37,4 +38,4 @@ class Store:
         vectors = np.pad(steps.reshape(*nodes.size[::-1], -1), widths) * rounding_step(nodes)
         grid = nodes.window(-before, vectors.shape[-2::-1])
         field = sitk.DisplacementFieldTransform(to_image(vectors, grid))
-        return chain(to_euler(matrix, self.canvas.centre), field)
+        return chain(RIGID.to_itk(matrix, self.canvas.centre), field)

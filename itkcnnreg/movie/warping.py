@@ -34,7 +34,9 @@ class Warper:
         rim = [1, 1, 0][: self.dimension]
         signal = np.pad(marker.compressed, [(k, k) for k in rim[::-1]])
         maps = torch.from_numpy(signal / (np.abs(signal).max() or 1)).float()[None, None]
-        return MaskedImage(maps, marker.grid.padded(rim)).reduced(min(self.work.spacing))
+        return MaskedImage(
+            torch.cat([maps, torch.ones_like(maps)], 1), marker.grid.padded(rim)
+        ).reduced(min(self.work.spacing))
 
     def bend(self, pose: Pose) -> Tensor:
         if pose.posture is None:
@@ -45,7 +47,7 @@ class Warper:
     def view(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> Tensor:
         """(1, 2, *shape): a frame through a field and a matrix, and 1 where it reaches."""
         points = targets(field, self.shape)
-        seen = sample(copy.maps, moved(points, copy.grid.seen_from(self.work, matrix)))
+        seen = sample(copy.maps[:, :1], moved(points, copy.grid.seen_from(self.work, matrix)))
         inside = moved(points, self.frame.seen_from(self.work, matrix)).abs().amax(1) < 1
         return torch.cat([seen, inside[:, None]], 1)
 
@@ -59,7 +61,9 @@ class Warper:
     @torch.inference_mode()
     def field(self, copy: MaskedImage, pose: Pose, deformable: Deformable, pin: bool) -> Tensor:
         bend = self.bend(pose)
-        field = compose(bend, deformable(self.fixed, self.view(copy, pose.matrix, bend)))
+        field = compose(
+            bend, deformable.field(self.fixed, self.view(copy, pose.matrix, bend), alike=True)
+        )
         return self._pinned(field, pose) if pin and pose.posture else field
 
     def likeness(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> float:

@@ -7,20 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.fields import lattice, resampled
 from ..core.filters import blur
-from .poses import compose, distance, pixel_centres, warp
+from .poses import as_matrices, as_poses, distance
 
 _REACH, _BLOCK, _SPREAD = 4, 4, 2.0  # the search and a block in map pixels; the pooling in blocks
 _LEAST_GAIN = 0.8  # map pixels: local matches are too rough to justify a smaller change
 
 
-def balance(fixed: Tensor, moving: Tensor, poses: Tensor, zoom: Tensor) -> Tensor:
+def balance(fixed: Tensor, moving: Tensor, matrices: Tensor) -> Tensor:
     """Match each region of maps (n, channels, side, side) alone, and fit a pose to all of them."""
     n, channels, side, _ = fixed.shape
-    width, blocks, found = 2 * _REACH + 1, side // _BLOCK, poses
-    here = torch.view_as_complex(pixel_centres(blocks, poses).contiguous())
+    width, blocks, found = 2 * _REACH + 1, side // _BLOCK, matrices
+    here = torch.complex(*lattice((blocks, blocks), fixed)[0].flatten(1))
     for _ in range(2):
-        seen = warp(moving, found, zoom)
+        seen = resampled(moving, found)
         shifted = F.unfold(seen, width, padding=_REACH).view(n, channels, -1, side, side)
         products = F.avg_pool2d((fixed[:, :, None] * shifted).sum(1), _BLOCK)
         local = blur(products, _SPREAD).flatten(2)
@@ -33,5 +34,6 @@ def balance(fixed: Tensor, moving: Tensor, poses: Tensor, zoom: Tensor) -> Tenso
             (weights * (there - end) * (here - start).conj_physical()).sum(1, keepdim=True).angle()
         )
         shift = end - start * torch.exp(1j * angle)
-        found = compose(found, torch.cat([angle, shift.real, shift.imag], 1), zoom)
-    return torch.where((distance(found, poses) * side / 2 > _LEAST_GAIN)[:, None], found, poses)
+        found = found @ as_matrices(torch.cat([angle, shift.real, shift.imag], 1))
+    moved = distance(as_poses(found), as_poses(matrices)) * side / 2
+    return torch.where((moved > _LEAST_GAIN)[:, None, None], found, matrices)

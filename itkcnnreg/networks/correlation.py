@@ -1,14 +1,17 @@
 """The correlation head: score every turn and shift of two feature maps, by their spectra."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoder import Encoder
+from ..core.fields import lattice, moved
+from ..core.optimiser import Optimum, match_maps
+from .encoder import Encoder, Features
 from .fourier import PERIOD, transform, transform_back
-from .poses import sampling_grid, turn
+from .poses import as_matrices, turn, warp
 
 
 class CorrelationNetwork(nn.Module):
@@ -52,7 +55,8 @@ class CorrelationNetwork(nn.Module):
         if turns is None:
             turns = torch.arange(self.angles // 4, device=moving.device)[None]
         poses = F.pad(turns.reshape(-1, 1) * (2 * math.pi / self.angles), (0, 2))
-        grid = sampling_grid(poses, 1.0, side).reshape(len(turns), -1, side, 2)
+        grid = moved(lattice((side, side), moving), as_matrices(poses)).movedim(1, -1)
+        grid = grid.reshape(len(turns), -1, side, 2)
         turned = F.grid_sample(moving, grid.expand(n, -1, -1, -1), align_corners=False)
         turned = turned.view(n, -1, side, side).permute(0, 2, 3, 1)
         return transform(turned, self.reach).view(n, -1, 2 * channels, turns.shape[1])
@@ -65,8 +69,7 @@ class CorrelationNetwork(nn.Module):
         """
         (n, channels, _, _), (groups, waves, _, _) = fixed.shape, spectra.shape
         side, span = self.samples, self.span
-        grid = sampling_grid(fixed.new_zeros(n, 3), 1 / zoom, side)
-        fixed = F.grid_sample(fixed, grid, align_corners=False) / zoom.view(-1, 1, 1, 1)
+        fixed = warp(fixed, fixed.new_zeros(n, 3), 1 / zoom, side) / zoom.view(-1, 1, 1, 1)
         quarters = torch.stack([fixed.rot90(-k, (2, 3)) for k in range(4)], 1)
         quarters = quarters.view(groups, -1, channels, side, side).permute(0, 3, 4, 2, 1)
         own = transform(quarters.flatten(3), self.reach).view(groups, waves, 2, channels, -1)
@@ -136,6 +139,22 @@ class CorrelationNetwork(nn.Module):
         poses = torch.cat([((angle + offset) * step)[..., None], shift * (2 / self.cells)], -1)
         scores, order = (heights[..., 1] + gain).sort(1, descending=True)
         return poses.take_along_dim(order[..., None], 1), scores
+
+
+def match_features(
+    fixed: Features,
+    moving: Features,
+    matrices: Tensor,
+    steps: int,
+    fine: bool = True,
+    **options: Any,
+) -> Optimum:
+    """`match_maps` on the fine maps or the coarse ones, whose unit norms the zoom makes unequal."""
+    zoom = matrices.detach().det().abs().sqrt().view(-1, 1, 1, 1)
+    masks = [each.valid if fine else F.avg_pool2d(each.valid, 2) for each in (fixed, moving)]
+    maps = fixed[fine], moving[fine] * zoom
+    first, second = (torch.cat(both, 1) for both in zip(maps, masks, strict=True))
+    return match_maps(first, second, matrices, steps, **options)
 
 
 def _vertex(before: Tensor, middle: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:

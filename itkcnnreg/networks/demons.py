@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..core.fields import compose, pixel
 from ..core.filters import along, cosines, gradient, resize
-from ..core.similarity import ncc
-from .pyramid import Level, average
+from ..core.similarity import average, ncc
+from .pyramid import Level
 from .residuals import by_difference, by_information, opposition
 
 _OTHER_CONTRAST = 0.06  # the share of opposed edges from which greys are not compared directly
@@ -32,7 +32,7 @@ _UNLIKE = _Plan(by_information, (15, 40, 60), (0.02, 0.03, 0.04), 25.0, 0.3)
 _LIGHTLY = 10  # steps for a field that is trusted
 
 
-def polish(
+def refine_field(
     levels: list[Level], field: Tensor, stiffness: float, *, trusted: bool, alike: bool
 ) -> Tensor:
     """Improve the network's `field`. A `trusted` one is corrected only a little.

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..core.fields import pixel
 from ..core.filters import blur, gradient, resize
-from .pyramid import Level, average
+from ..core.similarity import average
+from .pyramid import Level
 
 CHANNELS = {2: 22, 3: 30}
 _POOL, _WINDOW = 1.1, 1.5  # a node's reach in pixels, and that of a local correlation in nodes

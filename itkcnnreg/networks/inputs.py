@@ -8,6 +8,7 @@ from skimage.filters import threshold_otsu
 from torch import Tensor
 
 from ..core.filters import blur
+from ..core.similarity import standardise
 from ..options import Input
 
 
@@ -31,18 +32,6 @@ class Inputs:
             levels = [float(threshold_otsu(edges.cpu().numpy())) for edges in image]
             image = image * (image > image.new_tensor(levels).view(-1, 1, 1, 1))
         return torch.cat([image, valid], 1)
-
-
-def standardise(signal: Tensor, valid: Tensor) -> Tensor:
-    """Tissue bright and near 1, whatever its polarity, its pixel type and its share of the view."""
-    axes = (1, 2, 3)
-    signal = signal * valid
-    signal = signal / signal.abs().amax(axes, keepdim=True).clamp_min(1e-30)
-    power = signal.square()
-    skew = (signal * power).sum(axes, keepdim=True)
-    size = (signal.abs() * power).sum(axes, keepdim=True) / (power.sum(axes, keepdim=True) + 1e-9)
-    signal = signal / torch.where(skew < 0, -size, size).masked_fill(size == 0, 1)
-    return 2 * signal / (1 + signal.abs())
 
 
 def sobel(images: Tensor) -> Tensor:

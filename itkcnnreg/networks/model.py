@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, cast, get_args
 
@@ -49,6 +50,26 @@ class Model:
     @property
     def dimension(self) -> int:
         return self.network.dimension if isinstance(self.network, FieldNetwork) else 2
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For another process: torch cannot send shared filters as they are."""
+        weights = {key: value.cpu() for key, value in self.network.state_dict().items()}
+        return _rebuilt, (
+            self.architecture,
+            self.inputs,
+            self.network.settings,
+            weights,
+            self.training,
+            self.name,
+        )
+
+    def check(self, kind: str, dimension: int) -> None:
+        if self.kind != kind:
+            raise InputError(f"{self.name}: is a {self.kind} model, not a {kind} one")
+        if self.dimension != dimension:
+            raise InputError(
+                f"{self.name}: is a {self.dimension}D model, but the images are {dimension}D"
+            )
 
     def save(self, path: str | os.PathLike[str], state: dict[str, Tensor] | None = None) -> None:
         """Write a model file. A checkpoint adds the optimiser's `state`, at full precision."""
@@ -98,6 +119,24 @@ def load_model(model: ModelLike = None) -> Model:
     return loaded
 
 
+shipped_model = cache(load_model)
+"""For the stages, which never hand it out or change it."""
+
+
+def _rebuilt(
+    architecture: Any,
+    inputs: Inputs,
+    settings: dict[str, int],
+    weights: dict[str, Tensor],
+    training: dict[str, Any],
+    name: str = "unsaved",
+) -> Model:
+    model = Model.untrained(architecture, inputs, **settings)
+    model.network.load_state_dict(weights)
+    model.network.eval()
+    return replace(model, training=training, name=name)
+
+
 def read_model_file(path: Path) -> tuple[Model, dict[str, Tensor]]:
     """The model in a file, and the other tensors stored with it."""
     try:
@@ -106,13 +145,10 @@ def read_model_file(path: Path) -> tuple[Model, dict[str, Tensor]]:
             tensors = {key: file.get_tensor(key) for key in list(file.keys())}
         version = int(header["format"])
         if version <= FORMAT:
-            model = Model.untrained(
-                header["network"], Inputs(**header["inputs"]), **header["settings"]
-            )
             names = [key for key in tensors if key.startswith(_WEIGHTS)]
             weights = {key.removeprefix(_WEIGHTS): tensors.pop(key) for key in names}
-            model.network.load_state_dict(weights)
-            model.training = header["training"]
+            parts = header["network"], Inputs(**header["inputs"]), header["settings"], weights
+            model = _rebuilt(*parts, header["training"])
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{path}: damaged, or not an itkcnnreg model file") from error
     if version > FORMAT:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..core.fields import inside, sample, targets
-from ..core.filters import blur, gradient, halved, resize
-from ..core.similarity import ncc
+from ..core.filters import blur, gradient, halved, smoothed
+from ..core.similarity import average, ncc
 from .inputs import Inputs
 
 _COARSEST = 12  # the least pixels along the longest side
@@ -39,23 +39,11 @@ def build_pyramid(fixed: Tensor, moving: Tensor, inputs: Inputs) -> list[Level]:
     fixed, moving = (_standardise(image, overlap, inputs) for image in (fixed, moving))
     inverted = ncc(fixed[:, :1], moving[:, :1], overlap) < _INVERTED
     moving[inverted, 0] *= -1
-    shape, levels = fixed.shape[2:], []
-    both = torch.cat([fixed, moving])
-    both[:, :1] *= both[:, 1:]
-    both = blur(both, 0.5)
-    while True:
-        images = torch.cat([both[:, :1] / (both[:, 1:] + 1e-6), both[:, 1:]], 1)
-        levels.append(Level(*images.chunk(2)))
-        coarser = halved(shape, len(levels))
-        if max(coarser) < _COARSEST:
-            return levels
-        both = resize(both, coarser, 1.1)
-
-
-def average(maps: Tensor, weights: Tensor) -> Tensor:
-    """The weighted mean of each map, with its axes kept."""
-    axes = tuple(range(2, maps.ndim))
-    return (maps * weights).sum(axes, keepdim=True) / (weights.sum(axes, keepdim=True) + 1e-6)
+    shape = fixed.shape[2:]
+    levels = [smoothed(torch.cat([fixed, moving]), shape, 0.5)]
+    while max(coarser := halved(shape, len(levels))) >= _COARSEST:
+        levels.append(smoothed(levels[-1], coarser, 1.1))
+    return [Level(*both.chunk(2)) for both in levels]
 
 
 def _standardise(view: Tensor, overlap: Tensor, inputs: Inputs) -> Tensor:

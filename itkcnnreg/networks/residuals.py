@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..core.fields import sample
 from ..core.filters import blur, gradient, halved, resize
-from .pyramid import average
+from ..core.similarity import average
 
 _BINS = 32
 

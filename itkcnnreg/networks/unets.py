@@ -1,6 +1,6 @@
 """The deformable network: one MONAI U-Net, applied from the coarsest scale to the finest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,9 +41,7 @@ class FieldNetwork(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, 0.5)
             nn.init.zeros_(layers[-1].weight)
             nn.init.zeros_(layers[-1].bias)
-        for layer in self.modules():
-            if type(layer) is nn.Conv3d:
-                layer.__class__ = _Conv3d
+        _replace(self, nn.Conv3d, _Conv3d)
 
     def forward(self, levels: Sequence[Level], passes: int = 1) -> Iterator[Tensor]:
         """The field after each level, coarsest first. All but the finest get `passes` looks."""
@@ -66,6 +64,17 @@ class FieldNetwork(nn.Module):
 class _Conv3d(nn.Conv3d):
     """Left to choose, torch gives a single small volume a kernel that is several times slower."""
 
+    def __init__(self, plain: Any) -> None:
+        shape = (
+            plain.in_channels,
+            plain.out_channels,
+            plain.kernel_size,
+            plain.stride,
+            plain.padding,
+        )
+        super().__init__(*shape, device="meta")
+        self.weight, self.bias = plain.weight, plain.bias
+
     def forward(self, input: Tensor) -> Tensor:
         if not (input.is_cpu and torch.backends.mkldnn.is_available()):
             return super().forward(input)
@@ -84,8 +93,12 @@ def _localnet(dimension: int, width: int) -> nn.Module:
     )
     network.output_block.mode = "bilinear" if dimension == 2 else "trilinear"
     # One network serves every scale, and no single set of batch statistics fits them all.
-    for module in network.modules():
-        for name, child in module.named_children():
-            if isinstance(child, nn.BatchNorm2d | nn.BatchNorm3d):
-                setattr(module, name, nn.Identity())
+    _replace(network, nn.BatchNorm2d | nn.BatchNorm3d, nn.Identity)
     return network
+
+
+def _replace(network: nn.Module, kind: Any, make: Callable[[Any], nn.Module]) -> None:
+    for module in list(network.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, kind):
+                setattr(module, name, make(child))

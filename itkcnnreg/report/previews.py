@@ -11,8 +11,9 @@ import SimpleITK as sitk
 from PIL import Image
 
 from ..core.displacement import last_field
-from ..core.geometry import Grid, angle_of, rigid, to_euler, to_image, to_matrix
+from ..core.geometry import Grid, angle_of, rigid, to_image
 from ..core.grey import resize
+from ..core.models import RIGID, to_matrix
 from ..core.resample import resample
 from ..io.record import Record
 from ..io.series import Series
@@ -64,8 +65,7 @@ class Previews:
             self._lines[stage].append(
                 (drawn[0][self.cut_at[1]].copy(), drawn[0][:, self.cut_at[0]].copy())
             )
-        if self.record.deformable:
-            field = last_field(transforms[1])
+        if self.record.deformable and (field := last_field(transforms[1])):
             views = [draw_field(field, *each) for each in zip(self.planes, drawn, strict=True)]
             meshes, changes, moves, jacobians = zip(*views, strict=True)
             self.pictures["mesh"].append(encoded(_side_by_side(meshes)))
@@ -93,7 +93,9 @@ class Previews:
         if self.record.kind == "pair":
             return self._unmoved
         turn = angle_of(grid.matrix) - angle_of(self.grid.matrix)
-        return to_euler(rigid(turn, grid.centre) @ rigid(0, -self.grid.centre), self.grid.centre)
+        return RIGID.to_itk(
+            rigid(turn, grid.centre) @ rigid(0, -self.grid.centre), self.grid.centre
+        )
 
     def _shrunk(self, image: sitk.Image, limits: np.ndarray) -> sitk.Image:
         """In 8 bits and, if 2D, no finer than the previews."""

@@ -14,8 +14,9 @@ from ..core.displacement import chain
 from ..core.fields import integrate, sample, warp
 from ..core.filters import blur, gradient, halved, resize
 from ..core.foreground import Foreground
-from ..core.geometry import Grid, to_linear
+from ..core.geometry import Grid
 from ..core.image import MaskedImage, points_on
+from ..core.models import to_linear
 from ..core.resample import resample
 from ..io.series import Series
 from ..progress import Progress, counted
@@ -61,7 +62,7 @@ class Corrections(NamedTuple):
 @torch.inference_mode()
 def find_corrections(
     series: Series,
-    channel: int | None,
+    foregrounds: list[Foreground],
     placement: Placement,
     grid: Grid,
     stage: Deformable,
@@ -79,17 +80,18 @@ def find_corrections(
 
     def views(doing: str) -> Iterator[Tensor]:
         for index in counted(order, doing, len(order), progress):
-            copy = MaskedImage.of(series[index], channel, min(grid.spacing))
-            yield warp(copy.on(grid, placement.poses[index]), fields[index, None])
+            copy = MaskedImage.of(series[index], foregrounds[index]).reduced(min(grid.spacing))
+            yield warp(copy.resampled(grid, placement.poses[index]).maps, fields[index, None])
 
     # Across a gap anatomy changes more, so share that step among the sections that are missing.
     spans = torch.from_numpy(np.diff(np.array(series.planes)[order]).clip(1, _WIDEST_GAP))
     present = [0, *spans.cumsum(0).tolist()]
+    alone = Deformable(stage.model, refine=False)
     passes = 0 if len(order) < FEWEST else 2 if stage.refine else 1
     for again in range(passes):
         steps, weights = [], []
         for first, second in itertools.pairwise(views("Refining fields" if again else "Unbending")):
-            step = -stage.predict(second, first) if again else stage.predict(first, second)
+            step = -alone.field(second, first) if again else alone.field(first, second)
             steps.append(resize(step, nodes, 0.8))
             weights.append(torch.minimum(_structure(first, nodes), _structure(second, nodes)))
         whole = (torch.cat(steps) + fields[order].diff(dim=0)) / spans.view(-1, 1, 1, 1)

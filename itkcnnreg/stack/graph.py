@@ -9,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from ..core.geometry import TISSUE, View, angle_of, footprint, wrap
-from ..stages.matching import Proposals
+from ..core.geometry import TISSUE, Grid, angle_of, footprint, wrap
+from ..stages.matcher import Proposals
 
 AGREEMENT = 0.15  # maps agree within this share of the view's half-width
 _ODDS = 40.0  # log-odds for each unit of score
@@ -27,11 +27,11 @@ class Graph:
     scores: np.ndarray  # (n, k)
     centres: np.ndarray  # (n, 2): of the first section's view
     widths: np.ndarray  # (n,): that view's half-width
-    footprints: np.ndarray  # (n, k, 4): the matrices, as `measure` gives them
+    footprints: np.ndarray  # (n, k, 6): the matrices, as `measure` gives them
     gains: np.ndarray  # (n, k): the log-odds of each candidate against "none of these"
 
     @classmethod
-    def of(cls, pairs: np.ndarray, proposals: Proposals, views: list[View]) -> Self:
+    def of(cls, pairs: np.ndarray, proposals: Proposals, views: list[Grid]) -> Self:
         first, second = pairs.T
         centres = np.array([views[k].centre for k in first])
         widths = np.array([views[k].half_width for k in first])
@@ -47,7 +47,7 @@ class Graph:
         return type(self)(*(np.concatenate([getattr(self, n), getattr(other, n)]) for n in names))
 
     def measure(self, maps: np.ndarray) -> np.ndarray:
-        """Maps (..., n, 3, 3) of the pairs as points (..., n, 4), which agree within 1."""
+        """Maps (..., n, 3, 3) of the pairs as points (..., n, 6), which agree within 1."""
         return _footprints(maps, self.centres, self.widths)
 
     def support(self, measured: np.ndarray) -> np.ndarray:

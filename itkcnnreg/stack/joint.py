@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..stages.matching import Matches
+from ..stages.matcher import Matches
 from .choose import margins, most_consistent
 from .graph import Graph
 from .nearby import NEAR, infer_across_joints, near_pairs

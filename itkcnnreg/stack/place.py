@@ -54,7 +54,7 @@ def place_sections(
         similarity[filled] = chain.similarity
         if placed.any():
             sides = sections.only(chain.placed).chosen
-            tissue = np.array([sections.find_foreground(side).centre for side in sides])
+            tissue = np.array([sections.foreground(side).centre for side in sides])
             width = float(np.median([view.half_width for view in sections.views]))
             poses[placed] = tight = settle(chain.poses[chain.placed], frames[placed])
             if keep_shape and chain.joints is not None:

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..core.foreground import Foreground, find_foreground
+from ..core.foreground import Foreground, Mask, find_foreground
 from ..core.overlays import find_overlays
 from ..io.planes import Plane
 from ..io.series import OVERVIEW, Series
@@ -39,14 +40,18 @@ def for_matching(
 
 
 def find_foregrounds(
-    series: Series, channel: int | None, progress: Progress, workers: Workers = here
+    series: Series,
+    channel: int | None,
+    masks: Mapping[int, Mask],
+    progress: Progress,
+    workers: Workers = here,
 ) -> list[Foreground]:
-    calls = ((series.take([index]), channel) for index in range(len(series)))
-    return list(counted(workers(_survey, calls), "Reading", len(series), progress))
+    calls = ((series.take([index]), channel, masks.get(index)) for index in range(len(series)))
+    return list(counted(workers(_foreground, calls), "Reading", len(series), progress))
 
 
-def _survey(section: Series, channel: int | None) -> Foreground:
-    return find_foreground(section[0], channel)
+def _foreground(section: Series, channel: int | None, mask: Mask | None) -> Foreground:
+    return find_foreground(section[0], channel, mask)
 
 
 def read_once(series: Series, side: int) -> Series:

@@ -11,10 +11,11 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..core.displacement import linear_part
-from ..core.foreground import background_of
-from ..core.geometry import Grid, to_image, to_linear
+from ..core.foreground import find_foreground
+from ..core.geometry import Grid, to_image
 from ..core.grey import to_grey
 from ..core.labels import Tally, holds_labels
+from ..core.models import to_linear
 from ..errors import InputError
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
@@ -137,7 +138,9 @@ class Replay:
         if self.labels and self.series.components == 1:
             background: tuple[float, ...] = (0,)
         else:
-            background = section.background if self.own else background_of(own.overview()[0])
+            background = (
+                section.background if self.own else find_foreground(own.overview()[0]).background
+            )
         stain = section.stain if self.own and not self.labels else None
         return Layer(own, self._transform(index), background, stain, weight)
 

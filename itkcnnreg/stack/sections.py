@@ -9,13 +9,13 @@ import numpy as np
 from scipy import ndimage as ndi
 
 from ..core.foreground import Foreground
-from ..core.geometry import Grid, View, angle_of, rigid
+from ..core.geometry import Grid, angle_of, rigid
+from ..core.image import MaskedImage
 from ..io.matches import Key, MatchBook, Refined, Side
 from ..io.series import Series
 from ..progress import Progress, counted
-from ..stages.matching import Matches, Method, Proposals, Viewed, centred_starts
-from ..stages.patches import LARGE, Sheet, sharpen
-from ..stages.window import Window, view_around
+from ..stages.matcher import Matcher, Matches, Prepared, Proposals, centred_starts
+from ..stages.patches import LARGE, Sheet, refine_on_patches
 from ..workers import Workers, here
 
 Pair: TypeAlias = tuple[int, int] | np.ndarray
@@ -30,7 +30,7 @@ class Sections:
 
     series: Series
     foregrounds: list[Foreground]
-    method: Method
+    matcher: Matcher
     search: bool
     progress: Progress
     book: MatchBook = field(default_factory=MatchBook)
@@ -39,8 +39,8 @@ class Sections:
     chosen: list[Side] = field(default_factory=list)
     settled: bool = False  # whether to make do with the pairs in the book where they are enough
     _widths: dict[int, float] = field(default_factory=dict)
-    _views: dict[Side, View] = field(default_factory=dict)
-    _prepared: dict[Side, Viewed] = field(default_factory=dict)
+    _views: dict[Side, Grid] = field(default_factory=dict)
+    _prepared: dict[Side, Prepared] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self._widths:
@@ -61,12 +61,12 @@ class Sections:
         return np.array(self.series.planes)[self.indices]
 
     @property
-    def views(self) -> list[View]:
+    def views(self) -> list[Grid]:
         for side in set(self.chosen) - self._views.keys():
-            self._views[side] = view_around(self.find_foreground(side), self._widths[side[0]])
+            self._views[side] = self.foreground(side).view(self._widths[side[0]])
         return [self._views[side] for side in self.chosen]
 
-    def find_foreground(self, side: Side) -> Foreground:
+    def foreground(self, side: Side) -> Foreground:
         found = self.foregrounds[side[0]]
         return found.moved(mirror(found.grid, side[1])) if side[1] else found
 
@@ -109,7 +109,7 @@ class Sections:
         )
         found = (
             row
-            for each in self.workers(self.method.refine, calls)
+            for each in self.workers(self.matcher.refine, calls)
             for row in zip(*each, strict=True)
         )
         for row, k in zip(counted(found, "Refining", len(new), self.progress), new, strict=True):
@@ -126,7 +126,7 @@ class Sections:
         matrices, scores = self.propose(pairs)
         best, keys = matrices[np.arange(len(pairs)), scores.argmax(1)], [*map(self._key, pairs)]
         calls = ((self._items(keys[b]), best[b]) for b in _batches(len(keys)))
-        return np.concatenate([*self.workers(self.method.likeness, calls)])
+        return np.concatenate([*self.workers(self.matcher.similarity, calls)])
 
     def detail(self, pairs: np.ndarray) -> float:
         """The usual `Refined.detail` between neighbours."""
@@ -142,11 +142,8 @@ class Sections:
         step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 8))
         calls = (
             (
-                self.method,
-                [
-                    (self.series.take([s[0]]), self.find_foreground(s), self._widths[s[0]])
-                    for s in some
-                ],
+                self.matcher,
+                [(self.series.take([s[0]]), self.foreground(s), self._widths[s[0]]) for s in some],
             )
             for some in (new[start : start + step] for start in range(0, len(new), step))
         )
@@ -158,7 +155,7 @@ class Sections:
         batches = _batches(len(keys))
         calls = ((self._items(keys[b]), None if starts is None else starts[b]) for b in batches)
         found = counted(
-            self.workers(self.method.propose, calls), "Matching", len(batches), self.progress
+            self.workers(self.matcher.propose, calls), "Matching", len(batches), self.progress
         )
         return Proposals(*map(np.concatenate, zip(*found, strict=True)))
 
@@ -180,7 +177,9 @@ class Sections:
             )
 
         calls = ((sheet(a), sheet(b), mirrors[b] @ book[a, b].matrix @ mirrors[a]) for a, b in keys)
-        found = counted(self.workers(sharpen, calls), "Sharpening", len(keys), self.progress)
+        found = counted(
+            self.workers(refine_on_patches, calls), "Sharpening", len(keys), self.progress
+        )
         for (matrix, pixel), (a, b) in zip(found, keys, strict=True):
             book[a, b] = book[a, b]._replace(detail=1.0)
             if (detail := pixel / self._widths[a[0]]) < 1:
@@ -194,13 +193,13 @@ class Sections:
         """Tissue on tissue, and frame on frame."""
         self.prepare(side for key in keys for side in key)
         first, second = (frames_of([self.series.grids[key[k][0]] for key in keys]) for k in (0, 1))
-        centred = centred_starts(self._items(keys), 1)[:, 0]
+        centred = centred_starts(self._items(keys))[:, 0]
         return np.stack([centred, second @ np.linalg.inv(first)], 1)
 
     def _key(self, pair: Pair) -> Key:
         return self.chosen[pair[0]], self.chosen[pair[1]]
 
-    def _items(self, keys: list[Key]) -> list[tuple[Viewed, Viewed]]:
+    def _items(self, keys: list[Key]) -> list[tuple[Prepared, Prepared]]:
         return [(self._prepared[first], self._prepared[second]) for first, second in keys]
 
 
@@ -208,9 +207,9 @@ def _batches(count: int) -> list[slice]:
     return [slice(start, start + _BATCH) for start in range(0, count, _BATCH)]
 
 
-def _encode(method: Method, sections: list[tuple[Series, Foreground, float]]) -> list[Viewed]:
-    windows = [Window.around_tissue(s.grid.place(one[0]), s, width) for one, s, width in sections]
-    return method.prepare(windows)
+def _encode(matcher: Matcher, sections: list[tuple[Series, Foreground, float]]) -> list[Prepared]:
+    images = [MaskedImage.of(found.grid.place(one[0]), found) for one, found, _ in sections]
+    return matcher.prepare(images, [width for *_, width in sections])
 
 
 def mirror(grid: Grid, side: int) -> np.ndarray:

@@ -4,16 +4,19 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from ..core.geometry import View, angle_of, rigid
-from ..stages.matching import Matches
+from ..core.geometry import Grid, affine, angle_of, rigid
+from ..stages.matcher import Matches
 
 _ROUNDS = 6
 
 
-def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[View]) -> np.ndarray:
+def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[Grid]) -> np.ndarray:
     """Improve `poses` to fit the `matches` of `pairs` (n, 2), each as far as it is precise."""
     first, second = pairs.T
-    frames, widths = np.stack([v.frame for v in views]), np.array([v.half_width for v in views])
+    frames, widths = (
+        np.stack([affine(v.axes, v.centre) for v in views]),
+        np.array([v.half_width for v in views]),
+    )
     # Work in each view's own frame, where turns and shifts are least entangled.
     local = np.linalg.inv(frames) @ poses
     measured = np.linalg.inv(frames[second]) @ matches.matrices @ frames[first]

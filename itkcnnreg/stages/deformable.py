@@ -1,57 +1,162 @@
 """The deformable stage: a field between two images that have been laid on one another."""
 
-from dataclasses import dataclass
-from typing import Self
+import inspect
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..compute import beside, device
 from ..core.displacement import to_transform
-from ..core.fields import pixel
+from ..core.fields import lattice, pixel
+from ..core.filters import halved
 from ..core.folds import fade, unfold
-from ..core.geometry import Grid
-from ..networks.demons import polish, stiffen
+from ..core.geometry import Grid, to_image
+from ..core.grey import to_grey
+from ..core.image import points_on, working_grid
+from ..core.resample import resample
+from ..errors import InputError
+from ..networks.demons import refine_field, stiffen
 from ..networks.inputs import Inputs
-from ..networks.model import Model
+from ..networks.model import Model, ModelLike, load_model, shipped_deformable, shipped_model
 from ..networks.pyramid import build_pyramid
-from ..networks.unets import FieldNetwork
+from .stage import Chain, Estimate, Pair, Stage
+
+_STIFFNESS = 0.25, 32  # looser fields fold, and stiffer ones no longer bend
 
 
-@dataclass(frozen=True)
-class Deformable:
-    network: FieldNetwork
-    inputs: Inputs
-    stiffness: float
-    refine: bool
-    knows_labels: bool  # then the network sees more than the greys do, and is corrected less
-    alike: bool  # whether the images are known to have one contrast
+@dataclass
+class Deformable(Stage):
+    """Add a displacement field: a network's, improved by a short optimisation on the pair.
 
-    @classmethod
-    def of(cls, model: Model, stiffness: float, refine: bool, alike: bool = False) -> Self:
-        assert isinstance(model.network, FieldNetwork)
-        knows_labels = bool(model.training.get("settings", {}).get("dice"))
-        return cls(model.network.to(device()), model.inputs, stiffness, refine, knows_labels, alike)
+    Args:
+        model: A model file, a shipped model's name, a loaded model, or your own `torch.nn.Module`.
+            That is called as `module(moving, fixed)` like MONAI's `VoxelMorph`, or with the two as
+            channels like its `LocalNet`. It sees them from 0 to 1 on the fixed image's own grid,
+            and gives a field in voxels with its channels in array order.
+        stiffness: Above 1 the field bends less and over longer distances; below 1, more.
+        refine: Whether to optimise on the pair after the network.
+
+    >>> Deformable(stiffness=4).name
+    'Deformable'
+    """
+
+    model: ModelLike | torch.nn.Module = None
+    _: KW_ONLY
+    stiffness: float = 1.0
+    refine: bool = True
+
+    def __post_init__(self) -> None:
+        if not _STIFFNESS[0] <= self.stiffness <= _STIFFNESS[1]:
+            raise InputError(f"stiffness {self.stiffness}: give {_STIFFNESS[0]} to {_STIFFNESS[1]}")
+        self.automatic = not isinstance(self.model, torch.nn.Module)
+        if not isinstance(self.model, torch.nn.Module | None):
+            self.model = load_model(self.model)
+
+    def check(self, dimension: int) -> None:
+        if isinstance(self.model, Model):
+            self.model.check("deformable", dimension)
+
+    def network_name(self, dimension: int) -> str:
+        return self._weights(dimension).name if self.automatic else type(self.model).__name__
+
+    def unmoved(self, pair: Pair, so_far: Chain) -> Chain:
+        nodes = pair.fixed.grid.resized((2,) * pair.dimension).padded(1)
+        return so_far.then(to_transform(np.zeros((pair.dimension, *nodes.size)), nodes))
 
     @torch.inference_mode()
-    def __call__(self, fixed: Tensor, moving: Tensor) -> Tensor:
-        """The field, on half as many nodes a side, between maps (1, 2, *shape) on one grid."""
-        levels = build_pyramid(*beside(self.network, (fixed, moving)), self.inputs)
-        passes = 2 if self.refine and not self.knows_labels else 1
-        field = stiffen(list(self.network(levels, passes))[-1], self.stiffness)
+    def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
+        work, start = working_grid(pair.fixed.foreground.grid), None
+        if isinstance(self.model, torch.nn.Module):
+            own = _predict_with(self.model, pair, so_far.transform)
+            if not self.refine and self.stiffness <= 1:
+                return Estimate(so_far.then(own))
+            nodes = work.resized(halved(work.size))
+            start = points_on(nodes, nodes, own) - lattice(nodes.size[::-1], torch.zeros(()))
+        fixed = pair.fixed.reduced(min(work.spacing)).resampled(work)
+        field = self.field(fixed.maps, pair.laid(work, so_far.transform).maps, start=start)
+        return Estimate(so_far.then(export(field, work, work)))
+
+    @torch.inference_mode()
+    def field(
+        self, fixed: Tensor, moving: Tensor, *, alike: bool = False, start: Tensor | None = None
+    ) -> Tensor:
+        """On half as many nodes a side, between masked maps (1, 2, *shape) on one grid.
+
+        `alike` says that they have one contrast, and `start` stands in for the network's answer.
+        """
+        if start is None:
+            model = self._weights(fixed.ndim - 2)
+            # One that has learned from labels sees more than the greys do, and is corrected less.
+            trusted = bool(model.training.get("settings", {}).get("dice"))
+            levels = build_pyramid(*beside(model.network, (fixed, moving)), model.inputs)
+            *_, start = model.network(levels, 2 if self.refine and not trusted else 1)
+        else:
+            levels, trusted = build_pyramid(fixed, moving, Inputs()), False
+        field = stiffen(start, self.stiffness)
         if self.refine:
-            field = polish(
-                levels, field, self.stiffness, trusted=self.knows_labels, alike=self.alike
-            )
+            field = refine_field(levels, field, self.stiffness, trusted=trusted, alike=alike)
         return field.cpu()
 
-    @torch.inference_mode()
-    def predict(self, fixed: Tensor, moving: Tensor) -> Tensor:
-        """The network's own answer."""
-        levels = build_pyramid(*beside(self.network, (fixed, moving)), self.inputs)
-        return list(self.network(levels))[-1].cpu()
+    def _weights(self, dimension: int) -> Model:
+        given = isinstance(self.model, Model)
+        model: Any = self.model if given else shipped_model(shipped_deformable(dimension))
+        model.network.to(device())
+        return model
+
+
+def _predict_with(module: torch.nn.Module, pair: Pair, so_far: sitk.Transform) -> sitk.Transform:
+    """The field of a user's own network."""
+    grid, shown = pair.originals[0].grids[0], list[np.ndarray]()
+    for series, image in zip(pair.originals, (pair.fixed, pair.moving), strict=True):
+        grey = to_grey(series[0], image.foreground.channel)
+        low, span = grey.min(), np.ptp(grey) or 1
+        scaled = to_image((grey - low) / span, series.grids[0])
+        if shown:
+            fill = (np.mean(image.foreground.background) - low) / span
+            scaled = resample(scaled, grid, so_far, background=[np.clip(fill, 0, 1)])
+        shown.append(sitk.GetArrayFromImage(scaled))
+    both = torch.from_numpy(np.stack(shown[::-1]))[None].to(
+        next(module.parameters(), torch.zeros(()))
+    )
+    parameters = inspect.signature(module.forward).parameters.values()
+    separate = (
+        sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
+    )
+    shape, modes = both.shape[2:], [(each, each.training) for each in module.modules()]
+    try:
+        module.eval()
+        # A U-Net does not say which sizes it can halve, so pad to ever rounder ones until it can.
+        for sides in dict.fromkeys(tuple(-(-n // m) * m for n in shape) for m in (1, 16, 32, 64)):
+            padded = F.pad(
+                both,
+                [k for n, s in zip(shape[::-1], sides[::-1], strict=True) for k in (0, s - n)],
+                "replicate",
+            )
+            try:
+                found = module(*padded.split(1, 1)) if separate else module(padded)
+            except (RuntimeError, ValueError, AssertionError) as error:
+                fault = (
+                    f"failed on {len(shape)}D images: {str(error).strip().partition(chr(10))[0]}"
+                )
+                continue
+            field = found[-1] if isinstance(found, tuple | list) else found
+            if (given := tuple(np.shape(field))) == (wanted := (1, len(shape), *sides)):
+                break
+            fault = f"gave a field of shape {given}, where {wanted} is needed"
+        else:
+            raise InputError(f"{type(module).__name__} {fault}")
+    finally:
+        for each, training in modes:
+            each.training = training
+    field = field[(..., *map(slice, shape))].as_subclass(Tensor).float().cpu().flip(1)
+    if not field.isfinite().all():
+        raise InputError(f"{type(module).__name__} gave a field that is not finite")
+    return export(field * pixel(field), grid, grid)
 
 
 def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTransform:

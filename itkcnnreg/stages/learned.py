@@ -1,145 +1,279 @@
-"""The correlation network as a pairwise method."""
+"""The default linear stage: a network's search and features, and then the images' own detail."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..compute import device_of
-from ..core.geometry import View
-from ..core.optimiser import Refined, refine
+from ..compute import device, device_of
+from ..core.fields import resampled
+from ..core.image import MaskedImage
+from ..core.models import RIGID, TransformModel, to_matrix
+from ..core.similarity import ncc, standardise
 from ..networks.balance import balance
-from ..networks.correlation import CorrelationNetwork
+from ..networks.correlation import match_features
 from ..networks.encoder import Features
-from ..networks.inputs import Inputs
-from ..networks.poses import distance, warp
-from ..pairwise.tensors import cut, to_array, to_matrices, to_poses, zooms
-from .matching import Matches, Method, Proposals
-from .window import Window
+from ..networks.model import DEFAULT, Model, ModelLike, load_model, shipped_model
+from ..networks.poses import as_matrices, distance
+from .intensities import FINEST, refine_laid, refine_on_pyramid
+from .linear import LinearStage, Match
+from .matcher import (
+    CANDIDATES,
+    Matcher,
+    Matches,
+    Pairs,
+    Prepared,
+    Proposals,
+    centred_starts,
+    to_array,
+    to_physical,
+    to_tensor,
+)
+from .patches import Sheet, refine_on_patches
+from .search import Gradients
+from .stage import Chain, Estimate, Pair
 
-_CANDIDATES = 5
-_TIE, _MOST_RIVALS = 0.1, 3  # how close a score is a rival, and how many are compared
-_FINE_STEPS, _COARSE_STEPS = 5, 12
-_SETTLED, _NEARLY = 0.1, 0.2  # a last step in pixels of the maps: for an answer, and for a rival
+_STRIP = 12  # an image this many times as long as wide is too thin for the networks' maps
+_FEATURES = 48**3  # the most voxels of the gradient features; intensities go on from there
 
 
-class Encoded(NamedTuple):
-    view: View
-    features: Features  # a batch of one
+@dataclass
+class Learned(LinearStage):
+    """Search every rotation and shift, by a network in 2D and by gradients in 3D, and refine.
+
+    Args:
+        transform: "translation", "rigid", "similarity" or "affine".
+        model: A rigid model for 2D images: a file, a shipped model's name or a loaded model.
+        search: Whether to try all rotations. The transform so far is preferred in a tie.
+        refine: Whether to optimise on the pair after the search.
+
+    >>> Learned("affine", model="vgg16").name
+    'Learned(affine)'
+    """
+
+    search: bool | None = field(default=True, kw_only=True)
+    model: ModelLike = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.model = None if self.model is None else load_model(self.model)
+
+    def check(self, dimension: int) -> None:
+        if isinstance(self.model, Model):
+            self.model.check("rigid", dimension)
+
+    def matcher(self, dimension: int, exact: bool = True) -> Matcher:
+        if dimension == 3:
+            return Gradients.of(self.kind, dimension, _FEATURES if exact else 0)
+        model = load_model(self.model) if self.model else shipped_model(DEFAULT)
+        model.network.eval().to(device())
+        return (Correlation if model.architecture == "correlation" else Regression)(
+            self.kind, model
+        )
+
+    def match(
+        self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, exact: bool
+    ) -> Match:
+        found, extent = super().match(fixed, moving, start, exact), fixed.grid.extent
+        if self.refine and (exact or extent.max() > _STRIP * extent.min()):
+            return found._replace(matrix=refine_on_pyramid(fixed, moving, found.matrix, self.kind))
+        return found
+
+    def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
+        found = super().estimate(pair, so_far, exact)
+        large = (
+            pair.dimension == 2 and pair.originals and max(pair.originals[0].grids[0].size) > FINEST
+        )
+        if not (large and exact and self.refine and found.chain.transform.IsLinear()):
+            return found
+        images = pair.fixed, pair.moving
+        sheets = [
+            Sheet(s, s.overview(), i.foreground)
+            for s, i in zip(pair.originals, images, strict=True)
+        ]
+        matrix = to_matrix(found.chain.transform)
+        finer, _ = refine_on_patches(sheets[0], sheets[1], matrix, self.kind)
+        return found._replace(chain=found.chain.then(np.linalg.solve(matrix, finer), self.kind))
 
 
-Pairs = Sequence[tuple[Encoded, Encoded]]
+@dataclass
+class _Network(Matcher):
+    model: TransformModel
+    weights: Model
+
+    @property
+    def network(self) -> Any:
+        return self.weights.network
+
+    def _shown(self, images: Sequence[MaskedImage], widths: Sequence[float], side: int) -> tuple:
+        """Each image's view, and its values and mask there, both (n, 1, side, side)."""
+        views = [image.foreground.view(width) for image, width in zip(images, widths, strict=True)]
+        cuts = [
+            image.cut(view.resized((side, side))) for image, view in zip(images, views, strict=True)
+        ]
+        return views, *torch.cat(cuts).to(device_of(self.network)).split(1, 1)
+
+    def _tensor(self, matrices: np.ndarray, pairs: Pairs) -> Tensor:
+        return to_tensor(matrices, _views(pairs), next(self.network.parameters()))
 
 
-class Correlation(Method[Encoded]):
-    def __init__(self, network: CorrelationNetwork, inputs: Inputs) -> None:
-        self.network, self.inputs, self.device = network.eval(), inputs, device_of(network)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For a Dask worker: torch cannot send shared filters as they are."""
-        return _rebuilt, (self.network.settings, self.network.state_dict(), self.inputs)
+class Correlation(_Network):
+    """Learned maps, correlated at every rotation and shift."""
 
     @torch.inference_mode()
-    def prepare(self, windows: Sequence[Window]) -> list[Encoded]:
-        features = self.network.encoder(
-            self.inputs(*cut(windows, self.network.side, device=self.device))
-        )
-        return [Encoded(w.view, features.take(slice(k, k + 1))) for k, w in enumerate(windows)]
+    def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
+        views, *shown = self._shown(images, widths, self.network.side)
+        features = self.network.encoder(self.weights.inputs(*shown))
+        return [Prepared(view, features.take(slice(k, k + 1))) for k, view in enumerate(views)]
 
     @torch.inference_mode()
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
-        poses, scores = (
-            self._search(pairs) if starts is None else _descend(pairs, starts, self.device)
-        )
-        return Proposals(to_matrices(poses, pairs), to_array(scores))
+        tries = [
+            pair for pair in pairs for _ in range(CANDIDATES if starts is None else len(starts[0]))
+        ]
+        if starts is None:
+            matrices, scores = self._search(pairs)
+        else:
+            both, matrices = _features(tries), self._tensor(starts.reshape(-1, 3, 3), tries)
+            matrices = match_features(*both, matrices, 12, fine=False, model=RIGID).matrices
+            scores = _score(*both, matrices)
+        found = to_physical(matrices, _views(tries), RIGID).reshape(len(pairs), -1, 3, 3)
+        return Proposals(found, to_array(scores).reshape(len(pairs), -1))
 
     @torch.inference_mode()
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
-        (fixed, moving), zoom = _batches(pairs), zooms(pairs, self.device)
-        found = _refined(fixed, moving, to_poses(starts, pairs, self.device), zoom)
-        scores = to_array(_score(fixed, moving, found.poses, zoom))
-        return Matches(to_matrices(found.poses, pairs), scores, to_array(found.information))
+        both, matrices, steps = _features(pairs), self._tensor(starts, pairs), 5
+        if self.model > RIGID:  # a change of scale moves the rim further than the fine maps reach
+            matrices, steps = (
+                match_features(*both, matrices, 15, fine=False, model=self.model).matrices,
+                15,
+            )
+        found = match_features(*both, matrices, steps, model=self.model, tolerance=0.1)
+        physical = to_physical(found.matrices, _views(pairs), self.model)
+        return Matches(
+            physical, to_array(_score(*both, found.matrices)), to_array(found.information)
+        )
 
     @torch.inference_mode()
-    def likeness(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
-        (fixed, moving), zoom = _batches(pairs), zooms(pairs, self.device)
-        poses = to_poses(starts, pairs, self.device)
-        return to_array(_refined(fixed, moving, poses, zoom).similarity)
+    def similarity(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
+        found = match_features(*_features(pairs), self._tensor(starts, pairs), 5, tolerance=0.1)
+        return to_array(found.similarity)
 
     @torch.inference_mode()
     def balance(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
-        (fixed, moving), poses = _batches(pairs), to_poses(starts, pairs, self.device)
-        return to_matrices(
-            balance(fixed.fine, moving.fine, poses, zooms(pairs, self.device)), pairs
+        if self.model != RIGID:
+            return starts
+        fixed, moving = _features(pairs)
+        return to_physical(
+            balance(fixed.fine, moving.fine, self._tensor(starts, pairs)), _views(pairs), RIGID
         )
 
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         # The moving image's spectra are the costly part, so pairs that share one go together.
-        groups: dict[int, list[int]] = {}
+        network, groups = self.network, dict[int, list[int]]()
         for index, (_, moving) in enumerate(pairs):
             groups.setdefault(id(moving), []).append(index)
-        zoom, correlations = zooms(pairs, self.device), []
+        zoom = torch.tensor(
+            [a.half_width / b.half_width for a, b in _views(pairs)], device=device_of(network)
+        )
+        correlations = []
         for members in groups.values():
-            spectra = self.network.spectra(pairs[members[0]][1].features.coarse)
-            fixed = torch.cat([pairs[k][0].features.coarse for k in members])
-            correlations.append(self.network.correlate(fixed, spectra, zoom[torch.tensor(members)]))
+            spectra = network.spectra(pairs[members[0]][1].levels.coarse)
+            fixed = torch.cat([pairs[k][0].levels.coarse for k in members])
+            correlations.append(network.correlate(fixed, spectra, zoom[torch.tensor(members)]))
         # Joined as they lie in memory, with the shifts outermost.
         joined = torch.cat([each.permute(2, 3, 0, 1) for each in correlations], 2)
-        poses, scores = self.network.peaks(joined.permute(2, 3, 0, 1), _CANDIDATES)
         order = torch.tensor([k for members in groups.values() for k in members]).argsort()
-        return poses[order], _settle_ties(pairs, poses[order], scores[order])
+        poses, scores = (
+            each[order] for each in network.peaks(joined.permute(2, 3, 0, 1), CANDIDATES)
+        )
+        matrices = as_matrices(poses, zoom[:, None])
+
+        # Rank up to three close rivals by the fine maps too, which tell a section's two ends apart.
+        close = (scores > scores[:, :1] - 0.1) & (distance(poses, poses[:, :1]) > 0.15)
+        close[:, 0], close[:, 3:] = close.any(1), False
+        if close.any():
+            both = _features([pairs[row] for row in close.nonzero()[:, 0].tolist()])
+            found = match_features(*both, matrices[close], 3, tolerance=0.2)
+            merits = torch.full_like(scores, -torch.inf)
+            merits[close] = 0.6 * scores[close] + 1.2 * found.similarity
+            # The winner takes the best score, so that pairs stay comparable. The rest fall behind.
+            losses = merits.amax(1, keepdim=True) - merits
+            scores = torch.where(close, scores[:, :1] - losses, scores - losses[:, :1].nan_to_num())
+        return matrices.flatten(0, 1), scores
 
 
-def _rebuilt(settings: dict[str, int], weights: dict[str, Tensor], inputs: Inputs) -> Correlation:
-    network = CorrelationNetwork(**settings)
-    network.load_state_dict(weights)
-    return Correlation(network, inputs)
+class Regression(_Network):
+    """A network that regresses the pose, and predicts again while the images get more alike."""
+
+    @torch.inference_mode()
+    def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
+        """The network's input, and the image at twice its size to judge and refine on."""
+        shown = self.weights.inputs(*self._shown(images, widths, self.network.side)[1:])
+        views, values, mask = self._shown(images, widths, 2 * self.network.side)
+        return [
+            *map(
+                Prepared,
+                views,
+                zip(shown, torch.cat([standardise(values, mask), mask], 1), strict=True),
+            )
+        ]
+
+    @torch.inference_mode()
+    def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
+        starts = centred_starts(pairs, 8) if starts is None else starts  # it was trained to 45°
+        tries = [pair for pair in pairs for _ in starts[0]]
+        shown, images = (_stacked(tries, part) for part in range(2))
+        matrices = self._tensor(starts.reshape(-1, 3, 3), tries)
+        scores, active = _ncc(*images, matrices), torch.arange(len(tries), device=matrices.device)
+        for _ in range(10):
+            # Always from the original copy, through the composed pose, so that nothing blurs.
+            step = self.network(shown[0][active], resampled(shown[1][active], matrices[active]))
+            tried = matrices[active] @ as_matrices(step)
+            found = _ncc(images[0][active], images[1][active], tried)
+            active = active[better := found > scores[active]]
+            matrices[active], scores[active] = tried[better], found[better]
+            if not len(active):
+                break
+        physical = to_physical(matrices, _views(tries), RIGID).reshape(starts.shape)
+        return Proposals(physical, to_array(scores).reshape(starts.shape[:2]))
+
+    @torch.inference_mode()
+    def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
+        (fixed, moving), matrices = _stacked(pairs, 1), self._tensor(starts, pairs)
+        found = refine_laid(fixed, resampled(moving, matrices), 15, self.model)
+        matrices = matrices @ found.matrices
+        physical = to_physical(matrices, _views(pairs), self.model)
+        return Matches(
+            physical, to_array(_ncc(fixed, moving, matrices)), to_array(found.information)
+        )
 
 
-def _refined(fixed: Features, moving: Features, poses: Tensor, zoom: Tensor) -> Refined:
-    maps = fixed.fine, fixed.valid, moving.fine, moving.valid
-    return refine(*maps, poses, zoom, _FINE_STEPS, _SETTLED)
+def _views(pairs: Pairs) -> list[tuple]:
+    return [(fixed.view, moving.view) for fixed, moving in pairs]
 
 
-def _settle_ties(pairs: Pairs, poses: Tensor, scores: Tensor) -> Tensor:
-    """Rank close rivals by the fine maps too, which tell the ends of a symmetric section apart."""
-    close = (scores > scores[:, :1] - _TIE) & (distance(poses, poses[:, :1]) > 0.15)
-    close[:, 0] = close.any(1)
-    close[:, _MOST_RIVALS:] = False
-    if not close.any():
-        return scores
-    tried = [pairs[row] for row in close.nonzero()[:, 0].tolist()]
-    (fixed, moving), zoom = _batches(tried), zooms(tried, scores.device)
-    found = refine(
-        fixed.fine, fixed.valid, moving.fine, moving.valid, poses[close], zoom, 3, _NEARLY
+def _features(pairs: Pairs) -> tuple[Features, Features]:
+    fixed, moving = (
+        zip(*(item.levels for item in side), strict=True) for side in zip(*pairs, strict=True)
     )
-    merits = torch.full_like(scores, -torch.inf)
-    merits[close] = 0.6 * scores[close] + 1.2 * found.similarity
-    # The winner takes the best score, so that pairs stay comparable. The rest fall behind.
-    losses = merits.amax(1, keepdim=True) - merits
-    return torch.where(close, scores[:, :1] - losses, scores - losses[:, :1].nan_to_num())
+    return Features(*map(torch.cat, fixed)), Features(*map(torch.cat, moving))
 
 
-def _descend(pairs: Pairs, starts: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-    (fixed, moving), zoom = _batches(pairs), zooms(pairs, device)
-    masks = [F.avg_pool2d(features.valid, 2) for features in (fixed, moving)]
-    poses = [
-        refine(fixed.coarse, masks[0], moving.coarse, masks[1], start, zoom, _COARSE_STEPS).poses
-        for start in to_poses(starts, pairs, device).unbind(1)
-    ]
-    return torch.stack(poses, 1), torch.stack([_score(fixed, moving, p, zoom) for p in poses], 1)
+def _score(fixed: Features, moving: Features, matrices: Tensor) -> Tensor:
+    zoom = matrices.det().abs().sqrt()
+    return (fixed.coarse * resampled(moving.coarse, matrices)).sum((1, 2, 3)) * zoom
 
 
-def _score(fixed: Features, moving: Features, poses: Tensor, zoom: Tensor) -> Tensor:
-    return (fixed.coarse * warp(moving.coarse, poses, zoom)).sum((1, 2, 3)) * zoom
+def _stacked(pairs: Pairs, part: int) -> tuple[Tensor, Tensor]:
+    fixed, moving = (
+        torch.stack([item.levels[part] for item in side]) for side in zip(*pairs, strict=True)
+    )
+    return fixed, moving
 
 
-def _batches(pairs: Pairs) -> list[Features]:
-    """The fixed images' features, and the moving images'."""
-    return [
-        Features(*map(torch.cat, zip(*(item.features for item in side), strict=True)))
-        for side in zip(*pairs, strict=True)
-    ]
+def _ncc(fixed: Tensor, moving: Tensor, matrices: Tensor) -> Tensor:
+    return ncc(fixed[:, 0], resampled(moving[:, :1], matrices))

@@ -7,18 +7,19 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 from scipy import ndimage as ndi
+from scipy.linalg import expm
 
 from ..core.foreground import Foreground
-from ..core.geometry import Grid, move, rigid, to_image, to_linear
+from ..core.geometry import Grid, move, rigid, to_image
 from ..core.grey import resize, to_grey
+from ..core.models import RIGID, TransformModel, to_linear
 from ..io.series import Series
-from ..networks.inputs import standardise
-from ..pairwise.intensities import refine_on_detail
+from .intensities import ALIKE, refine_laid
 
 LARGE = 400  # pixels across the tissue, from which this improves on the networks' views
 _SIDE, _CELLS = 64, 4  # of a patch, and patches along each axis
 _STEP = 3  # how much finer each round is
-_ALIKE, _FEWEST = 0.7, 5  # the correlation of a patch that counts, and how many must
+_FEWEST = 5  # patches that must be alike
 _SCATTER = 0.7  # pixels: patches that disagree more than this with one pose show no rigid motion
 
 
@@ -27,36 +28,38 @@ class Sheet(NamedTuple):
 
     full: Series
     small: Series  # as it was surveyed
-    find_foreground: Foreground
+    foreground: Foreground
 
 
 @torch.inference_mode()
-def sharpen(fixed: Sheet, moving: Sheet, matrix: np.ndarray) -> tuple[np.ndarray, float]:
+def refine_on_patches(
+    fixed: Sheet, moving: Sheet, matrix: np.ndarray, model: TransformModel = RIGID
+) -> tuple[np.ndarray, float]:
     """Improve `matrix` for as long as the images agree. Also the finest pixel at which they did."""
     finest, channel = (
         max(min(each.full.grids[0].spacing) for each in (fixed, moving)),
-        fixed.find_foreground.channel,
+        fixed.foreground.channel,
     )
-    coarsest = 2 * fixed.find_foreground.half_width / _SIDE / _CELLS
+    coarsest = 2 * fixed.foreground.half_width / _SIDE / _CELLS
     rounds = max(int(np.ceil(np.log(coarsest / finest) / np.log(_STEP) - 0.2)), 0) + 1
     small = _grey(fixed.small[0], channel)
-    centres = _places(small, fixed.find_foreground, moving.full.grids[0], matrix)
+    centres = _places(small, fixed.foreground, moving.foreground, matrix)
     if len(centres) < _FEWEST:
         return matrix, np.inf
     # All of the first image is cut before the second is read, so that only one is ever held.
     sizes = np.geomspace(finest, coarsest, rounds)[::-1].tolist()
     firsts = [_patches(fixed.full, small, channel, centres, size, np.eye(3)) for size in sizes]
-    small, reached = _grey(moving.small[0], moving.find_foreground.channel), np.inf
+    small, reached = _grey(moving.small[0], moving.foreground.channel), np.inf
     for size, first in zip(sizes, firsts, strict=True):
-        second = _patches(moving.full, small, moving.find_foreground.channel, centres, size, matrix)
-        found = refine_on_detail(
-            first, second, torch.zeros(len(first), 3), torch.ones(len(first)), 5
-        )
-        shifts = found.poses[:, 1:].double().numpy() * _SIDE / 2
-        good = (found.similarity.numpy() > _ALIKE) & (np.abs(shifts) < 5).all(1)
+        second = _patches(moving.full, small, moving.foreground.channel, centres, size, matrix)
+        found = refine_laid(first, second, 5)
+        shifts = found.matrices[:, :2, 2].double().numpy() * _SIDE / 2
+        good = (found.similarity.numpy() > ALIKE) & (np.abs(shifts) < 5).all(1)
         if good.sum() < max(_FEWEST, len(good) / 2):
             break
-        step, scatter = _fit(centres[good] / size, shifts[good], found.information[good].numpy())
+        step, scatter = _fit(
+            centres[good] / size, shifts[good], found.information[good].numpy(), model
+        )
         if scatter > _SCATTER:
             break
         step[:2, 2] *= size
@@ -68,17 +71,21 @@ def _grey(image: sitk.Image, channel: int | None) -> sitk.Image:
     return to_image(to_grey(image, channel), Grid.of(image))
 
 
-def _places(small: sitk.Image, found: Foreground, other: Grid, matrix: np.ndarray) -> np.ndarray:
+def _places(
+    small: sitk.Image, found: Foreground, other: Foreground, matrix: np.ndarray
+) -> np.ndarray:
     """In each cell over the tissue, the physical point with the most detail that both show."""
     grid = Grid.of(small).with_pixel(max(found.half_width / 100, *small.GetSpacing()))
     grey = resize(sitk.GetArrayViewFromImage(small), grid.size)
     detail = np.abs(grey - ndi.uniform_filter(grey, 5))
     detail = ndi.uniform_filter(np.minimum(detail, np.quantile(detail, 0.97)), 9)[::3, ::3].ravel()
-    points = grid.to_physical(
-        np.mgrid[: grid.size[1] : 3, : grid.size[0] : 3][::-1].reshape(2, -1).T
-    )
-    for frame, seen in ((grid, points), (other, move(matrix, points))):
-        detail *= np.abs(move(np.linalg.inv(frame.frame), seen)).max(1) < 0.93
+    points = grid.points[::3, ::3].reshape(-1, 2)
+    for each, seen in ((found, points), (other, move(matrix, points))):
+        seen = move(np.linalg.inv(each.grid.frame), seen)
+        detail *= np.abs(seen).max(1) < 0.93
+        if each.mask:
+            mask = ndi.minimum_filter(each.mask.pixels((96, 96)), 7)
+            detail *= mask[*((seen.T[::-1] + 1) * 48).astype(int).clip(0, 95)]
     low, high = found.outline.min(0), found.outline.max(0)
     cells = np.floor((points - low) / (high - low + 1e-30) * _CELLS)
     places = []
@@ -111,8 +118,7 @@ def _patches(
         cuts.append(sitk.GetArrayFromImage(cut))
     values = torch.from_numpy(np.stack(cuts))[:, None]
     valid = values.isfinite().float()
-    values = (values - values.nanmean((2, 3), keepdim=True)).nan_to_num()
-    return torch.cat([standardise(values, valid), valid], 1)
+    return torch.cat([(values - values.nanmean((2, 3), keepdim=True)).nan_to_num(), valid], 1)
 
 
 def _shrunk(image: sitk.Image, pixel: float) -> sitk.Image:
@@ -121,16 +127,16 @@ def _shrunk(image: sitk.Image, pixel: float) -> sitk.Image:
 
 
 def _fit(
-    points: np.ndarray, shifts: np.ndarray, information: np.ndarray
+    points: np.ndarray, shifts: np.ndarray, information: np.ndarray, model: TransformModel
 ) -> tuple[np.ndarray, float]:
-    """The small rigid motion behind the shifts, and their usual distance from it."""
+    """The small motion behind the shifts, and their usual distance from it."""
     middle = points.mean(0)
-    x, y = (points - middle).T
-    rows = np.concatenate([np.stack([-y, x], 1)[..., None], np.tile(np.eye(2), (len(x), 1, 1))], 2)
+    generators = model.generators(2)
+    rows = np.einsum("pij,nj->nip", generators[:, :2], np.c_[points - middle, np.ones(len(points))])
     # A patch of parallel lines knows its shift only across them.
     sureness = np.linalg.inv(np.linalg.inv(information.astype(float))[:, 1:, 1:])
     sureness /= np.trace(sureness, axis1=1, axis2=2)[:, None, None]
-    misses = np.zeros(len(x))
+    misses = np.zeros(len(points))
     for _ in range(5):
         weighted = (
             rows.mT @ sureness / (1 + (misses / (2 * np.median(misses) + 0.01)) ** 2)[:, None, None]
@@ -140,4 +146,5 @@ def _fit(
         )[0]
         left = shifts - rows @ step
         misses = np.sqrt(2 * np.einsum("ni,nij,nj->n", left, sureness, left).clip(0))
-    return rigid(step[0], middle + step[1:]) @ rigid(0, -middle), float(np.median(misses))
+    motion = rigid(0, middle) @ expm(np.tensordot(step, generators, 1)) @ rigid(0, -middle)
+    return motion, float(np.median(misses))

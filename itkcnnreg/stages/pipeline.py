@@ -1,87 +1,162 @@
-"""From the names of a method and of models to the stages that match images."""
+"""Running stages one after another, each from the transform so far."""
 
-from collections.abc import Sequence
-from functools import cache
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from ..compute import device
+import SimpleITK as sitk
+
+from ..core.displacement import extended, parts_of
+from ..core.models import is_rigid
 from ..errors import InputError
-from ..networks.correlation import CorrelationNetwork
-from ..networks.model import DEFAULT, Model, ModelLike, load_model, shipped_deformable
-from ..networks.regressors import Regressor
-from ..options import MethodName
-from ..pairwise.chamfer import Chamfer
-from ..pairwise.mattes import Mattes
-from ..pairwise.regression import Regression
+from ..io.record import StageResult
+from ..networks.model import DEFAULT, Model, ModelLike, load_model
+from ..options import TransformName
+from .chamfer import Chamfer
+from .custom import Function, Method
 from .deformable import Deformable
-from .learned import Correlation
-from .matching import Method
+from .intensities import similarity_of
+from .learned import Learned
+from .linear import LinearStage
+from .mattes import Mattes
+from .stage import Chain, Estimate, Pair, Stage, confidence_of
 
 Models: TypeAlias = ModelLike | Sequence[ModelLike]
+StageLike: TypeAlias = Stage | str | sitk.ImageRegistrationMethod | Callable[..., Any]
+_LINEAR: dict[str, type[LinearStage]] = {"learned": Learned, "mattes": Mattes, "chamfer": Chamfer}
+# A stage is undone if it leaves this many times as much unexplained. Between two contrasts much
+# always is, so there the score overrules only a gross slip; within one it sees a tenth of a pixel.
+_WORSE = 1.1
 
-_STIFFNESS = 0.25, 32
-_shipped = cache(load_model)  # never handed out, so never changed
+
+class Outcome(NamedTuple):
+    transform: sitk.Transform
+    confidence: float
+    similarity: float
+    stages: list[StageResult]
 
 
-class Stages(NamedTuple):
-    method: MethodName
-    rigid: Method  # used in 2D; volumes have a search of their own
-    deformable: Deformable | None
-    settings: dict[str, str | float | bool | None]
+def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) -> Outcome:
+    so_far = Chain(pair.fixed.grid.centre)
+    if initial is not None and is_rigid(initial):
+        so_far = so_far.then(initial)
+    elif initial is not None:
+        so_far = Chain(so_far.centre, tuple(extended(part) for part in parts_of(initial)))
+    score = similarity_of(pair, so_far.transform) if so_far.started else -1.0
+    results, judged = [], Estimate(so_far)
+    for number, stage in enumerate(stages):
+        began = time.perf_counter()
+        exact = not any(isinstance(later, Deformable) for later in stages[number + 1 :])
+        with _named(number, stage):
+            skipped = pair.blank and stage.automatic
+            found = Estimate(so_far) if skipped else stage.estimate(pair, so_far, exact)
+        reached = similarity_of(pair, found.chain.transform)
+        worse = 1 - reached > _WORSE * (1 - score) + 1e-4
+        if skipped or (worse and stage.automatic):
+            so_far, score = stage.unmoved(pair, so_far), max(score, 0)
+        else:  # the last search answers for the result, until a stage of the user's spoils it
+            so_far, score = found.chain, reached
+            judged = found if worse or judged.score is None or found.rival is not None else judged
+        results.append(
+            StageResult(stage.name, so_far.transform, score, time.perf_counter() - began)
+        )
+    score = max(score, 0) if judged.score is None else judged.score
+    return Outcome(so_far.transform, confidence_of(score, judged.rival or 0), score, results)
 
 
 def make_stages(
-    method: MethodName,
-    models: Models,
+    given: Sequence[StageLike] | str,
+    dimension: int,
     *,
-    dimension: int = 2,
-    deformable: bool = False,
+    models: Models = None,
+    transform: TransformName = "rigid",
     stiffness: float = 1.0,
+    search: bool | None = None,
     refine: bool = True,
-    remote: bool = False,
-) -> Stages:
-    """A `remote` rigid stage stays on the CPU, to be sent to workers."""
-    chosen = models_by_kind(models, dimension)
-    if "rigid" in chosen and method != "learned":
-        raise InputError(f"a rigid model is for the learned method, not for {method}")
-    if not deformable and ("deformable" in chosen or stiffness != 1):
-        what = "stiffness" if stiffness != 1 else f"{chosen['deformable'].name}: this model"
+) -> list[Stage]:
+    """The options are for stages that are given by name, such as "mattes:affine"."""
+    chosen, stages = models_by_kind(models, dimension), list[Stage]()
+    unused = {*chosen, *["stiffness"] * (stiffness != 1)}
+    given = given.split(",") if isinstance(given, str) else given
+    if not (isinstance(given, Sequence) and given):
+        raise InputError("stages: give a list of at least one, such as [Learned(), Deformable()]")
+    for number, each in enumerate(given):
+        if isinstance(each, str):
+            name, _, kind = each.strip().lower().partition(":")
+            options: dict[str, Any] = {"refine": refine} | (
+                {} if search is None else {"search": search}
+            )
+            if name == "deformable" and not kind:
+                each = Deformable(chosen.get("deformable"), stiffness=stiffness, refine=refine)
+                unused -= {"deformable", "stiffness"}
+            elif name in _LINEAR:
+                options |= {"model": chosen.get("rigid")} if name == "learned" else {}
+                each = _LINEAR[name](kind or transform, **options)  # type: ignore[arg-type]
+                unused -= {"rigid"} if name == "learned" else set()
+            else:
+                raise InputError(
+                    f"stage {number + 1} is {each!r}; choose from {', '.join(_LINEAR)} or deformable, "
+                    "as in learned,mattes:affine,deformable"
+                )
+        stages.append(_as_stage(each, number))
+        with _named(number, stages[-1]):
+            stages[-1].check(dimension)
+    if "rigid" in unused:
+        raise InputError(f"{chosen['rigid'].name}: a rigid model is for the learned method")
+    if unused:
+        what = "stiffness" if "stiffness" in unused else f"{chosen['deformable'].name}: this model"
         raise InputError(f"{what} is for deformable registration; give --deformable too")
-    if not _STIFFNESS[0] <= stiffness <= _STIFFNESS[1]:
-        raise InputError(f"stiffness {stiffness}: give {_STIFFNESS[0]} to {_STIFFNESS[1]}")
+    return stages
 
-    settings: dict[str, str | float | bool | None] = {"method": method, "model": None}
-    rigid: Method = Chamfer() if method == "chamfer" else Mattes()
-    if method == "learned" and dimension == 2:
-        model = chosen.get("rigid") or _shipped(DEFAULT)
-        settings["model"] = (
-            str(Path(model.name).absolute()) if Path(model.name).is_file() else model.name
-        )
-        model.network.to("cpu" if remote else device())
-        if isinstance(model.network, Regressor):
-            rigid = Regression(model.network, model.inputs)
-        elif isinstance(model.network, CorrelationNetwork):
-            rigid = Correlation(model.network, model.inputs)
-    if not deformable:
-        return Stages(method, rigid, None, settings)
-    model = chosen.get("deformable") or _shipped(shipped_deformable(dimension))
-    stage = Deformable.of(model, stiffness, refine)
-    settings |= {"deformable": model.name, "stiffness": float(stiffness)}
-    return Stages(method, rigid, stage, settings)
+
+def settings_of(stages: list[Stage], dimension: int) -> dict[str, Any]:
+    """The first linear method, its model and any deformable one, as a result records them."""
+    settings: dict[str, Any] = {"method": None, "model": None}
+    for stage in stages[::-1]:
+        if isinstance(stage, LinearStage):
+            settings |= {"method": type(stage).__name__.lower(), "model": None}
+        if isinstance(stage, Learned) and dimension == 2:
+            name = stage.model.name if isinstance(stage.model, Model) else DEFAULT
+            settings["model"] = str(Path(name).absolute()) if Path(name).is_file() else name
+        if isinstance(stage, Deformable):
+            settings |= {
+                "deformable": stage.network_name(dimension),
+                "stiffness": float(stage.stiffness),
+            }
+    return settings
 
 
 def models_by_kind(models: Models, dimension: int) -> dict[str, Model]:
     chosen: dict[str, Model] = {}
-    for given in models if isinstance(models, list | tuple) else [models]:
-        if given is None:
-            continue
-        model = load_model(given)  # type: ignore[arg-type]
-        if model.kind in chosen:
+    given: Any = models if isinstance(models, list | tuple) else [models]
+    for model in (load_model(each) for each in given if each is not None):
+        if chosen.setdefault(model.kind, model) is not model:
             raise InputError(f"{model.name}: is a second {model.kind} model; give one of each kind")
-        if model.dimension != dimension:
-            raise InputError(
-                f"{model.name}: is a {model.dimension}D model, but the images are {dimension}D"
-            )
-        chosen[model.kind] = model
+        model.check(model.kind, dimension)
     return chosen
+
+
+def _as_stage(given: Any, number: int) -> Stage:
+    if isinstance(given, Stage):
+        return given
+    if isinstance(given, sitk.ImageRegistrationMethod):
+        return Method(given)
+    if hasattr(given, "state_dict") or isinstance(given, Model):
+        advice = "wrap a network, as in Deformable(network)"
+    elif isinstance(given, type):
+        advice = f"call it, as in {given.__name__}()"
+    elif callable(given):
+        return Function(given)
+    else:
+        advice = "give a stage, a sitk.ImageRegistrationMethod or a function"
+    raise InputError(f"stage {number + 1} is a {type(given).__name__}; {advice}")
+
+
+@contextmanager
+def _named(number: int, stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"stage {number + 1}, {stage.name}: {error}") from error

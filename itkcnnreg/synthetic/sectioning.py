@@ -10,7 +10,8 @@ from scipy import ndimage as ndi
 from skimage.transform import EuclideanTransform
 
 from ..core.displacement import to_transform
-from ..core.geometry import Grid, move, rigid, to_matrix
+from ..core.geometry import Grid, move, rigid
+from ..core.models import to_matrix
 
 LOST = 10.0  # pixels of error at which a joint counts as lost
 _STAIN = np.array([1.25, 2.0, 0.85])  # absorption of red, green and blue

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..networks.poses import pixel_centres
+from ..core.fields import lattice
 
 
 def smooth_noise(rng: np.random.Generator, channels: int, knots: int, side: int) -> Tensor:
@@ -108,7 +108,7 @@ def turned_frame(view: Tensor, rng: np.random.Generator) -> Tensor:
 
 def _coordinates(view: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     angle = rng.uniform(0, 2 * np.pi)
-    x, y = pixel_centres(len(view), view).T.reshape(2, *view.shape)
+    x, y = lattice(view.shape, view)[0]
     return x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
 
 

@@ -117,7 +117,9 @@ class Collection:
             (first, np.eye(len(matrix))),
             (second, matrix @ _jitter(grid, rng) if jitter else matrix),
         )
-        views = [each.copy.reduced(min(grid.spacing)).on(grid, pose) for each, pose in placed]
+        views = [
+            each.copy.reduced(min(grid.spacing)).resampled(grid, pose).maps for each, pose in placed
+        ]
         names = rng.permutation(np.intersect1d(first.names, second.names))[:_MOST_LABELS]
         if not len(names):
             return Batch(views[0], views[1], [None])
@@ -128,7 +130,7 @@ class Collection:
 def _load(example: Example, channel: int | None) -> _Loaded:
     image = example.image[0]
     grid = Grid.of(image)
-    copy = MaskedImage.of(image, channel, min(working_grid(grid).spacing))
+    copy = MaskedImage.read(image, channel).reduced(min(working_grid(grid).spacing))
     if example.labels is None:
         return _Loaded(copy, np.empty(0), np.empty(0))
     identity = sitk.Transform(len(grid.size), sitk.sitkIdentity)

@@ -78,7 +78,7 @@ def train_deformable(
         raise InputError("the training data holds no image")
     atlases = [] if atlas is None else [open_series(atlas)]
     for stack in stacks + atlases:
-        stack.check_channel(channel)
+        stack.check(channel)
     run = Run(output, stacks + label_stacks + atlases, steps, minutes, rate, resume, overwrite)
 
     start = None if start is None else load_model(start)

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from ..compute import beside
 from ..core.fields import pixel
 from ..core.filters import resize
+from ..core.similarity import average
 from ..networks.inputs import Inputs
-from ..networks.pyramid import average, build_pyramid
+from ..networks.pyramid import build_pyramid
 from ..networks.unets import FieldNetwork
 from .distortions import Distorted, DistortedPairs
 from .muon import optimisers_for

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from ..compute import beside
 from ..core.fields import roughness, warp
 from ..core.filters import blur, halved, resize
-from ..core.similarity import ncc
+from ..core.similarity import average, ncc
 from ..networks.inputs import Inputs
-from ..networks.pyramid import Level, average, build_pyramid
+from ..networks.pyramid import Level, build_pyramid
 from ..networks.unets import FieldNetwork
 from ..options import Loss
 from .collection import Batch

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
+from ..core.fields import lattice, moved
 from ..networks.inputs import Inputs
-from ..networks.poses import pixel_centres, sampling_grid, turn
+from ..networks.poses import as_matrices, turn
 from ..options import Motion
 from . import appearance
 
@@ -90,7 +91,9 @@ def _draw(specimen: Specimen, recipe: Recipe, rng: np.random.Generator) -> tuple
     places = torch.tensor(np.c_[angles, recipe.unit_motion(rng, (2, 2)) * shift]).float()
     offset = turn(-places[1, 0], places[0, 1:] - places[1, 1:]) * zoom
     pose = torch.cat([places[:1, 0] - places[1, 0], offset])
-    grids = sampling_grid(places, torch.tensor([1, 1 / zoom]), side)
+    grids = moved(
+        lattice((side, side), places), as_matrices(places, torch.tensor([1, 1 / zoom]))
+    ).movedim(1, -1)
     if rng.random() < 0.4:
         grids[1] += _distortion(side, rng)
 
@@ -119,7 +122,7 @@ def _choose_cut(specimen: Specimen, rng: np.random.Generator) -> _Cut:
     """A plane that holds tissue; oblique ones too where the specimen is a solid volume."""
     size = torch.tensor(specimen.planes.shape[::-1]).float()
     reach = float(size.max()) / 2
-    points = pixel_centres(32, size) * reach
+    points = lattice((32, 32), size)[0].flatten(1).T * reach
     for _ in range(20):
         axes, centre = np.eye(3), (size - 1) / 2
         if _solid(specimen) and not specimen.fills_frame and rng.random() < 0.7:
@@ -134,7 +137,7 @@ def _choose_cut(specimen: Specimen, rng: np.random.Generator) -> _Cut:
         else:
             centre[2] = int(rng.integers(len(specimen.planes)))
         cut = _Cut(centre, basis, float(size[:2].min()) / 2)
-        glance = _sample(specimen, cut, points.view(1, 32, 32, 2), torch.zeros(1), reflect=False)
+        glance = _sample(specimen, cut, points.reshape(1, 32, 32, 2), torch.zeros(1), reflect=False)
         tissue = points[glance.flatten() > max(0.08, 0.12 * float(glance.max()))]
         if len(tissue) >= 30:
             if specimen.fills_frame:
@@ -177,7 +180,7 @@ def _sample(specimen: Specimen, cut: _Cut, grids: Tensor, depths: Tensor, reflec
 
 def _distortion(side: int, rng: np.random.Generator) -> Tensor:
     """Shrinkage, compression along the knife and smooth stretching, with little net motion."""
-    points = pixel_centres(side, torch.zeros(0)).view(side, side, 2)
+    points = lattice((side, side), torch.zeros(0))[0].movedim(0, -1)
     strain = rng.normal(0, 0.015, (2, 2))
     bend = appearance.smooth_noise(rng, 2, int(rng.integers(5, 9)), side).permute(1, 2, 0)
     bend = (bend - bend[side // 4 : -side // 4, side // 4 : -side // 4].mean((0, 1))) * 0.025

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pairwise.pair import Pair, match_rigidly
+from ..core.image import MaskedImage
 from ..progress import Progress, counted
-from ..stages.matching import Match
-from ..stages.pipeline import make_stages
+from ..stages.learned import Learned
+from ..stages.linear import Match
+from ..stages.stage import Pair
 from .examples import Example
 
 _LEAST_SCORE = 0.2
@@ -27,14 +28,15 @@ def place(
 ) -> dict[Example, Placed]:
     """Images pair with the atlas, with near sections, or else with any. Misfits are left out."""
     dimension = len(group[0].image.grids[0].size)
-    stages, unmoved = make_stages("learned", None, dimension=dimension), np.eye(dimension + 1)
+    unmoved = np.eye(dimension + 1)
 
-    def match(fixed: Example, moving: Example) -> Match:
-        images, channels = [fixed.image[0], moving.image[0]], [channel] * 2
-        found = match_rigidly(
-            Pair(images, channels), stages, None, search=True, refine=True, exact=False
+    def match(*examples: Example) -> Match:
+        pair = Pair(*(MaskedImage.read(each.image[0], channel) for each in examples))  # type: ignore[arg-type]
+        return (
+            Match(unmoved, 0.0, None)
+            if pair.blank
+            else Learned().match(pair.fixed, pair.moving, None, False)
         )
-        return found or Match(unmoved, 0.0, 0.0)
 
     anchor = atlas or _typical(group, match)
     serial, poses = atlas is None and _is_serial(group, match), {anchor: unmoved}

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import SimpleITK as sitk
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.filters import blur
 from ..core.foreground import Foreground, find_foreground
-from ..core.geometry import View
+from ..core.image import MaskedImage
 from ..errors import InputError
 from ..io.series import Series
 from ..progress import Progress, counted
-from ..stages.window import Window
 from . import phantoms
 from .ahead import ahead
 from .pairs import Specimen
@@ -89,9 +89,7 @@ def _load(stack: Series) -> Specimen | None:
         return None
     grid = next(iter(foregrounds.values())).grid
     side = min(max(grid.size), _LARGEST_SIDE)
-    planes = torch.stack(
-        [_whole_frame(Window(stack[k], s, _frame(s)), side) for k, s in foregrounds.items()]
-    )
+    planes = torch.stack([_whole_frame(stack[k], s, side) for k, s in foregrounds.items()])
     planes = planes * (-1 if planes.double().pow(3).sum() < 0 else 1)
     fills_frame = np.mean([found.fills_frame for found in foregrounds.values()]) > 0.5
     if fills_frame:
@@ -103,12 +101,9 @@ def _load(stack: Series) -> Specimen | None:
     return Specimen(planes, _is_aligned(planes), bool(fills_frame))
 
 
-def _frame(found: Foreground) -> View:
-    return View.along(found.grid, found.grid.centre, float(found.grid.extent.max()) / 2)
-
-
-def _whole_frame(window: Window, side: int) -> Tensor:
-    return torch.from_numpy(window.cut(side)[0])
+def _whole_frame(image: sitk.Image, found: Foreground, side: int) -> Tensor:
+    view = replace(found, centre=found.grid.centre).view(found.grid.half_width)
+    return MaskedImage.of(image, found).cut(view.resized((side, side)))[0, 0]
 
 
 def _is_aligned(planes: Tensor) -> bool:

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..compute import beside
-from ..core.optimiser import refine
 from ..core.similarity import mse, ncc
-from ..networks.correlation import CorrelationNetwork
+from ..networks.correlation import CorrelationNetwork, match_features
 from ..networks.encoder import Features
-from ..networks.poses import distance, warp
+from ..networks.poses import as_matrices, as_poses, distance, warp
 from ..networks.regressors import Regressor
 from ..options import Loss
 from .muon import optimisers_for
@@ -136,4 +135,4 @@ def _encode(network: CorrelationNetwork, pairs: Pairs) -> tuple[Features, Featur
 
 
 def _refine(fixed: Features, moving: Features, starts: Tensor, pairs: Pairs) -> Tensor:
-    return refine(fixed.fine, fixed.valid, moving.fine, moving.valid, starts, pairs.zoom, 3).poses
+    return as_poses(match_features(fixed, moving, as_matrices(starts, pairs.zoom), 3).matrices)

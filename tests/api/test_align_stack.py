@@ -10,7 +10,8 @@ from support import image_on, noise, pixels, refused
 
 import itkcnnreg
 from itkcnnreg import align_stack
-from itkcnnreg.core.geometry import Grid, gap, rigid, to_matrix
+from itkcnnreg.core.geometry import Grid, gap, rigid
+from itkcnnreg.core.models import to_matrix
 from itkcnnreg.synthetic.sectioning import mount
 
 

@@ -12,7 +12,8 @@ from support import image_on, pixels, refused, texture, tilted_grid
 import itkcnnreg
 from itkcnnreg.cli.terminal import summarise
 from itkcnnreg.core.displacement import chain
-from itkcnnreg.core.geometry import Grid, rigid, to_euler, to_matrix
+from itkcnnreg.core.geometry import Grid, rigid
+from itkcnnreg.core.models import RIGID, to_matrix
 from itkcnnreg.io.raw import RawPlanes
 from itkcnnreg.io.series import Series
 from itkcnnreg.report.wording import notes, tissue_extent
@@ -56,7 +57,7 @@ def test_a_long_excluded_run_is_bridged(stack, rough):
 
 
 def test_a_supplied_transform_is_kept_exactly_and_drags_no_other(stack, no_matching):
-    nudged = to_euler(to_matrix(stack.transforms[6]) @ rigid(0, (6 * PIXEL, 0)), (0, 0))
+    nudged = RIGID.to_itk(to_matrix(stack.transforms[6]) @ rigid(0, (6 * PIXEL, 0)), (0, 0))
     placed = stack.finish(place={6: nudged})
     assert (apart(placed.transforms[6], nudged), placed.sections[6].status) == (0, "placed")
     gaps = np.delete([*map(apart, placed.transforms, stack.transforms)], [6, 16])
@@ -70,7 +71,9 @@ def test_sections_follow_one_that_is_turned_where_the_match_was_a_toss_up():
     stack = itkcnnreg.align_stack(mount(volume, angle=180, shift=3).images)
     middle = stack.record.focus[:2]
     half = sitk.Euler2DTransform(middle, np.pi)
-    turned = stack.finish(place={6: to_euler(to_matrix(chain(stack.transforms[6], half)), middle)})
+    turned = stack.finish(
+        place={6: RIGID.to_itk(to_matrix(chain(stack.transforms[6], half)), middle)}
+    )
     for done in (turned, turned.finish(exclude=[10]).finish(include=[10])):
         pairs = zip(done.transforms, stack.transforms, strict=True)
         turns = np.cos([a.GetAngle() - b.GetAngle() for a, b in pairs])
@@ -86,7 +89,7 @@ def test_sections_follow_one_that_is_turned_where_the_match_was_a_toss_up():
 def misplaced(stack, index, degrees=0, shift=0):
     middle = np.array(stack.record.focus[:2])
     change = rigid(np.radians(degrees), middle + shift * PIXEL) @ rigid(0, -middle)
-    return to_euler(to_matrix(stack.transforms[index]) @ change, middle)
+    return RIGID.to_itk(to_matrix(stack.transforms[index]) @ change, middle)
 
 
 @pytest.mark.parametrize("indices", [[6], [0], [23], [17], [6, 7], [3, 12]], ids=str)
@@ -350,6 +353,6 @@ def test_a_whole_stack_can_be_turned_over(specimen):
 
 def test_a_change_of_the_header_surveys_nothing(stack, monkeypatch):
     surveyed = stack.finish(spacing=(0.004, 0.004, 0.02), rotate=360)
-    monkeypatch.setattr("itkcnnreg.api.aligned.survey_all", None)
+    monkeypatch.setattr("itkcnnreg.api.aligned.find_foregrounds", None)
     quick = stack.finish(spacing=(0.004, 0.004, 0.02), orientation="axial")
     assert tissue_extent(quick.record) == tissue_extent(surveyed.record)

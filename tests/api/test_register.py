@@ -7,7 +7,8 @@ from support import image_on, known_pair, noise, pixel_error, pixels, refused, t
 
 import itkcnnreg
 from itkcnnreg import register
-from itkcnnreg.core.geometry import Grid, move, to_matrix
+from itkcnnreg.core.geometry import Grid, move
+from itkcnnreg.core.models import to_matrix
 
 REGRESSORS = ["vgg16", "vgg19", "resnet50", "fcn"]
 

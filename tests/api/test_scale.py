@@ -12,7 +12,8 @@ from scipy import ndimage as ndi
 from support import assert_grid, awkward_grid, image_on, noise, pixels, refused
 
 import itkcnnreg
-from itkcnnreg.core.geometry import Grid, move, to_matrix
+from itkcnnreg.core.geometry import Grid, move
+from itkcnnreg.core.models import to_matrix
 from itkcnnreg.io.series import open_series
 from itkcnnreg.synthetic.sectioning import mount
 from itkcnnreg.synthetic.slide import Slide
@@ -174,7 +175,7 @@ def test_a_dask_cluster_gives_the_same_result(scans, result, tmp_path):
             itkcnnreg.align_stack(images, deformable=True, scheduler=s) for s in (client, None)
         )
         there.save(tmp_path / "bent", scheduler=client)
-    assert {"survey", "encode", "propose", "refine", "draw"} <= done
+    assert {"foreground", "encode", "propose", "refine", "draw"} <= done
     for found, wanted in zip(stack.transforms, itkcnnreg.load(result).transforms, strict=True):
         np.testing.assert_allclose(found.GetParameters(), wanted.GetParameters(), atol=2e-5)
     volumes = [

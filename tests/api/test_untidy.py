@@ -15,7 +15,7 @@ from scipy import ndimage as ndi
 from support import known_pair, pixel_error, pixels, refused, texture
 
 import itkcnnreg
-from itkcnnreg.core.geometry import to_matrix
+from itkcnnreg.core.models import to_matrix
 from itkcnnreg.core.overlays import find_overlays
 from itkcnnreg.synthetic.sectioning import mount
 

@@ -19,7 +19,8 @@ from support import (
 
 import itkcnnreg
 from itkcnnreg import register
-from itkcnnreg.core.geometry import Grid, to_euler
+from itkcnnreg.core.geometry import Grid
+from itkcnnreg.core.models import RIGID
 from itkcnnreg.core.resample import resample
 
 
@@ -54,7 +55,7 @@ def test_a_turn_that_only_the_header_holds_is_found():
     fixed, _, _ = turned(0)
     grid = Grid.of(fixed)
     other = replace(grid, origin=(90.0, 0.0, -40.0), direction=(0, 0, 1, 1, 0, 0, 0, 1, 0))
-    truth = to_euler(other.matrix @ np.linalg.inv(grid.matrix), grid.centre)
+    truth = RIGID.to_itk(other.matrix @ np.linalg.inv(grid.matrix), grid.centre)
     found = register(fixed, other.place(sitk.Image(fixed)))
     assert errors_on_tissue(found.transform, truth, fixed).mean() < 0.05
 

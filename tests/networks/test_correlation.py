@@ -3,16 +3,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from itkcnnreg.core.fields import lattice
 from itkcnnreg.core.filters import blur
-from itkcnnreg.core.optimiser import refine
+from itkcnnreg.core.optimiser import match_maps
 from itkcnnreg.networks.correlation import CorrelationNetwork
-from itkcnnreg.networks.poses import distance, pixel_centres, warp
+from itkcnnreg.networks.poses import as_matrices, as_poses, distance, warp
 
 
 def blobs(side, channels, seed):
     """Smooth maps (1, channels, side, side) of unit norm that fade out towards the frame."""
     values = torch.randn(channels, 1, side, side, generator=torch.Generator().manual_seed(seed))
-    fade = (1 - pixel_centres(side, values).norm(dim=1) / 0.7).clamp(0, 0.3).view(side, side)
+    fade = (1 - lattice((side, side), values).norm(dim=1) / 0.7).clamp(0, 0.3).view(side, side)
     maps = (blur(values, 1.5) * fade).transpose(0, 1)
     return maps / maps.norm()
 
@@ -43,5 +44,6 @@ def test_the_search_finds_any_pose_within_half_a_cell(seed):
 def test_refinement_reaches_the_truth_past_a_blot(seed):
     moving, pose, valid = blobs(64, 2, seed), random_pose(seed), torch.ones(1, 1, 64, 64)
     fixed = warp(moving, pose) + F.pad(torch.full((8, 8), 0.05), (20, 36, 30, 26))
-    found = refine(fixed, valid, moving, valid, pose + 0.03, torch.ones(1), 10)
-    assert distance(found.poses, pose) * 32 < 0.05
+    maps = (torch.cat([each, valid], 1) for each in (fixed, moving))
+    found = match_maps(*maps, as_matrices(pose + 0.03), 10)
+    assert distance(as_poses(found.matrices), pose) * 32 < 0.05

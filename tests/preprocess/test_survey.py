@@ -6,8 +6,8 @@ from skimage.transform import rotate
 from support import image_on, noise, tilted_grid
 
 from itkcnnreg.core.foreground import find_foreground
+from itkcnnreg.core.image import MaskedImage
 from itkcnnreg.core.labels import holds_labels
-from itkcnnreg.stages.window import Window
 
 ROWS, COLUMNS = np.indices((190, 150))
 
@@ -38,15 +38,16 @@ def test_white_padding_is_neither_tissue_nor_background():
     found = find_foreground(image)
     np.testing.assert_allclose(found.centre, (70, 80), atol=1)
     assert found.background[0] == pytest.approx(216, abs=2)
-    signal, valid = Window.around_tissue(image, found, 95).cut(64)
-    assert signal.max() < 5
+    signal, valid = MaskedImage.of(image, found).cut(found.view(95).resized((64, 64)))[0].numpy()
+    assert signal.max() < 0.04 * -signal.min()
     assert 0.8 < valid.mean() / (150 * 125 / 190**2) < 1
 
 
 def test_a_view_is_square_in_physical_space():
     grid = tilted_grid()
     image = image_on(grid, disc(80, 90, 15, grid.spacing).astype(np.float32))
-    signal, _ = Window.around_tissue(image, find_foreground(image), 30).cut(64)
+    whole = MaskedImage.read(image)
+    signal, _ = whole.cut(whole.foreground.view(30).resized((64, 64)))[0].numpy()
     np.testing.assert_allclose(ndi.center_of_mass(signal), 31.5, atol=0.2)
     assert signal[31].sum() == pytest.approx(32, abs=0.7)
     assert signal[:, 31].sum() == pytest.approx(32, abs=0.7)
@@ -66,6 +67,6 @@ def test_labels_are_told_from_pictures(section):
 def test_grey_corners_left_by_a_turn_are_padding():
     turned = rotate(noise((150, 190)), 25, cval=200, preserve_range=True).astype(np.uint8)
     scan = find_foreground(sitk.GetImageFromArray(turned)).scan
-    inside = scan.holds(np.arange(190), np.arange(150), 2)
+    inside = scan.holds(np.arange(190), np.arange(150), margin=2)
     assert (turned[inside] == 200).mean() < 0.01
     assert inside.mean() > 0.95 * (turned != 200).mean()

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from itkcnnreg.core.geometry import View, gap, rigid
+from itkcnnreg.core.geometry import Grid, gap, rigid
 from itkcnnreg.stack.choose import margins, most_consistent
 from itkcnnreg.stack.graph import Graph
 from itkcnnreg.stack.solve import solve
-from itkcnnreg.stages.matching import Matches, Proposals
+from itkcnnreg.stages.matcher import Matches, Proposals
 
 COUNT = 20
 PAIRS = np.array([(j - step, j) for j in range(COUNT) for step in (1, 2, 3) if step <= j])
@@ -15,7 +15,10 @@ def scene(seed):
     """True poses, a view of each section, and the true match of each pair."""
     rng = np.random.default_rng(seed)
     poses = rigid(rng.uniform(-np.pi, np.pi, COUNT), rng.normal(200, 20, (COUNT, 2)))
-    views = [View(pose[:2, 2], rng.uniform(90, 110), rng.normal()) for pose in poses]
+    views = [
+        Grid.plain((1, 1), (2 * rng.uniform(90, 110),) * 2).moved(rigid(rng.normal(), pose[:2, 2]))
+        for pose in poses
+    ]
     return rng, poses, views, poses[PAIRS[:, 1]] @ np.linalg.inv(poses[PAIRS[:, 0]])
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from ...core.displacement import chain, field_of, last_field, linear_part, recast, to_transform
-from ...core.geometry import angle_of, gap, is_rigid, rigid, to_linear
+from ...core.geometry import angle_of, gap, rigid
+from ...core.models import is_rigid, to_linear
 from ...io.record import Record
 from ..choose import margins
 from ..flips import with_sides

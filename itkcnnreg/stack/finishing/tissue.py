@@ -14,7 +14,7 @@ _HOLES = 0.05  # of the tissue: smaller ones are pale tissue
 def scanned(found: Foreground) -> np.ndarray:
     """False on padding."""
     x, y = map(np.arange, found.grid.size)
-    return found.scan.holds(x, y, 1.5) if found.scan else np.ones((len(y), len(x)), bool)
+    return found.scan.holds(x, y, margin=1.5) if found.scan else np.ones((len(y), len(x)), bool)
 
 
 def density(image: sitk.Image, found: Foreground, dark: bool, full: bool = False) -> np.ndarray:

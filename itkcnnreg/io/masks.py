@@ -1,0 +1,58 @@
+"""The masks that say where a user's images count."""
+
+from dataclasses import replace
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..core.foreground import Mask
+from ..core.geometry import Grid
+from ..core.resample import resample
+from ..errors import InputError
+from .series import Series, SeriesLike, Spacing, open_series
+
+
+def read_mask(source: SeriesLike, image: Series, name: str, spacing: Spacing | None = None) -> Mask:
+    """For a series of one image. Where both have a geometry, that lays one on the other."""
+    masks, grid = open_series(source, spacing=spacing, labels=True), image.grids[0]
+    name = masks.sources[0].path or name
+    if (len(masks) > 1) != (len(grid.size) == 3):
+        raise InputError(f"{name}: is {2 + (len(masks) > 1)}D, but its image is {len(grid.size)}D")
+    masks = masks.as_volume() if len(masks) > 1 else masks
+    own, mask = masks.grids[0], masks.mapped([_binary], np.uint8).overview()[0]
+    if all(each != Grid.plain(each.size) for each in (own, grid)):
+        mask = resample(
+            mask, image.overview().grids[0], sitk.TranslationTransform(len(own.size)), labels=True
+        )
+    elif (
+        abs(np.multiply(own.size, grid.size[0] / own.size[0]) - grid.size)
+        > 1.5 * grid.size[0] / own.size[0]
+    ).any():
+        given, wanted = ("×".join(map(str, each.size)) for each in (own, grid))
+        raise InputError(
+            f"{name}: is {given}, so it does not show the field of its image ({wanted})"
+        )
+    pixels = sitk.GetArrayViewFromImage(mask).reshape(*mask.GetSize()[::-1], -1)[..., 0]
+    if not pixels.any():
+        raise InputError(
+            f"{name}: the mask is empty on its image; it must not be zero where that counts"
+        )
+    return Mask.of(pixels)
+
+
+def read_masks(source: SeriesLike, sections: Series) -> dict[int, Mask]:
+    """One for each section, in order, or one for all. Each shows its section's field, edge to edge."""
+    masks = open_series(source, labels=True)
+    if len(masks) not in (1, len(sections)):
+        name = masks.sources[0].path or "mask"
+        raise InputError(f"{name}: is part of {len(masks)} masks; give one, or {len(sections)}")
+    plain = replace(masks, grids=[Grid.plain(grid.size) for grid in masks.grids])
+    return {
+        k: read_mask(plain.take([k % len(masks)]), sections.take([k]), f"the mask of section {k}")
+        for k in range(len(sections))
+    }
+
+
+def _binary(image: sitk.Image) -> sitk.Image:
+    pixels = sitk.GetArrayViewFromImage(image).reshape(*image.GetSize()[::-1], -1)
+    return sitk.GetImageFromArray((np.abs(pixels) > 0).any(-1).view(np.uint8), False)

@@ -1,0 +1,188 @@
+"""The batched steps of a linear stage, which stacks call for many pairs at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.geometry import TISSUE, Grid, affine, gap, rigid
+from ..core.image import MaskedImage
+from ..core.models import RIGID, TransformModel
+
+CANDIDATES = 5  # poses that a search gives for each pair
+RIVAL = 0.2  # poses that differ by this many half-widths of the view are different answers
+
+
+class Prepared(NamedTuple):
+    view: Grid  # a square around the tissue
+    levels: Any  # what the matcher keeps of the image
+
+
+Pairs: TypeAlias = Sequence[tuple[Prepared, Prepared]]
+
+
+class Proposals(NamedTuple):
+    """Rough answers for n pairs, k for each. Matrices map fixed to moving physical points."""
+
+    matrices: np.ndarray  # (n, k, dimension + 1, dimension + 1)
+    scores: np.ndarray  # (n, k): 0 is nothing in common and 1 is the same image
+
+
+class Matches(NamedTuple):
+    """Precise answers for n pairs.
+
+    A stack's solver reads `information` as the inverse covariance, up to a factor, of a small
+    rotation about the centre of the fixed view and a shift along its axes, in half-widths.
+    """
+
+    matrices: np.ndarray
+    scores: np.ndarray  # (n,): on the scale of the proposals' scores
+    information: np.ndarray
+
+    @classmethod
+    def by_score(cls, matrices: np.ndarray, scores: np.ndarray) -> "Matches":
+        """For methods that know no more of their precision than how well the images agree."""
+        odds = scores.clip(0.02, 0.98) / (1 - scores.clip(0.02, 0.98))
+        return cls(matrices, scores, odds[:, None, None] * np.diag([TISSUE**2, 1, 1]))
+
+
+class Matcher(ABC):
+    """Proposals are rigid at most; refinement is of the whole `model`."""
+
+    model: TransformModel
+
+    def width(self, images: Sequence[MaskedImage]) -> float:
+        """The half-width of both views of a lone pair."""
+        return max(image.foreground.half_width for image in images)
+
+    @abstractmethod
+    def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
+        """Do the work that each image needs once, and keep nothing of full size."""
+
+    @abstractmethod
+    def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
+        """Search each (fixed, moving) pair at all rotations, or only near `starts` (n, k, ...)."""
+
+    @abstractmethod
+    def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
+        """Improve one proposal for each pair."""
+
+    def similarity(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
+        """How well each pair agrees near its start, in the finest detail that the method sees."""
+        return self.refine(pairs, starts).scores
+
+    def balance(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
+        """Refined matrices that suit distorted pairs as a whole. Stacks gain nothing from this."""
+        return starts
+
+
+@dataclass
+class Multiresolution(Matcher):
+    """A matcher that optimises on each level of a pyramid. The first two serve the search."""
+
+    model: TransformModel
+    most: int  # pixels of the finest level
+    coarsest: int  # pixels across the view
+    angles: int = 0  # starts of a search in 2D
+
+    @abstractmethod
+    def features(self, level: MaskedImage) -> Any:
+        """What is kept of a level. It has a `grid`."""
+
+    @abstractmethod
+    def optimise(
+        self, fixed: Any, moving: Any, starts: np.ndarray, model: TransformModel, precise: bool
+    ) -> np.ndarray:
+        """Improve each of some matrices on one level."""
+
+    @abstractmethod
+    def score(self, fixed: Any, moving: Any, matrices: np.ndarray) -> np.ndarray: ...
+
+    def width(self, images: Sequence[MaskedImage]) -> float:
+        """A part must still show in the coarsest level, and the whole still be quick to search."""
+        narrow, wide = sorted(image.foreground.half_width for image in images)
+        return max(narrow, wide / 2)
+
+    def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
+        finest, prepared = max(image.cropped().grid.pixel_for(self.most) for image in images), []
+        for image, width in zip(images, widths, strict=True):
+            middling = width / self.coarsest
+            count = max(round(np.log2(middling / finest) + 0.3), 0) + 1
+            levels = image.pyramid([2 * middling, *np.geomspace(middling, finest, count)])
+            prepared.append(Prepared(image.foreground.view(width), [*map(self.features, levels)]))
+        return prepared
+
+    def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
+        model, found = min(self.model, RIGID), []
+        for (fixed, moving), tries in zip(
+            pairs, self.starts(pairs) if starts is None else starts, strict=True
+        ):
+            for levels in zip(fixed.levels[:2], moving.levels, strict=False):
+                tries = self.optimise(*levels, tries, model, False)
+                scores = self.score(*levels, tries)
+                if len(tries) > CANDIDATES:
+                    tries = tries[distinct(tries, scores, fixed.view, CANDIDATES)]
+            found.append((tries, scores))
+        return Proposals(*map(np.stack, zip(*found, strict=True)))
+
+    def starts(self, pairs: Pairs) -> np.ndarray:
+        """Of a search."""
+        return centred_starts(pairs, self.angles)
+
+    def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
+        found = []
+        for (fixed, moving), matrices in zip(pairs, starts[:, None], strict=True):
+            levels = [*zip(fixed.levels, moving.levels, strict=False)]
+            for level in levels[self.model <= RIGID :]:
+                matrices = self.optimise(*level, matrices, self.model, level is levels[-1])
+            found.append((matrices, self.score(*levels[1], matrices)))
+        return Matches.by_score(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def centred_starts(pairs: Pairs, angles: int = 1) -> np.ndarray:
+    """Matrices (n, angles, ...) that put tissue on tissue, at even rotations in 2D from none."""
+    unit = np.eye(len(pairs[0][0].view.size))
+    turns = rigid(np.arange(angles) * 2 * np.pi / angles)[:, :2, :2] if angles > 1 else [unit]
+    return np.array(
+        [[affine(t, b.view.centre - t @ a.view.centre) for t in turns] for a, b in pairs]
+    )
+
+
+def apart(first: np.ndarray, second: np.ndarray, view: Grid) -> np.ndarray:
+    """Whether matrices are different answers for the tissue in `view`."""
+    return gap(first, second, view.centre, TISSUE * view.half_width) > RIVAL * view.half_width
+
+
+def distinct(matrices: np.ndarray, scores: np.ndarray, view: Grid, count: int) -> list[int]:
+    """The indices of the best different answers and, if they are too few, of repeats."""
+    scores, kept = scores.copy(), []
+    for _ in range(count):
+        kept.append(int(scores.argmax()))
+        scores -= 10 * ~apart(matrices, matrices[kept[-1]], view)
+    return kept
+
+
+def to_tensor(matrices: np.ndarray, grids: Sequence[Sequence[Grid]], like: Tensor) -> Tensor:
+    """Physical matrices as the optimiser's, between pairs of grids or one pair for all."""
+    fixed, moving = _frames(grids)
+    return like.new_tensor(np.linalg.solve(moving, matrices @ fixed))
+
+
+def to_physical(
+    matrices: Tensor, grids: Sequence[Sequence[Grid]], model: TransformModel
+) -> np.ndarray:
+    """The reverse of `to_tensor`, freed of the rounding that would make a rotation stretch."""
+    fixed, moving = _frames(grids)
+    return max(model, RIGID).project(moving @ to_array(matrices) @ np.linalg.inv(fixed))
+
+
+def to_array(values: Tensor) -> np.ndarray:
+    return values.to("cpu", torch.double).numpy()
+
+
+def _frames(grids: Sequence[Sequence[Grid]]) -> np.ndarray:
+    return np.array([[grid.frame for grid in pair] for pair in grids]).swapaxes(0, 1)

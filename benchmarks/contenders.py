@@ -53,8 +53,8 @@ def _peer(make: Callable[[int], peers.Pairwise], needs_start: bool, threads: int
 
     def align(slides: Slides, any_angle: bool) -> list[sitk.Transform]:
         blank = [index for index, points in enumerate(slides.tissue) if not len(points)]
-        turns = needs_start * (36 if any_angle else 1)
-        return peers.chain(match, slides.images, blank, turns=turns)
+        rotations = needs_start * (36 if any_angle else 1)
+        return peers.chain(match, slides.images, blank, rotations=rotations)
 
     return align
 

@@ -31,8 +31,8 @@ def worm(
     )
     points = made.points if data is None else _tracked(data, frames, neurons, first) + grid.centre
     if prealigned:
-        turns, shifts = fit_rigid(points, points[frames // 2])
-        points = points @ turns + shifts
+        rotations, shifts = fit_rigid(points, points[frames // 2])
+        points = points @ rotations + shifts
     return replace(made, points=points)
 
 

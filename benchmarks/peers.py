@@ -20,7 +20,7 @@ Pairwise = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def chain(
-    match: Pairwise, images: np.ndarray, blank: list[int], *, turns: int
+    match: Pairwise, images: np.ndarray, blank: list[int], *, rotations: int
 ) -> list[sitk.Transform]:
     """`turns` is how many angles the start is chosen from; 0 is for a peer that needs no start."""
     poses, previous = [], None
@@ -29,8 +29,8 @@ def chain(
         if index not in blank:
             image = _cleaned(pixels)
             if previous is not None:
-                start = _start(previous, image, turns) if turns else np.eye(3)
-                pose = start @ match(previous, _moved(image, start) if turns else image) @ pose
+                start = _start(previous, image, rotations) if rotations else np.eye(3)
+                pose = start @ match(previous, _moved(image, start) if rotations else image) @ pose
             previous = image
         poses.append(pose)
     return [RIGID.to_itk(pose, (0, 0)) for pose in poses]
@@ -113,10 +113,10 @@ def _moved(image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return ndi.affine_transform(image, matrix[[1, 0, 2]][:, [1, 0, 2]], order=1)
 
 
-def _start(fixed: np.ndarray, moving: np.ndarray, turns: int) -> np.ndarray:
+def _start(fixed: np.ndarray, moving: np.ndarray, rotations: int) -> np.ndarray:
     """Centre on centre, at the turn with the best correlation on copies of a quarter the size."""
     here, there = (np.flip(ndi.center_of_mass(image > 0.15)) for image in (fixed, moving))
-    starts = rigid(np.arange(turns) * 2 * np.pi / turns, there) @ rigid(0, -here)
+    starts = rigid(np.arange(rotations) * 2 * np.pi / rotations, there) @ rigid(0, -here)
     small = [resize(image, tuple(n // 4 for n in image.shape[::-1])) for image in (fixed, moving)]
     up = Grid.plain(fixed.shape[::-1]).resized(small[0].shape[::-1]).matrix
     fits = [(small[0] * _moved(small[1], np.linalg.inv(up) @ s @ up)).sum() for s in starts]

@@ -17,12 +17,12 @@ from cases import SIDE, load_volume
 from tables import write_results
 
 import itkcnnreg
-from itkcnnreg.api.scoring import Similarity
 from itkcnnreg.core.geometry import gap
 from itkcnnreg.core.models import to_matrix
 from itkcnnreg.core.similarity import mse, ncc
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.options import Schedule
+from itkcnnreg.scoring import Similarity
 from itkcnnreg.synthetic.sectioning import mount
 
 NETWORKS = ["vgg16", "vgg19", "resnet50", "fcn"]

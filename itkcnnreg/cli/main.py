@@ -8,7 +8,8 @@ from collections.abc import Callable
 import typer
 
 from ..errors import InputError
-from . import demo, finishing, registering, scoring, tracking, training
+from . import demo, finishing, scoring, tracking, training
+from . import registration as registering
 from .start import started
 
 command: Callable[..., None]

@@ -69,7 +69,7 @@ class Foreground:
         return min(_MARGIN * self.radius if self.area else np.inf, self.grid.half_width)
 
     def view(self, half_width: float) -> Grid:
-        """One upright square pixel on the tissue, but no further off the frame than it has to be."""
+        """One upright square pixel on the tissue, no further off the frame than it has to be."""
         n, grid = len(self.centre), self.grid.upright
         middle, slack = (
             np.subtract(grid.size, 1) / 2,
@@ -210,8 +210,8 @@ def _fit_shading(
     values = values.astype(float) - level
     fitted = np.zeros(terms.shape[1])
     for _ in range(3):
-        misfit = np.abs(values - terms @ fitted)
-        near = misfit <= 3 * median(misfit)
+        residual = np.abs(values - terms @ fitted)
+        near = residual <= 3 * median(residual)
         kept = terms.T * near
         fitted = np.linalg.solve(kept @ terms + 0.3 * np.eye(len(fitted)), kept @ values)
     # Texture along the rim says little about the light, so trust the fit as far as it explains.

@@ -63,7 +63,7 @@ class MaskedImage:
         return replace(self, maps=torch.cat([-self.maps[:, :-1], self.maps[:, -1:]], 1))
 
     def cut(self, view: Grid) -> Tensor:
-        """The maps on a 2D grid along the same axes, smoothed as it needs, and zero where masked."""
+        """The maps on a 2D grid along the same axes, antialiased, and zero where masked."""
         step, size = np.divide(view.spacing, self.grid.spacing), self.grid.size
         corner = self.grid.to_index(view.origin) + 0.5 - step / 2
         start, stop = np.clip(

@@ -105,7 +105,7 @@ def _differences(matrices: Tensor, fixed: Tensor, moving: Tensor) -> tuple[Tenso
     warped, fixed = resampled(moving, matrices, shape).flatten(2), fixed.flatten(2)
 
     def shifted(values: Tensor, by: int = 0) -> Tensor:
-        """With rows laid end to end, every slice is contiguous. `interior` hides where they wrap."""
+        """With rows laid end to end, every slice is contiguous. `interior` hides the wrap."""
         return values[..., strides[-1] + by : values.shape[-1] - strides[-1] + by]
 
     mask = fixed[:, -1] * warped[:, -1].detach()

@@ -59,7 +59,7 @@ def find_scan(grey: np.ndarray) -> Scan | None:
 def find_fill(grey: np.ndarray) -> float | None:
     """The flat value around a volume's scan, which is a box at any angle.
 
-    A specimen on a clean background fills less of its box, even a cylinder, and a drawn one is flat.
+    A specimen on a clean background fills less of its box, even a cylinder. A drawn one is flat.
     """
     sample = grey[(slice(None, None, -(-max(grey.shape) // 40)),) * 3]
     corners = sample[np.ix_(*[[0, -1]] * 3)]

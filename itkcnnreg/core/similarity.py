@@ -27,7 +27,7 @@ def average(maps: Tensor, weights: Tensor) -> Tensor:
 
 
 def standardise(signal: Tensor, valid: Tensor, *, bright: bool = True) -> Tensor:
-    """Tissue near 1, whatever its pixel type and its share of the view; if `bright`, its polarity."""
+    """Tissue near 1, whatever its type and share of the view and, if `bright`, its polarity."""
     axes = tuple(range(1, signal.ndim))
     signal = signal * valid
     signal = signal / signal.abs().amax(axes, keepdim=True).clamp_min(1e-30)

@@ -41,7 +41,7 @@ def read_mask(source: SeriesLike, image: Series, name: str, spacing: Spacing | N
 
 
 def read_masks(source: SeriesLike, sections: Series) -> dict[int, Mask]:
-    """One for each section, in order, or one for all. Each shows its section's field, edge to edge."""
+    """One for each section, in order, or one for all. Each shows its section's whole field."""
     masks = open_series(source, labels=True)
     if len(masks) not in (1, len(sections)):
         name = masks.sources[0].path or "mask"

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from ..io.marks import Marks
+from ..io.regions import Regions
 from .inspection import Inspection
 from .marker import Marker
 from .spots import SpotFinder, Spots
@@ -25,24 +25,24 @@ _MOST_PIXELS = {2: 384**2, 3: 56**3}
 class Atlas:
     index: int
     marker: Marker
-    marks: Marks  # each with a mask
+    regions: Regions  # each with a mask
     spots: Spots  # none where the frames are matched as images
     pinned: dict[int, int]  # the spot of each label that has one
     work: Grid  # around the animal, in the pixels that the network sees
 
 
-def make_atlas(seen: Inspection, index: int, marks: Marks, spots: bool | None) -> Atlas:
+def make_atlas(seen: Inspection, index: int, regions: Regions, spots: bool | None) -> Atlas:
     """`spots` says whether to follow the frames by their spots; by default the marker decides."""
     frames, grid = seen.frames, seen.frames.grid
     if seen.statuses[index] == "empty":
         raise InputError(f"{frames.movie.name}: frame {index} is empty; choose another --atlas")
     (marker,) = frames.markers([index])
     found = seen.spots[index]
-    pinned = _pin(marks, grid.to_index(found.points), seen.width)
+    pinned = _pin(regions, grid.to_index(found.points), seen.width)
     if spots is None:
         explained = SpotFinder(marker, seen.width).explained(found)
         spots = len(_bright(found, {})) >= _FEWEST and explained >= _EXPLAINED[frames.dense]
-        spots |= len(pinned) >= max(3, 0.75 * len(marks)) and not frames.dense
+        spots |= len(pinned) >= max(3, 0.75 * len(regions)) and not frames.dense
     elif spots and len(found.points) < 3:
         raise InputError(f"{frames.movie.name}: frame {index} has too few spots for --spots")
     if spots:
@@ -54,7 +54,7 @@ def make_atlas(seen: Inspection, index: int, marks: Marks, spots: bool | None) -
         found, pinned = Spots(found.points[:0], found.heights[:0]), {}
         inside = grid.to_index(marker.grid.to_physical(np.argwhere(marker.mask)[:, ::-1]))
         margin = 0.15 * np.ptp(inside, axis=0) + 2
-    inside = np.vstack([inside, *(region.voxels for region in marks.values())])
+    inside = np.vstack([inside, *(region.voxels for region in regions.values())])
     low = np.floor(inside.min(0) - margin).clip(0)
     high = np.minimum(np.ceil(inside.max(0) + margin) + 1, grid.size)
     box = grid.window(low, tuple((high - low).astype(int).tolist()))
@@ -63,12 +63,12 @@ def make_atlas(seen: Inspection, index: int, marks: Marks, spots: bool | None) -
     pixel = max(pixel, (seen.width * grid.spacing).min()) if spots else pixel
     box = box.with_pixel(pixel)
     work = box.padded((8 - np.array(box.size)).clip(0) // 2)
-    return Atlas(index, marker, marks, found, pinned, work)
+    return Atlas(index, marker, regions, found, pinned, work)
 
 
-def compact(marks: Marks, width: np.ndarray) -> list[int]:
+def compact(regions: Regions, width: np.ndarray) -> list[int]:
     """The labels that are about as small as a spot."""
-    return [n for n, region in marks.items() if (region.voxels.std(0) < _COMPACT * width).all()]
+    return [n for n, region in regions.items() if (region.voxels.std(0) < _COMPACT * width).all()]
 
 
 def _bright(spots: Spots, pinned: dict[int, int]) -> list[int]:
@@ -77,11 +77,11 @@ def _bright(spots: Spots, pinned: dict[int, int]) -> list[int]:
     return sorted({*np.flatnonzero(heights > _FAINT * usual).tolist(), *pinned.values()})
 
 
-def _pin(marks: Marks, spots: np.ndarray, width: np.ndarray) -> dict[int, int]:
-    names = compact(marks, width)
+def _pin(regions: Regions, spots: np.ndarray, width: np.ndarray) -> dict[int, int]:
+    names = compact(regions, width)
     if not (names and len(spots)):
         return {}
-    gaps = cdist([marks[name].centre / width for name in names], spots / width)
+    gaps = cdist([regions[name].centre / width for name in names], spots / width)
     pairs = zip(*linear_sum_assignment(np.minimum(gaps, _NEAR) ** 2), strict=True)
     return {names[row]: int(column) for row, column in pairs if gaps[row, column] < _NEAR}
 

@@ -69,7 +69,7 @@ class Body:
         rest *= (len(shapes) + _PRIOR_FRAMES) * 1.3
         jitter = (rest + 2 * _PRIOR_FRAMES * self.jitter) / (counts[:, None] + 2 * _PRIOR_FRAMES)
         level = (np.sum(brightness * found, 0) + self.brightness) / (counts + 1)
-        misfit = np.sum(np.square(brightness - level) * found) + 20 * self.flicker
+        residual = np.sum(np.square(brightness - level) * found) + 20 * self.flicker
         seen = (counts + 3 * self.seen) / ((shown | found).sum(0) + 3)
         return replace(
             self,
@@ -77,7 +77,7 @@ class Body:
             modes=modes.reshape(*mean.shape, -1),
             jitter=(jitter + jitter.mean(0)) / 2,
             brightness=level,
-            flicker=float(misfit / (np.maximum(counts - 1, 0).sum() + 20)) + 0.05**2,
+            flicker=float(residual / (np.maximum(counts - 1, 0).sum() + 20)) + 0.05**2,
             seen=seen.clip(0.1, 0.97),
         )
 

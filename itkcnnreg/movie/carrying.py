@@ -7,10 +7,10 @@ from scipy import ndimage as ndi
 
 from ..core.displacement import Warp
 from ..core.geometry import Grid
-from ..io.marks import Marks, Region
+from ..io.regions import Region, Regions
 from .atlas import Atlas
 from .marker import Marker
-from .poses import Pose
+from .placing import Pose
 
 FOUND = 0.5  # the confidence below which a label counts as lost
 _RIM = 3  # pixels around a label that are kept with it
@@ -34,11 +34,11 @@ class Carrier:
         self.usually = (
             np.mean(matched, 0) if matched else np.zeros(0)
         )  # the share of frames that match each spot
-        self.shapes = {name: _shape(r, atlas.marker, grid) for name, r in atlas.marks.items()}
+        self.shapes = {name: _shape(r, atlas.marker, grid) for name, r in atlas.regions.items()}
 
     def carry(
         self, marker: Marker, pose: Pose, warp: Warp, confidence: float, pin: bool
-    ) -> tuple[Marks, dict[int, float]]:
+    ) -> tuple[Regions, dict[int, float]]:
         """The labels that were found, and the confidence of all. `confidence` is the frame's."""
         posture = pose.posture if pin else None
         claims, chances, loose = {}, {}, []
@@ -60,27 +60,27 @@ class Carrier:
                 if posture and name in self.atlas.pinned
                 else 0
             )
-            chances[name] = (1 - 0.6 * usual) * free * self._likeness(name, marker, warp, gain)
+            chances[name] = (1 - 0.6 * usual) * free * self._similarity(name, marker, warp, gain)
         for name, (_, voxels, _) in claims.items():
             shown = self.grid.holds(voxels).mean() if len(voxels) else 0
             chances[name] = float(confidence * chances[name] * min(shown / 0.7, 1) ** 3)
-        marks = self._shared_out({n: c for n, c in claims.items() if chances[n] >= FOUND})
-        return marks, {n: c if n in marks else min(c, FOUND - 0.01) for n, c in chances.items()}
+        regions = self._shared_out({n: c for n, c in claims.items() if chances[n] >= FOUND})
+        return regions, {n: c if n in regions else min(c, FOUND - 0.01) for n, c in chances.items()}
 
     def _on_spot(
         self, name: int, target: np.ndarray, pose: Pose
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A nucleus keeps its shape and volume, whatever the tissue around it does."""
-        shape, region = self.shapes[name], self.atlas.marks[name]
-        spot, turn = self.atlas.spots.points[self.atlas.pinned[name]], pose.matrix[:-1, :-1]
-        voxels = _around(self.grid.to_index((shape.near - spot) @ turn.T + target))
-        depths = self._depths(shape, (self.grid.to_physical(voxels) - target) @ turn + spot)
+        shape, region = self.shapes[name], self.atlas.regions[name]
+        spot, rotation = self.atlas.spots.points[self.atlas.pinned[name]], pose.matrix[:-1, :-1]
+        voxels = _around(self.grid.to_index((shape.near - spot) @ rotation.T + target))
+        depths = self._depths(shape, (self.grid.to_physical(voxels) - target) @ rotation + spot)
         kept = np.argsort(-depths, kind="stable")[: len(region.voxels)]
-        centre = (self.grid.to_physical(region.centre) - spot) @ turn.T + target
+        centre = (self.grid.to_physical(region.centre) - spot) @ rotation.T + target
         return self.grid.to_index(centre), voxels[kept], depths[kept] + 1
 
     def _by_field(self, name: int, warp: Warp) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        shape, region = self.shapes[name], self.atlas.marks[name]
+        shape, region = self.shapes[name], self.atlas.regions[name]
         voxels = _around(self.grid.to_index(warp.forward(shape.near)))
         sources = warp.back(self.grid.to_physical(voxels))
         volume = ndi.map_coordinates(shape.soft > 0.5, self._on(shape, sources), float, 1).sum()
@@ -105,7 +105,7 @@ class Carrier:
         seen = marker.at(warp.forward(np.vstack([shape.probes for shape in shapes])))
         return max(float(seen.sum() / sum(shape.marker.sum() for shape in shapes)), 0.2)
 
-    def _likeness(self, name: int, marker: Marker, warp: Warp, gain: float) -> float:
+    def _similarity(self, name: int, marker: Marker, warp: Warp, gain: float) -> float:
         """Whether the marker under a label has the pattern and the strength that it had."""
         shape = self.shapes[name]
         if not len(shape.marker):
@@ -115,7 +115,7 @@ class Carrier:
         pattern = seen @ wanted / (np.linalg.norm(seen) * np.linalg.norm(wanted) + 1e-30)
         return float(np.clip(strength / 0.5, 0, 1) * np.clip((pattern - 0.3) / 0.6, 0, 1))
 
-    def _shared_out(self, claims: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Marks:
+    def _shared_out(self, claims: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Regions:
         """A voxel that several labels claim goes to the one that it lies deepest in."""
         if not claims:
             return {}

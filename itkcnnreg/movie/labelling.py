@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from ..io.marks import Marks, Region, draw_marks
+from ..io.regions import Region, Regions, draw_regions
 from .atlas import compact
 from .body import fit_rigid
 from .inspection import Inspection
@@ -17,14 +17,14 @@ _RADIUS = 1.5  # of a point's mask, in spot widths
 _ASTRAY = 1.5  # spot widths from the nearest spot
 
 
-def choose_atlas(labelled: dict[int, Marks], grid: Grid) -> int:
+def choose_atlas(labelled: dict[int, Regions], grid: Grid) -> int:
     """The labelled frame with the best mean Dice against the others, once turned onto each."""
     frames = sorted(labelled)
     most = max(map(len, labelled.values()))
     full = [index for index in frames if len(labelled[index]) >= 0.8 * most]
     candidates, scores = _spread(full, 2 * _COMPARED), []
     for other in _spread(frames, _COMPARED):
-        drawn = draw_marks(labelled[other], grid)
+        drawn = draw_regions(labelled[other], grid)
         scores.append(
             [
                 np.nan if k == other else _overlap(labelled[k], labelled[other], drawn, grid)
@@ -34,14 +34,17 @@ def choose_atlas(labelled: dict[int, Marks], grid: Grid) -> int:
     return candidates[int(np.nanmean(scores, 0).argmax())] if len(frames) > 1 else frames[0]
 
 
-def with_masks(marks: Marks, width: np.ndarray, grid: Grid) -> Marks:
+def with_masks(regions: Regions, width: np.ndarray, grid: Grid) -> Regions:
     """Each point gets a ball the size of a spot, as far as no other point is nearer."""
-    if any(len(region.voxels) for region in marks.values()):
-        return marks
-    radius, centres = np.maximum(_RADIUS * width, 0.9), np.array([r.centre for r in marks.values()])
+    if any(len(region.voxels) for region in regions.values()):
+        return regions
+    radius, centres = (
+        np.maximum(_RADIUS * width, 0.9),
+        np.array([r.centre for r in regions.values()]),
+    )
     reach, tree, grown = np.ceil(radius).astype(int), KDTree(centres / radius), {}
     offsets = np.indices(tuple(2 * reach + 1)).reshape(len(reach), -1).T - reach
-    for number, (name, region) in enumerate(marks.items()):
+    for number, (name, region) in enumerate(regions.items()):
         middle = np.rint(region.centre).clip(0, np.subtract(grid.size, 1)).astype(np.int32)
         voxels = middle + offsets
         distances, nearest = tree.query(voxels / radius)
@@ -50,7 +53,7 @@ def with_masks(marks: Marks, width: np.ndarray, grid: Grid) -> Marks:
     return grown
 
 
-def check_labels(seen: Inspection, labelled: dict[int, Marks], atlas: int | None) -> list[int]:
+def check_labels(seen: Inspection, labelled: dict[int, Regions], atlas: int | None) -> list[int]:
     """The frames whose labels miss the marker. If the atlas's or most do, they are refused."""
     indices = [k for k in sorted(labelled) if seen.statuses[k] == "ok" or k == atlas]
     markers = zip(indices, seen.frames.markers(indices), strict=True)
@@ -67,19 +70,21 @@ def check_labels(seen: Inspection, labelled: dict[int, Marks], atlas: int | None
     return [index for index in astray if index != atlas]
 
 
-def _on_marker(seen: Inspection, index: int, marker: Marker, marks: Marks) -> bool:
+def _on_marker(seen: Inspection, index: int, marker: Marker, regions: Regions) -> bool:
     grid, spots = seen.frames.grid, seen.spots[index].points
-    lit = [marker.at(grid.to_physical(r.voxels)).mean() > marker.threshold for r in marks.values()]
-    small = [marks[name].centre / seen.width for name in compact(marks, seen.width)]
-    if len(small) >= max(3, 0.8 * len(marks)) and len(spots) >= 0.7 * len(small):
+    lit = [
+        marker.at(grid.to_physical(r.voxels)).mean() > marker.threshold for r in regions.values()
+    ]
+    small = [regions[name].centre / seen.width for name in compact(regions, seen.width)]
+    if len(small) >= max(3, 0.8 * len(regions)) and len(spots) >= 0.7 * len(small):
         gaps = cdist(small, grid.to_index(spots) / seen.width).min(1)
         return bool(np.quantile(gaps, 0.4) < _ASTRAY) or seen.frames.dense
     return bool(np.mean(lit) >= 0.4) or seen.frames.dense
 
 
-def _check_neighbours(seen: Inspection, index: int, marks: Marks) -> None:
+def _check_neighbours(seen: Inspection, index: int, regions: Regions) -> None:
     """Refuse labels that were drawn on the frame before or after, as counting from 1 leads to."""
-    voxels = np.vstack([region.voxels for region in marks.values()])
+    voxels = np.vstack([region.voxels for region in regions.values()])
     points, near = seen.frames.grid.to_physical(voxels), {}
     indices = [k for k in (index - 1, index, index + 1) if 0 <= k < len(seen.frames)]
     for k, marker in zip(indices, seen.frames.markers(indices), strict=True):
@@ -98,15 +103,17 @@ def _spread(indices: list[int], count: int) -> list[int]:
     return indices[:: -(-len(indices) // count)]
 
 
-def _overlap(marks: Marks, other: Marks, drawn: np.ndarray, grid: Grid) -> float:
-    shared = [name for name in marks if name in other]
+def _overlap(regions: Regions, other: Regions, drawn: np.ndarray, grid: Grid) -> float:
+    shared = [name for name in regions if name in other]
     if not shared:
         return 0.0
-    centres = (grid.to_physical([each[name].centre for name in shared]) for each in (marks, other))
-    turn, shift = fit_rigid(*centres)
-    sizes = np.array([len(marks[name].voxels) for name in shared])
-    points = grid.to_physical(np.vstack([marks[name].voxels for name in shared]))
-    voxels = np.rint(grid.to_index(points @ turn + shift)).astype(int)
+    centres = (
+        grid.to_physical([each[name].centre for name in shared]) for each in (regions, other)
+    )
+    rotation, shift = fit_rigid(*centres)
+    sizes = np.array([len(regions[name].voxels) for name in shared])
+    points = grid.to_physical(np.vstack([regions[name].voxels for name in shared]))
+    voxels = np.rint(grid.to_index(points @ rotation + shift)).astype(int)
     found = drawn[tuple(voxels.clip(0, np.subtract(grid.size, 1)).T[::-1])]
     hits = np.add.reduceat(found == np.repeat(shared, sizes), np.cumsum(sizes) - sizes, dtype=int)
     others = [len(other[name].voxels) for name in shared]

@@ -29,7 +29,7 @@ class Posture(NamedTuple):
     smooth: np.ndarray  # the same without each spot's own jitter
     matches: np.ndarray  # (n,): the index among the frame's spots, or -1
     chances: np.ndarray  # (n,): that each match is right
-    evidence: float  # the log odds of this posture against chance
+    log_odds: float  # the log odds of this posture against chance
 
 
 class _Fit(NamedTuple):
@@ -46,17 +46,20 @@ def match(
 ) -> list[Posture]:
     """The few best postures that `guesses` (s, n, dimension) lead to, the best first."""
     differences = brightness_of(spots) - body.brightness[:, None]
-    likeness = _likeness(differences, body.flicker)
-    turns, shifts = fit_rigid(body.mean, guesses)
-    bent = (guesses - shifts) @ turns.mT - body.mean
+    similarity = _similarity(differences, body.flicker)
+    rotations, shifts = fit_rigid(body.mean, guesses)
+    bent = (guesses - shifts) @ rotations.mT - body.mean
     predicted, variance = guesses, np.zeros_like(guesses)
     smooth = guesses
     for number, blur in list(enumerate(_BLURS))[_FIRST_NEAR * near :]:
-        turns, shifts = fit_rigid(body.mean, smooth)
-        points, centres = (spots.points - shifts) @ turns.mT, (predicted - shifts) @ turns.mT
+        rotations, shifts = fit_rigid(body.mean, smooth)
+        points, centres = (
+            (spots.points - shifts) @ rotations.mT,
+            (predicted - shifts) @ rotations.mT,
+        )
         seen = _seen(body, predicted, frame)
         spread = body.jitter + variance + (blur * body.gap) ** 2
-        odds = _odds(body, centres, spread, points, seen) * likeness
+        odds = _odds(body, centres, spread, points, seen) * similarity
         chances = _chances(odds, 3 if blur else 8)
         weights = chances.sum(2, keepdims=True) + 1e-9
         middle = points.mean(1, keepdims=True)
@@ -65,7 +68,7 @@ def match(
         noise = body.jitter + scatter + (0.7 * blur * body.gap) ** 2
         base = body.mean + bent * min(max(3 - number / 2, 0), 1)
         fit = _bend(body, base, targets + middle, weights / noise)
-        smooth, predicted = (each @ turns + shifts for each in fit[:2])
+        smooth, predicted = (each @ rotations + shifts for each in fit[:2])
         variance = fit.variance
         if kept := _KEPT.get(number):
             worth = (chances * np.log((odds + 1e-30) / (chances + 1e-30))).sum((1, 2))
@@ -74,27 +77,27 @@ def match(
                 each[best] for each in (smooth, predicted, variance, bent)
             )
     postures = [
-        _settle(body, spots, frame, likeness, smooth[k], predicted[k], variance[k])
+        _settle(body, spots, frame, similarity, smooth[k], predicted[k], variance[k])
         for k in _distinct(smooth, np.arange(len(smooth)), 0.05 * body.gap)
     ]
-    return sorted(postures, key=lambda posture: -posture.evidence)
+    return sorted(postures, key=lambda posture: -posture.log_odds)
 
 
 def _settle(
     body: Body,
     spots: Spots,
     frame: Grid,
-    likeness: np.ndarray,
+    similarity: np.ndarray,
     smooth: np.ndarray,
     predicted: np.ndarray,
     variance: np.ndarray,
 ) -> Posture:
     """One spot for each, or none."""
-    turn, shift = fit_rigid(body.mean, smooth)
-    points, seen = (spots.points - shift) @ turn.T, _seen(body, predicted, frame)
-    centres = (predicted - shift) @ turn.T
+    rotation, shift = fit_rigid(body.mean, smooth)
+    points, seen = (spots.points - shift) @ rotation.T, _seen(body, predicted, frame)
+    centres = (predicted - shift) @ rotation.T
     for _ in range(2):
-        odds = _odds(body, centres, body.jitter + variance, points, seen) * likeness
+        odds = _odds(body, centres, body.jitter + variance, points, seen) * similarity
         rows, columns = linear_sum_assignment(np.log(odds.clip(1)), maximize=True)
         rows, columns = (each[odds[rows, columns] > 1] for each in (rows, columns))
         targets, precision = body.mean.copy(), np.zeros_like(body.mean)
@@ -104,17 +107,17 @@ def _settle(
         shape, centres, variance, cost = (
             each[0] for each in _bend(body, body.mean, targets[None], precision[None])
         )
-    near = _odds(body, shape, body.jitter, points, seen) * likeness
-    evidence = np.log(near[rows, columns] + 1e-30).sum() + np.log(1 - seen).sum() - cost
+    near = _odds(body, shape, body.jitter, points, seen) * similarity
+    log_odds = np.log(near[rows, columns] + 1e-30).sum() + np.log(1 - seen).sum() - cost
     # The more spots a frame has to spare among the body's, the likelier that some fit by chance.
-    among = (cdist(shape, points).min(0) < body.gap) & (likeness.max(0) > 1)
+    among = (cdist(shape, points).min(0) < body.gap) & (similarity.max(0) > 1)
     spare = (among.sum() - among[columns].sum()) / len(shape)
-    evidence -= len(rows) * np.log1p(0.5 * max(spare - _SPARE, 0) / _STRAYS)
-    smooth = shape @ turn + shift
+    log_odds -= len(rows) * np.log1p(0.5 * max(spare - _SPARE, 0) / _STRAYS)
+    smooth = shape @ rotation + shift
     found, matches, chances = smooth.copy(), np.full(len(shape), -1), np.zeros(len(shape))
     found[rows], matches[rows] = spots.points[columns], columns
     chances[rows] = _chances(odds, 15)[rows, columns]
-    return Posture(found, smooth, matches, chances, float(evidence))
+    return Posture(found, smooth, matches, chances, float(log_odds))
 
 
 def _bend(body: Body, base: np.ndarray, targets: np.ndarray, precision: np.ndarray) -> _Fit:
@@ -149,7 +152,7 @@ def _odds(
     return falling * peak[..., None].astype(np.float32)
 
 
-def _likeness(differences: np.ndarray, flicker: float) -> np.ndarray:
+def _similarity(differences: np.ndarray, flicker: float) -> np.ndarray:
     """How much likelier each brightness is for this spot than for any."""
     alike = (1 + differences**2 / flicker / 5) ** -3
     return (0.98 * alike / alike.mean(0).clip(0.1) + 0.02).astype(np.float32)

@@ -71,7 +71,7 @@ def _neighbours(postures: Sequence[Posture | None], index: int) -> list[Posture]
 
 def _usual(postures: Sequence[Posture | None], atlas: int) -> float:
     """The evidence below which a frame is searched widely."""
-    values = [each.evidence for k, each in enumerate(postures) if each and k != atlas]
+    values = [each.log_odds for k, each in enumerate(postures) if each and k != atlas]
     return 0.6 * float(np.median(values)) if len(values) > 10 and np.median(values) > 0 else np.inf
 
 
@@ -85,20 +85,20 @@ def _search(
 ) -> list[Posture]:
     """From the neighbours' postures and end for end; failing that, from every side."""
     middle = np.average(spots.points, 0, np.minimum(spots.heights, np.median(spots.heights)))
-    turn, _ = fit_rigid(body.mean, neighbours[0].smooth)
-    straight = (body.mean - body.mean.mean(0)) @ turn
-    guesses = [*given, *(straight @ _turns(frame, [0, np.pi]) + middle)]
+    rotation, _ = fit_rigid(body.mean, neighbours[0].smooth)
+    straight = (body.mean - body.mean.mean(0)) @ rotation
+    guesses = [*given, *(straight @ _rotations(frame, [0, np.pi]) + middle)]
     for near in neighbours:
         guesses += [near.smooth, near.smooth - near.smooth.mean(0) + middle]
     found = match(body, spots, frame, np.array(guesses))
-    headings = _turns(frame, np.arange(_HEADINGS) * 2 * np.pi / _HEADINGS)
+    headings = _rotations(frame, np.arange(_HEADINGS) * 2 * np.pi / _HEADINGS)
     rng, (upright, *rolled) = np.random.default_rng(0), _rolled(straight)
     for start in [upright, None, *rolled, None, None]:
-        if (best := max(found, key=lambda posture: posture.evidence)).evidence >= usual:
+        if (best := max(found, key=lambda posture: posture.log_odds)).log_odds >= usual:
             break
         tries = _shaken(body, best, rng) if start is None else start @ headings + middle
         found += match(body, spots, frame, tries, near=start is None)
-    return sorted(found, key=lambda posture: -posture.evidence)[:6]
+    return sorted(found, key=lambda posture: -posture.log_odds)[:6]
 
 
 def _shaken(body: Body, posture: Posture, rng: np.random.Generator) -> np.ndarray:
@@ -109,11 +109,11 @@ def _shaken(body: Body, posture: Posture, rng: np.random.Generator) -> np.ndarra
     return posture.smooth + bends / sizes[:, None, None] @ fit_rigid(body.mean, posture.smooth)[0]
 
 
-def _turns(frame: Grid, angles: Sequence[float] | np.ndarray) -> np.ndarray:
+def _rotations(frame: Grid, angles: Sequence[float] | np.ndarray) -> np.ndarray:
     """Within the frame's planes."""
     dimension = len(frame.size)
-    turns = Rotation.from_rotvec(np.outer(angles, [0, 0, 1])).as_matrix()
-    return frame.axes @ turns[:, :dimension, :dimension] @ frame.axes.T
+    rotations = Rotation.from_rotvec(np.outer(angles, [0, 0, 1])).as_matrix()
+    return frame.axes @ rotations[:, :dimension, :dimension] @ frame.axes.T
 
 
 def _rolled(shape: np.ndarray) -> list[np.ndarray]:
@@ -138,14 +138,15 @@ def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple
     """Each frame's likeliest option and its chance, given that bodies seldom change at once."""
     frames = sorted(options)
     shapes = [np.array([each.smooth for each in options[k]]) for k in frames]
-    turns = [fit_rigid(body.mean, each)[0] for each in shapes]
-    own = [_TEMPER * np.array([each.evidence for each in options[k]]) for k in frames]
+    rotations = [fit_rigid(body.mean, each)[0] for each in shapes]
+    own = [_TEMPER * np.array([each.log_odds for each in options[k]]) for k in frames]
     angles = [
         2 * np.arcsin(np.minimum(np.linalg.norm(a[:, None] - b, axis=(2, 3)) / np.sqrt(8), 1))
-        for a, b in pairwise(turns)
+        for a, b in pairwise(rotations)
     ]
     bodies = [
-        (each - each.mean(1, keepdims=True)) @ t.mT for each, t in zip(shapes, turns, strict=True)
+        (each - each.mean(1, keepdims=True)) @ t.mT
+        for each, t in zip(shapes, rotations, strict=True)
     ]
     bends = [np.linalg.norm(a[:, None] - b, axis=3).mean(2) for a, b in pairwise(bodies)]
     steps = [a + b for a, b in zip(_costs(angles, 0.1), _costs(bends, body.width / 2), strict=True)]
@@ -181,13 +182,15 @@ def _learn(
     atlas: int,
 ) -> Body:
     usable = {k: p for k, p in enumerate(postures) if p and k != atlas and sure[k] > 0.8}
-    ranked = sorted(usable, key=lambda k: -usable[k].evidence)
+    ranked = sorted(usable, key=lambda k: -usable[k].log_odds)
     taught = {k: usable[k] for k in ranked[: int(_TAUGHT * len(ranked))]}
     if not taught:
         return body
     found = np.array([each.chances > 0.5 for each in taught.values()])
     points, smooth = (np.array([each[part] for each in taught.values()]) for part in (0, 1))
     points = np.where(found[..., None], points, smooth)
-    turns, shifts = fit_rigid(body.mean, points)
+    rotations, shifts = fit_rigid(body.mean, points)
     brightness = np.array([brightness_of(spots[k])[p.matches] for k, p in taught.items()])
-    return first.learned((points - shifts) @ turns.mT, brightness, found, in_view(points, frame))
+    return first.learned(
+        (points - shifts) @ rotations.mT, brightness, found, in_view(points, frame)
+    )

@@ -79,10 +79,10 @@ class SpotFinder:
             weights = np.square(shapes).sum(1) + 1e-3
             for _ in range(2):
                 drawn = np.bincount(shared.ravel(), (heights[:, None] * shapes).ravel())
-                misfit = (values - drawn[shared]) * shapes
-                heights = (heights + 0.8 * misfit.sum(1) / weights).clip(0)
+                residual = (values - drawn[shared]) * shapes
+                heights = (heights + 0.8 * residual.sum(1) / weights).clip(0)
             if step < steps:
-                pulls = (misfit[:, None] @ offsets)[:, 0] / (weights * heights + 1e-30)[:, None]
+                pulls = (residual[:, None] @ offsets)[:, 0] / (weights * heights + 1e-30)[:, None]
                 centres = centres + (1.5 * pulls).clip(-0.5, 0.5) * self.width
                 centres = centres.clip(starts - 1.5 * self.width, starts + 1.5 * self.width)
         return Spots(self.grid.to_physical(centres[:, ::-1]), heights)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..io.marks import Marks
+from ..io.regions import Regions
 from .marker import camera_level, level_and_noise
 
 _AROUND = 12  # pixels beyond the labels within which the background is measured
@@ -18,7 +18,7 @@ def columns_of(channels: int) -> list[str]:
 def measure(
     pixels: np.ndarray,
     mask: np.ndarray,
-    marks: Marks,
+    regions: Regions,
     confidence: dict[int, float],
     marker: int,
     activity: int | None,
@@ -29,13 +29,13 @@ def measure(
     """
     rows = np.full((len(confidence), len(columns_of(pixels.shape[-1]))), np.nan)
     rows[:, -1] = list(confidence.values())
-    if not marks:
+    if not regions:
         return rows
-    background, noise = _background(pixels, mask, marks)
+    background, noise = _background(pixels, mask, regions)
     for row, name in zip(rows, confidence, strict=True):
-        if name not in marks:
+        if name not in regions:
             continue
-        place, centre = tuple(marks[name].voxels.T[::-1]), [*marks[name].centre, 0.0][:3]
+        place, centre = tuple(regions[name].voxels.T[::-1]), [*regions[name].centre, 0.0][:3]
         if len(place) < mask.ndim:
             depths, columns = np.nonzero(mask[:, *place])
             if not len(depths):
@@ -51,9 +51,9 @@ def measure(
     return rows
 
 
-def _background(pixels: np.ndarray, mask: np.ndarray, marks: Marks) -> np.ndarray:
+def _background(pixels: np.ndarray, mask: np.ndarray, regions: Regions) -> np.ndarray:
     """The level and noise of each channel, near the labels but off them and the marker."""
-    voxels = np.vstack([region.voxels for region in marks.values()])
+    voxels = np.vstack([region.voxels for region in regions.values()])
     low, high = (voxels.min(0) - _AROUND).clip(0), voxels.max(0) + _AROUND + 1
     box: Any = (..., *map(slice, low[::-1], high[::-1]))
     free = ~mask[box]

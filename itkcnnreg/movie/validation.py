@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.geometry import Grid, move
-from ..io.marks import Marks
+from ..io.regions import Regions
 
 STAGES = "recorded", "rigid", "tracked"
 _HELD_OUT = 5  # one labelled frame in this many
@@ -26,7 +26,7 @@ def hold_out(labelled: list[int], atlas: int) -> set[int]:
 
 
 def compare(
-    atlas: Marks, given: Marks, found: Marks, matrix: np.ndarray, grid: Grid, ncc: list[float]
+    atlas: Regions, given: Regions, found: Regions, matrix: np.ndarray, grid: Grid, ncc: list[float]
 ) -> Comparison:
     """A label that was lost scores 0."""
     dice = {}

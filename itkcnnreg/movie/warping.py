@@ -14,7 +14,7 @@ from ..stages.deformable import Deformable
 from .atlas import Atlas
 from .carrying import FOUND
 from .marker import Marker
-from .poses import Pose
+from .placing import Pose
 
 
 class Warper:
@@ -66,7 +66,7 @@ class Warper:
         )
         return self._pinned(field, pose) if pin and pose.posture else field
 
-    def likeness(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> float:
+    def similarity(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> float:
         """The correlation of a frame with the atlas, with pixel noise smoothed away."""
         seen = self.view(copy, matrix, field)
         both = blur(torch.cat([self.fixed[:, :1], seen[:, :1]]), 0.7)

@@ -11,7 +11,7 @@ from ..core.fields import lattice, moved
 from ..core.optimiser import Optimum, match_maps
 from .encoder import Encoder, Features
 from .fourier import PERIOD, transform, transform_back
-from .poses import as_matrices, turn, warp
+from .poses import as_matrices, rotate, warp
 
 
 class CorrelationNetwork(nn.Module):
@@ -46,20 +46,20 @@ class CorrelationNetwork(nn.Module):
         """Log-odds for each unit of correlation."""
         return self.log_sharpness.exp()
 
-    def spectra(self, moving: Tensor, turns: Tensor | None = None) -> Tensor:
+    def spectra(self, moving: Tensor, rotations: Tensor | None = None) -> Tensor:
         """The spectra of coarse maps at each angle of the first quadrant, for `correlate`.
 
         `turns` (n, k) picks k of those angles for each map, by index.
         """
         (n, channels, _, _), side = moving.shape, self.samples
-        if turns is None:
-            turns = torch.arange(self.angles // 4, device=moving.device)[None]
-        poses = F.pad(turns.reshape(-1, 1) * (2 * math.pi / self.angles), (0, 2))
+        if rotations is None:
+            rotations = torch.arange(self.angles // 4, device=moving.device)[None]
+        poses = F.pad(rotations.reshape(-1, 1) * (2 * math.pi / self.angles), (0, 2))
         grid = moved(lattice((side, side), moving), as_matrices(poses)).movedim(1, -1)
-        grid = grid.reshape(len(turns), -1, side, 2)
+        grid = grid.reshape(len(rotations), -1, side, 2)
         turned = F.grid_sample(moving, grid.expand(n, -1, -1, -1), align_corners=False)
         turned = turned.view(n, -1, side, side).permute(0, 2, 3, 1)
-        return transform(turned, self.reach).view(n, -1, 2 * channels, turns.shape[1])
+        return transform(turned, self.reach).view(n, -1, 2 * channels, rotations.shape[1])
 
     def correlate(self, fixed: Tensor, spectra: Tensor, zoom: Tensor) -> Tensor:
         """Correlations (n, angles, span, span), with no shift at index 0 and wrapping around.
@@ -89,14 +89,16 @@ class CorrelationNetwork(nn.Module):
         """
         step, quarter, k = 2 * math.pi / self.angles, self.angles // 4, rivals.shape[1]
         angle = poses[:, :1] / step
-        turns = angle.floor().long() + F.pad(F.pad(rivals, (1, 0), value=1), (1, 0))
-        scores = self.correlate(fixed, self.spectra(moving, turns % quarter), zoom) * self.sharpness
+        rotations = angle.floor().long() + F.pad(F.pad(rivals, (1, 0), value=1), (1, 0))
+        scores = (
+            self.correlate(fixed, self.spectra(moving, rotations % quarter), zoom) * self.sharpness
+        )
         totals = scores.flatten(2).logsumexp(2).view(-1, 4, 2 + k)
         totals = totals + F.pad(totals.new_full((k,), math.log((quarter - 2) / k)), (2, 0))
 
         corners = torch.cartesian_prod(*[torch.arange(2, device=poses.device)] * 3)
-        angles = turns[:, :1] + corners[:, 0]
-        shift = turn(-(angles % quarter) * step, poses[:, None, 1:]) * (self.cells / 2)
+        angles = rotations[:, :1] + corners[:, 0]
+        shift = rotate(-(angles % quarter) * step, poses[:, None, 1:]) * (self.cells / 2)
         shifts = shift.floor() + corners[:, 1:]
         weights = (1 - (angles - angle).abs()) * (1 - (shifts - shift).abs()).prod(-1)
         column, row = (shifts.long() % self.span).unbind(-1)
@@ -123,8 +125,8 @@ class CorrelationNetwork(nn.Module):
         centre = torch.stack([best % self.span, best // self.span], -1).float()
         centre = (centre + self.span / 2) % self.span - self.span / 2
         step = 2 * math.pi / self.angles
-        shift = turn(angle % quarter * step, centre)
-        centres = turn(-(angles % quarter) * step, shift[:, :, None]).round()
+        shift = rotate(angle % quarter * step, centre)
+        centres = rotate(-(angles % quarter) * step, shift[:, :, None]).round()
         x, y = centres.long().unbind(-1)
 
         def at(dx: int, dy: int) -> Tensor:
@@ -133,7 +135,7 @@ class CorrelationNetwork(nn.Module):
         dx, gain_x = _vertex(at(-1, 0), at(0, 0), at(1, 0))
         dy, gain_y = _vertex(at(0, -1), at(0, 0), at(0, 1))
         heights = at(0, 0) + gain_x + gain_y
-        shifts = turn(angles % quarter * step, centres + torch.stack([dx, dy], -1))
+        shifts = rotate(angles % quarter * step, centres + torch.stack([dx, dy], -1))
         offset, gain = _vertex(*heights.unbind(-1))
         shift = shifts[:, :, 1] + offset[..., None] * (shifts[:, :, 2] - shifts[:, :, 0]) / 2
         poses = torch.cat([((angle + offset) * step)[..., None], shift * (2 / self.cells)], -1)

@@ -19,7 +19,7 @@ _MOMENTUM, _CAUTION = 0.75, 3.0
 
 
 class _Plan(NamedTuple):
-    misfit: Callable[[Tensor, Tensor, Tensor], Tensor]
+    residual: Callable[[Tensor, Tensor, Tensor], Tensor]
     steps: tuple[int, ...]  # at each level, the finest first
     stretching: tuple[float, ...]  # the weight of the field's slope beside the misfit
     bending: float  # of its curvature beside its slope, times the share of opposed edges
@@ -56,7 +56,7 @@ def refine_field(
         waves = _slope_of_waves(before)
         bending = plan.bending * opposed + _excess(stiffness / 2**coarseness)
         penalty = plan.stretching[coarseness] * stiffness * (waves + bending * waves**2)
-        after = _descend(level, before, held, penalty, plan, plan.steps[coarseness])
+        after = _optimise(level, before, held, penalty, plan, plan.steps[coarseness])
         field = field + resize(after - before, field.shape[2:])
     return field
 
@@ -68,16 +68,18 @@ def stiffen(field: Tensor, stiffness: float) -> Tensor:
     return _cosines(_cosines(field) / (1 + _excess(stiffness) * _slope_of_waves(field) ** 2), True)
 
 
-def _descend(
+def _optimise(
     level: Level, field: Tensor, anchor: Tensor, penalty: Tensor, plan: _Plan, steps: int
 ) -> Tensor:
     """Descent with momentum. In the cosine domain each step balances pull and penalty exactly."""
-    fixed, misfit = level.fixed[:, :1], plan.misfit
+    fixed, residual = level.fixed[:, :1], plan.residual
     edges = average(gradient(fixed).square().sum(1, keepdim=True), level.fixed[:, 1:])
     steepness, size, momentum = _CAUTION * edges + 1e-6, pixel(fixed), torch.zeros_like(field)
     for _ in range(steps):
         moved, weights = level.seen(field)
-        pull = resize(gradient(moved) * (misfit(fixed, moved, weights) * weights), level.nodes, 1.0)
+        pull = resize(
+            gradient(moved) * (residual(fixed, moved, weights) * weights), level.nodes, 1.0
+        )
         pull, strain = _cosines(torch.cat([pull, (field - anchor) / size])).chunk(2)
         move = _cosines((pull - penalty * strain) / (steepness + penalty), back=True)
         move = move * (1 + move.square().sum(1, keepdim=True)).rsqrt()  # under a pixel

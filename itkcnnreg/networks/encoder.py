@@ -80,12 +80,12 @@ class _FourTurns(nn.Module):
         self.free = outputs if plain_output else outputs // 4
         base = torch.arange(self.free * inputs * side * side)
         base = base.view(self.free, -1, 1 if plain_input else 4, side, side)
-        turns = [base.roll(k, 2).rot90(k, (3, 4)).flatten(1, 2) for k in range(4)]
-        self.register_buffer("index", torch.stack(turns, 1), persistent=False)
+        rotations = [base.roll(k, 2).rot90(k, (3, 4)).flatten(1, 2) for k in range(4)]
+        self.register_buffer("index", torch.stack(rotations, 1), persistent=False)
 
     def forward(self, free: Tensor) -> Tensor:
-        turns = free.flatten().index_select(0, self.index.flatten()).view(self.index.shape)
-        return turns.mean(1) if self.plain_output else turns.flatten(0, 1)
+        rotations = free.flatten().index_select(0, self.index.flatten()).view(self.index.shape)
+        return rotations.mean(1) if self.plain_output else rotations.flatten(0, 1)
 
     def right_inverse(self, weight: Tensor) -> Tensor:
         return weight[: self.free].flatten(1).clone()
@@ -101,8 +101,8 @@ class _FourCopies(nn.Module):
 
 def _share_turns(layer: nn.Conv2d, *, plain_input: bool, plain_output: bool) -> None:
     nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
-    turns = _FourTurns(layer.weight.shape, plain_input, plain_output)
-    parametrize.register_parametrization(layer, "weight", turns)
+    rotations = _FourTurns(layer.weight.shape, plain_input, plain_output)
+    parametrize.register_parametrization(layer, "weight", rotations)
     if not plain_output:
         parametrize.register_parametrization(layer, "bias", _FourCopies())
 

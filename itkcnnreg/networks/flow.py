@@ -13,7 +13,7 @@ _POOL, _WINDOW = 1.1, 1.5  # a node's reach in pixels, and that of a local corre
 _FLAT = 1e-3  # a variance that counts as no contrast
 
 
-def evidence(level: Level, field: Tensor, coarseness: int) -> Tensor:
+def flow_features(level: Level, field: Tensor, coarseness: int) -> Tensor:
     """A network's input (n, CHANNELS, *nodes), where `field` has brought the images so far.
 
     Convolutions are slow to learn products of two images, so they are given the terms that optical
@@ -23,7 +23,7 @@ def evidence(level: Level, field: Tensor, coarseness: int) -> Tensor:
     fixed, moving = fixed - average(fixed, weights), moving - average(moving, weights)
     spreads = average(fixed.square(), weights) + 1e-6, average(moving.square(), weights) + 1e-6
     moving = moving * (spreads[0] / spreads[1]).sqrt()
-    likeness = average(fixed * moving, weights) / spreads[0]
+    similarity = average(fixed * moving, weights) / spreads[0]
 
     def pooled(*terms: Tensor) -> list[Tensor]:
         return [resize(term * weights, level.nodes, _POOL) for term in terms]
@@ -40,8 +40,10 @@ def evidence(level: Level, field: Tensor, coarseness: int) -> Tensor:
     power = tensor[0].sum(1, keepdim=True)
 
     f, m, ff, mm, fm = powers.split(1, 1)
-    misfit = (ff + mm - 2 * fm).relu()
-    plain = (still_pull + with_fixed - with_moving) / (still_power + power + misfit / 4 + _FLAT / 4)
+    residual = (ff + mm - 2 * fm).relu()
+    plain = (still_pull + with_fixed - with_moving) / (
+        still_power + power + residual / 4 + _FLAT / 4
+    )
 
     f, m, ff, mm, fm = (blur(powers, _WINDOW) / (blur(cover, _WINDOW) + 1e-3)).split(1, 1)
     ff, mm, fm = (ff - f * f).relu() + _FLAT, (mm - m * m).relu() + _FLAT, fm - f * m
@@ -49,7 +51,7 @@ def evidence(level: Level, field: Tensor, coarseness: int) -> Tensor:
     pull = gain * (with_fixed - gain * with_moving - (f - gain * m) * mean)
     local = pull / (gain.square() * power + (ff - gain * fm).relu() / 6 + _FLAT / 4)
 
-    energies = torch.cat([still_power, power, misfit / 4], 1)
+    energies = torch.cat([still_power, power, residual / 4], 1)
     field = field / pixel(level.fixed)
     return torch.cat(
         [
@@ -63,7 +65,7 @@ def evidence(level: Level, field: Tensor, coarseness: int) -> Tensor:
             mean * (power + 10 * _FLAT).rsqrt(),
             (energies * 100 + 0.02).log() / 3,
             2 * (field - blur(field, 2.0)),
-            likeness.expand_as(cover),
+            similarity.expand_as(cover),
             torch.full_like(cover, 0.5 ** min(coarseness, 2)),
         ],
         1,

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.fields import resampled
 
 
-def turn(angle: Tensor, vectors: Tensor) -> Tensor:
+def rotate(angle: Tensor, vectors: Tensor) -> Tensor:
     """Turn `vectors` (..., 2) by `angle` (...)."""
     cos, sin, (x, y) = angle.cos(), angle.sin(), vectors.unbind(-1)
     return torch.stack([cos * x - sin * y, sin * x + cos * y], -1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.fields import compose, integrate, pixel
 from ..core.filters import resize
 from ..options import UNet
-from .flow import CHANNELS, evidence
+from .flow import CHANNELS, flow_features
 from .pyramid import Level
 
 # VoxelMorph's channels in (down, up) pairs, then those of its last convolutions.
@@ -49,7 +49,9 @@ class FieldNetwork(nn.Module):
         for coarseness, level in reversed(list(enumerate(levels))):
             field = resize(field.detach(), level.nodes)
             for _ in range(passes if coarseness else 1):
-                velocity = self._velocity(evidence(level, field, coarseness)) * pixel(level.fixed)
+                velocity = self._velocity(flow_features(level, field, coarseness)) * pixel(
+                    level.fixed
+                )
                 field = compose(field, integrate(velocity))
             yield field
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..core.geometry import Grid
 from ..core.grey import resize
-from ..io.marks import Marks
 from ..io.record import Record
+from ..io.regions import Regions
 from .page import PAGES, scale_bar
 from .previews import encoded
 from .wording import advice, length, notes
@@ -31,11 +31,11 @@ class Projections:
         self._brightest = 0.0
 
     def add(
-        self, index: int, pixels: np.ndarray, moved: np.ndarray, marks: Callable[[int], Marks]
+        self, index: int, pixels: np.ndarray, moved: np.ndarray, regions: Callable[[int], Regions]
     ) -> None:
         if index not in self.wanted:
             return
-        grid, found = self.record.sections[index].grid, marks(index)
+        grid, found = self.record.sections[index].grid, regions(index)
         own, after = (
             _views(np.nan_to_num(each[..., self.channel], posinf=0, neginf=0), on)
             for each, on in ((pixels, grid), (moved, self.record.canvas))
@@ -131,11 +131,11 @@ def _views(values: np.ndarray, grid: Grid) -> list[np.ndarray]:
     return [resize(view.astype(np.float32), size) for view, size in zip(flat, sizes, strict=True)]
 
 
-def _painted(marks: Marks, grid: Grid) -> list[np.ndarray]:
+def _painted(regions: Regions, grid: Grid) -> list[np.ndarray]:
     views = []
     for across, down in _planes(grid):
         view = np.zeros((grid.size[down], grid.size[across], 4), np.uint8)
-        for name, region in marks.items():
+        for name, region in regions.items():
             view[region.voxels[:, down], region.voxels[:, across]] = [*_colour(name), 255]
         rows, columns = (
             ((np.arange(n) + 0.5) * grid.size[axis] / n).astype(int)

@@ -17,8 +17,8 @@ from ..core.models import RIGID, to_matrix
 from ..core.resample import resample
 from ..io.record import Record
 from ..io.series import Series
-from ..stack.planes import blend, sources_of
-from .fields import draw_field
+from ..stack.filling import blend, sources_of
+from .jacobian import draw_field
 
 STAGES = ("before", "after")
 _PIXELS = 30_000_000  # in all pictures of one stage, which keeps the page to some megabytes
@@ -92,9 +92,9 @@ class Previews:
         """No motion for a pair; centre on centre for the frames of a stack."""
         if self.record.kind == "pair":
             return self._unmoved
-        turn = angle_of(grid.matrix) - angle_of(self.grid.matrix)
+        rotation = angle_of(grid.matrix) - angle_of(self.grid.matrix)
         return RIGID.to_itk(
-            rigid(turn, grid.centre) @ rigid(0, -self.grid.centre), self.grid.centre
+            rigid(rotation, grid.centre) @ rigid(0, -self.grid.centre), self.grid.centre
         )
 
     def _shrunk(self, image: sitk.Image, limits: np.ndarray) -> sitk.Image:

@@ -21,8 +21,8 @@ from ..core.resample import resample
 from ..io.series import Series
 from ..progress import Progress, counted
 from ..stages.deformable import Deformable, export
-from .own_parts import own_parts
 from .place import Placement
+from .wiener import section_distortions
 
 _SIDE = 192  # the most pixels across the tissue
 _WIDEST_GAP = 4
@@ -96,7 +96,7 @@ def find_corrections(
             weights.append(torch.minimum(_structure(first, nodes), _structure(second, nodes)))
         whole = (torch.cat(steps) + fields[order].diff(dim=0)) / spans.view(-1, 1, 1, 1)
         joints = (each.repeat_interleave(spans, 0) for each in (whole, torch.cat(weights)))
-        fields[order] = own_parts(next(joints), next(joints), stage.stiffness)[present]
+        fields[order] = section_distortions(next(joints), next(joints), stage.stiffness)[present]
     fields = integrate(fields if reference is None else fields - fields[reference])
     return Corrections(fields, grid, placement.poses)
 

@@ -23,7 +23,7 @@ def turn_face_up(sections: Sections) -> Sections:
     def advantages(pairs: np.ndarray) -> np.ndarray:
         """Of mirroring one of each pair. Only a mirror image that matches well counts."""
         crossed = pairs + np.array([0, count])
-        gain = both.likeness(crossed) - both.likeness(pairs)
+        gain = both.similarity(crossed) - both.similarity(pairs)
         gain = np.sign(gain) * (np.abs(gain) - _NOISE).clip(0)
         gain = np.minimum(gain, 0.9 * _SWITCH)  # two distortions can mirror each other by chance
         share = both.propose(crossed).scores.max(1) / np.quantile(scores, 0.75)

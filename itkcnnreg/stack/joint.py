@@ -62,8 +62,8 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     margin = np.where(placed, own, 0)
     margin[order[1:]] = np.minimum(margin[order[1:]], across)
     # The best place for a damaged section can lead clearly and still be wrong.
-    likeness = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
-    confidence = 1 - 0.5 ** (margin.clip(0) * likeness**6 / SURE)
+    similarity = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
+    confidence = 1 - 0.5 ** (margin.clip(0) * similarity**6 / SURE)
     variances = _variances(pairs, matches, order)
     variances *= np.diff(sections.planes[order])[:, None]
     variances[~linked] = np.inf

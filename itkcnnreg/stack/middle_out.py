@@ -14,13 +14,13 @@ def align_middle_out(sections: Sections, refine: bool) -> Chain:
     middle = count // 2
     pairs = np.array([(k - 1 if k > middle else k + 1, k) for k in range(count) if k != middle])
     rows = np.arange(len(pairs))
-    candidates, likeness = sections.propose(pairs)
-    matrices, scores = candidates[rows, likeness.argmax(1)], likeness.max(1)
+    candidates, similarity = sections.propose(pairs)
+    matrices, scores = candidates[rows, similarity.argmax(1)], similarity.max(1)
     for _ in range(_MOST_ROUNDS - 1):
-        candidates, likeness = sections.propose(pairs, matrices[:, None])
-        if likeness.mean() <= scores.mean() + 1e-4:
+        candidates, similarity = sections.propose(pairs, matrices[:, None])
+        if similarity.mean() <= scores.mean() + 1e-4:
             break
-        matrices, scores = candidates[:, 0], likeness[:, 0]
+        matrices, scores = candidates[:, 0], similarity[:, 0]
     if refine:
         matrices, scores, _ = sections.refine(pairs, matrices)
 

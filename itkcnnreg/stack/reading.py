@@ -33,10 +33,10 @@ def for_matching(
     """Reduced if it is large, and without hot pixels or marks; and whether it had any marks."""
     series = series.overview(side)
     chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * len(series) // 1)
-    fixtures = find_overlays([series[int(index)] for index in chosen], channel)
-    if not fixtures.masks and series.dtype.itemsize == 1:
+    overlays = find_overlays([series[int(index)] for index in chosen], channel)
+    if not overlays.masks and series.dtype.itemsize == 1:
         return series, False
-    return series.mapped(repeat(fixtures.removed)), bool(fixtures.masks)
+    return series.mapped(repeat(overlays.removed)), bool(overlays.masks)
 
 
 def find_foregrounds(

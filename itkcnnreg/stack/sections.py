@@ -121,7 +121,7 @@ class Sections:
         )
         return Matches(matrices, scores, information)
 
-    def likeness(self, pairs: np.ndarray) -> np.ndarray:
+    def similarity(self, pairs: np.ndarray) -> np.ndarray:
         """Of each pair's finest detail, at its best proposal."""
         matrices, scores = self.propose(pairs)
         best, keys = matrices[np.arange(len(pairs)), scores.argmax(1)], [*map(self._key, pairs)]

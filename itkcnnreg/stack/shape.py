@@ -28,7 +28,7 @@ _FREE = 1e9  # the variance of a step that says nothing
 class Joints(NamedTuple):
     """What is known of the n - 1 joints between n sections."""
 
-    turns: np.ndarray  # relative variance of anatomy's twist; infinite where nothing matched
+    rotations: np.ndarray  # relative variance of anatomy's twist; infinite where nothing matched
     shifts: np.ndarray  # the same of its shift
     trusted: np.ndarray  # whether a sudden slip there is to be believed
     detail: float = 1.0  # the finest pixel at which neighbours agree, in half-widths
@@ -48,8 +48,8 @@ def restore_shape(
     headings = wrap(headings - _usual(headings))
     if np.abs(wrap(np.diff(headings))).max() < np.pi / 4:
         headings = np.unwrap(headings)
-    turns = _Steps.of(headings[:, None] * TISSUE, joints.turns, joints.trusted)
-    twist = _anatomy(turns, _TWIST * scale)[:, 0] / TISSUE
+    rotations = _Steps.of(headings[:, None] * TISSUE, joints.rotations, joints.trusted)
+    twist = _anatomy(rotations, _TWIST * scale)[:, 0] / TISSUE
 
     # Put each step of twist back about the tissue, so that it brings no shift with it.
     pivots = move_back(poses, tissue)

@@ -69,7 +69,7 @@ class LinearStage(Stage):
     def match(
         self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, exact: bool
     ) -> Match:
-        """The best transform between two images with tissue, from a rigid `start` if one is given."""
+        """The best transform between two images with tissue, from any rigid `start`."""
         images, dimension = [fixed, moving], len(fixed.grid.size)
         search, unmoved = self.searches(start is not None), np.eye(dimension + 1)
         matcher = proposer = self.matcher(dimension, exact)

@@ -146,9 +146,9 @@ class Multiresolution(Matcher):
 def centred_starts(pairs: Pairs, angles: int = 1) -> np.ndarray:
     """Matrices (n, angles, ...) that put tissue on tissue, at even rotations in 2D from none."""
     unit = np.eye(len(pairs[0][0].view.size))
-    turns = rigid(np.arange(angles) * 2 * np.pi / angles)[:, :2, :2] if angles > 1 else [unit]
+    rotations = rigid(np.arange(angles) * 2 * np.pi / angles)[:, :2, :2] if angles > 1 else [unit]
     return np.array(
-        [[affine(t, b.view.centre - t @ a.view.centre) for t in turns] for a, b in pairs]
+        [[affine(t, b.view.centre - t @ a.view.centre) for t in rotations] for a, b in pairs]
     )
 
 

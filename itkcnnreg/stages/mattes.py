@@ -56,7 +56,7 @@ class _Information(Multiresolution):
 
 
 class _Registration:
-    """One level from one start. ITK's optimisers have absolute tolerances, so it works in pixels."""
+    """One level from one start. ITK's optimisers have absolute tolerances, so it is in pixels."""
 
     def __init__(
         self,

@@ -97,8 +97,8 @@ def make_stages(
                 unused -= {"rigid"} if name == "learned" else set()
             else:
                 raise InputError(
-                    f"stage {number + 1} is {each!r}; choose from {', '.join(_LINEAR)} or deformable, "
-                    "as in learned,mattes:affine,deformable"
+                    f"stage {number + 1} is {each!r}; choose from {', '.join(_LINEAR)} or "
+                    "deformable, as in learned,mattes:affine,deformable"
                 )
         stages.append(_as_stage(each, number))
         with _named(number, stages[-1]):

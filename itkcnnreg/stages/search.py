@@ -31,7 +31,7 @@ class Gradients(Multiresolution):
         return cls(model, max(most, 1), _COARSEST[dimension])
 
     def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
-        """Tissue is made bright, unless it fills a frame, where nothing tells it from background."""
+        """Tissue is made bright, unless it fills a frame, where no background shows."""
         if not any(image.foreground.fills_frame for image in images):
             images = [image.negated() if image.foreground.dark else image for image in images]
         return super().prepare(images, widths)
@@ -65,7 +65,7 @@ class Gradients(Multiresolution):
         return to_physical(found.matrices, grids, model)
 
     def score(self, fixed: MaskedImage, moving: MaskedImage, matrices: np.ndarray) -> np.ndarray:
-        """The correlation in the overlap, lowered by as much of the smaller image as lies outside."""
+        """The correlation in the overlap, lowered as far as the smaller image lies outside."""
         between = to_tensor(matrices, [(fixed.grid, moving.grid)], fixed.maps)
         seen = resampled(moving.maps, between, fixed.maps.shape[2:])
         first, second = fixed.maps[:, :-1] * seen[:, -1:], seen[:, :-1] * fixed.maps[:, -1:]

@@ -64,8 +64,8 @@ def mount(
     """
     rng, count = np.random.default_rng(seed), len(volume)
     centre = (np.array(volume.shape[:0:-1]) - 1) / 2
-    turns = np.radians(rng.uniform(-angle, angle, count))
-    poses = rigid(turns, centre + rng.uniform(-shift, shift, (count, 2))) @ rigid(0, -centre)
+    rotations = np.radians(rng.uniform(-angle, angle, count))
+    poses = rigid(rotations, centre + rng.uniform(-shift, shift, (count, 2))) @ rigid(0, -centre)
     blank = count * 2 // 3 if damaged else -1
     images, tissue = [], []
     for index, plane in enumerate(volume):

@@ -62,7 +62,7 @@ def dust(side: int, rng: np.random.Generator) -> Tensor:
     return (rows * draws[3]).T @ columns * 0.4 * 10 ** rng.random()
 
 
-def fixtures(side: int, rng: np.random.Generator) -> Tensor:
+def overlays(side: int, rng: np.random.Generator) -> Tensor:
     """What stays put while the tissue moves: dirt on the sensor, or a scale bar with its label."""
     if rng.random() < 0.4:
         return dust(side, rng)

@@ -19,7 +19,7 @@ from ..core.resample import resample
 from ..errors import InputError
 from ..progress import Progress
 from .examples import Example
-from .placing import Placed, place
+from .pairing import Placed, place
 
 _MOST_PIXELS = {2: 256**2, 3: 80**3}  # of a pair; a larger one gives a part, or a reduced copy
 _CACHE = 400e6  # bytes
@@ -157,9 +157,9 @@ def _window(grid: Grid, rng: np.random.Generator) -> Grid:
 def _jitter(grid: Grid, rng: np.random.Generator) -> np.ndarray:
     """A small turn and shift, as the rigid stage leaves between any two images."""
     spin = rng.normal(0, 0.012, (len(grid.size),) * 2)
-    turn = expm(spin - spin.T)
+    rotation = expm(spin - spin.T)
     return affine(
-        turn, grid.centre - turn @ grid.centre + rng.normal(0, 0.6 * np.array(grid.spacing))
+        rotation, grid.centre - rotation @ grid.centre + rng.normal(0, 0.6 * np.array(grid.spacing))
     )
 
 

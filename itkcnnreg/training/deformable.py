@@ -18,10 +18,10 @@ from .collection import Collection
 from .distortions import DistortedPairs
 from .examples import Example, attach_labels, open_groups
 from .known_fields import KnownFields
-from .likeness import SMOOTHNESS, Likeness
 from .loop import Task
 from .run import Run, given, starting_model
 from .specimens import hold_out, load_specimens
+from .unsupervised import SMOOTHNESS, Unsupervised
 
 _RATE, _FINE_TUNING = 4e-3, 0.5  # the learning rate, and its share for a trained start
 _KNOWN_BATCH, _BATCH = {2: 6, 3: 2}, 2
@@ -132,7 +132,7 @@ def train_deformable(
     model.training["used"] = {"images": len(images.usable), "labelled": len(images.labelled)}
     assert isinstance(model.network, FieldNetwork)
     weights = (settings[name] for name in ("batch", "rate", "loss", "smoothness", "dice"))
-    return run.train(model, Likeness(model.network, model.inputs, images, *weights), progress)
+    return run.train(model, Unsupervised(model.network, model.inputs, images, *weights), progress)
 
 
 def _dimension(stacks: list[Series], atlases: list[Series]) -> int:

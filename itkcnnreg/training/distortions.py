@@ -166,8 +166,8 @@ def _random_place(
     """A turned and scaled window on `image`, centred on something bright where it can be."""
     size, dimension = np.array(image.shape[::-1]), len(shape)
     zoom = between(rng, 0.6, 1.6 if math.prod(size) > 40 * math.prod(shape) else 1.25)
-    turn = ortho_group.rvs(dimension, random_state=rng)
-    matrix = np.array(shape[::-1])[:, None] * turn * zoom / size
+    rotation = ortho_group.rvs(dimension, random_state=rng)
+    matrix = np.array(shape[::-1])[:, None] * rotation * zoom / size
     places = rng.uniform(0.15, 0.85, (3, dimension))
     place = max(places, key=lambda p: min(float(image[tuple((p * size).astype(int)[::-1])]), 0.15))
     return torch.tensor(matrix).float(), torch.tensor(2 * place - 1).float()

@@ -44,9 +44,9 @@ class KnownFields:
             total = total + (0.6 if coarseness else 1) * (_error(field, pairs) + 0.5).log().mean()
             if coarseness < 3:
                 moved, weights = cleans[coarseness].seen(field)
-                misfit = ((cleans[coarseness].fixed[:, :1] - moved).square() + 1e-3).sqrt()
-                misfit = (average(misfit, weights) + 0.08).log().mean()
-                total = total + (0.6 if coarseness else 1.5) * misfit
+                residual = ((cleans[coarseness].fixed[:, :1] - moved).square() + 1e-3).sqrt()
+                residual = (average(residual, weights) + 0.08).log().mean()
+                total = total + (0.6 if coarseness else 1.5) * residual
         return total
 
     @torch.no_grad()

@@ -15,8 +15,8 @@ from ..networks.unets import FieldNetwork
 from ..options import MovieLoss
 from ..progress import Progress
 from .collection import Batch
-from .likeness import SMOOTHNESS, Likeness
 from .loop import Budget, fit
+from .unsupervised import SMOOTHNESS, Unsupervised
 
 _RATE, _BATCH, _DICE = 1e-3, 2, 4.0
 _MOST_PIXELS = {2: 160**2, 3: 40**3}  # of a part of a pair
@@ -95,7 +95,7 @@ def fit_to_movie(
     }
     assert isinstance(model.network, FieldNetwork)
     pairs = _Pairs(atlas, training, checks or frames[:2])
-    task = Likeness(model.network.to(device()), model.inputs, pairs, *settings.values())
+    task = Unsupervised(model.network.to(device()), model.inputs, pairs, *settings.values())
     settings |= {"steps": steps, "frames": len(training), "start": Path(start.name).name}
     model.name, model.training = "fitted", {"settings": settings, "curve": []}
     budget = Budget(steps, None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.fields import lattice, moved
 from ..networks.inputs import Inputs
-from ..networks.poses import as_matrices, turn
+from ..networks.poses import as_matrices, rotate
 from ..options import Motion
 from . import appearance
 
@@ -67,7 +67,7 @@ def draw_pairs(specimens: list[Specimen], recipe: Recipe, rng: np.random.Generat
 def in_four_turns(pairs: Pairs) -> Pairs:
     """Each pair at every quarter turn: cheap new examples for a network that is not symmetric."""
     fixed, moving = (torch.cat([views.rot90(k, (2, 3)) for k in range(4)]) for views in pairs[:2])
-    shifts = torch.cat([turn(torch.tensor(-k * np.pi / 2), pairs.poses[:, 1:]) for k in range(4)])
+    shifts = torch.cat([rotate(torch.tensor(-k * np.pi / 2), pairs.poses[:, 1:]) for k in range(4)])
     poses = torch.cat([pairs.poses[:, :1].repeat(4, 1), shifts], 1)
     return Pairs(fixed, moving, poses, pairs.zoom.repeat(4))
 
@@ -89,7 +89,7 @@ def _draw(specimen: Specimen, recipe: Recipe, rng: np.random.Generator) -> tuple
         between *= 0.03
     angles = rng.uniform(-np.pi, np.pi) + np.array([0, between])
     places = torch.tensor(np.c_[angles, recipe.unit_motion(rng, (2, 2)) * shift]).float()
-    offset = turn(-places[1, 0], places[0, 1:] - places[1, 1:]) * zoom
+    offset = rotate(-places[1, 0], places[0, 1:] - places[1, 1:]) * zoom
     pose = torch.cat([places[:1, 0] - places[1, 0], offset])
     grids = moved(
         lattice((side, side), places), as_matrices(places, torch.tensor([1, 1 / zoom]))
@@ -104,7 +104,7 @@ def _draw(specimen: Specimen, recipe: Recipe, rng: np.random.Generator) -> tuple
     if close_up:
         views = (views - views.min()) / (views.max() - views.min() + 1e-3)
     other_stain, damaged, dusty, marked = rng.random(4) / recipe.damage < [0.3, 0.45, 0.55, 0.1]
-    fixtures = appearance.fixtures(side, rng) if marked else torch.zeros(())
+    overlays = appearance.overlays(side, rng) if marked else torch.zeros(())
     finished, valid = [], []
     for view in views:
         view = appearance.restain(view, rng, other_stain=other_stain and rng.random() < 0.75)
@@ -112,7 +112,7 @@ def _draw(specimen: Specimen, recipe: Recipe, rng: np.random.Generator) -> tuple
             view = view * appearance.turned_frame(view, rng)
         if damaged and rng.random() < 0.6:
             view = appearance.damage(view, rng)
-        view = appearance.scan(torch.maximum(view, fixtures), rng, dusty=dusty)
+        view = appearance.scan(torch.maximum(view, overlays), rng, dusty=dusty)
         finished.append(view - view[::4, ::4].median() if close_up else view)
         valid.append(appearance.scanned_area(view, rng, fills_frame=close_up))
     return torch.stack(finished), torch.stack(valid), pose, torch.tensor(zoom)

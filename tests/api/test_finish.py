@@ -76,8 +76,8 @@ def test_sections_follow_one_that_is_turned_where_the_match_was_a_toss_up():
     )
     for done in (turned, turned.finish(exclude=[10]).finish(include=[10])):
         pairs = zip(done.transforms, stack.transforms, strict=True)
-        turns = np.cos([a.GetAngle() - b.GetAngle() for a, b in pairs])
-        np.testing.assert_allclose(turns, [1] * 6 + [-1] * 6, atol=0.02)
+        rotations = np.cos([a.GetAngle() - b.GetAngle() for a, b in pairs])
+        np.testing.assert_allclose(rotations, [1] * 6 + [-1] * 6, atol=0.02)
         assert 6 not in done.flagged
         assert "the later sections followed" in " ".join(notes(done.record))
     for index, degrees in ((6, 90), (8, 180)):  # neither is a toss-up
@@ -150,9 +150,9 @@ def test_a_model_in_memory_serves_later_matches(specimen, tmp_path):
 
 @pytest.mark.parametrize(("zoom", "most"), [(1, 1), (5, 2)], ids=["small", "large"])
 def test_each_section_is_read_once_or_twice(specimen, tmp_path, monkeypatch, zoom, most):
-    monkeypatch.setattr("itkcnnreg.api.aligned.GREY_SIDE", 320)
-    monkeypatch.setattr("itkcnnreg.api.aligned.OVERVIEW", 160)
-    for function in (Series.overview, itkcnnreg.AlignedStack._surveyed):
+    monkeypatch.setattr("itkcnnreg.results.stack.GREY_SIDE", 320)
+    monkeypatch.setattr("itkcnnreg.results.stack.OVERVIEW", 160)
+    for function in (Series.overview, itkcnnreg.AlignedStack._located):
         monkeypatch.setattr(function, "__defaults__", (160,))
     images = mount(specimen[:9], angle=10, shift=4).images.repeat(zoom, 1).repeat(zoom, 2)
     sitk.WriteImage(sitk.GetImageFromArray(images), tmp_path / "in.mha")
@@ -162,7 +162,7 @@ def test_each_section_is_read_once_or_twice(specimen, tmp_path, monkeypatch, zoo
     options = {"exclude": [0], "fill": "linear", "crop": "tissue", "even": True, "grey": True}
     itkcnnreg.load(tmp_path / "raw").finish(**options).save(tmp_path / "done")
     assert max(reads.values()) == most
-    monkeypatch.setattr("itkcnnreg.api.aligned.read_once", lambda series, side: series)
+    monkeypatch.setattr("itkcnnreg.results.stack.read_once", lambda series, side: series)
     plain = itkcnnreg.load(tmp_path / "raw").finish(**options).resample()
     saved = sitk.ReadImage(tmp_path / "done/aligned.nii.gz")
     np.testing.assert_allclose(pixels(saved), pixels(plain).astype(int), atol=3 * (zoom > 1))
@@ -352,7 +352,7 @@ def test_a_whole_stack_can_be_turned_over(specimen):
 
 
 def test_a_change_of_the_header_surveys_nothing(stack, monkeypatch):
-    surveyed = stack.finish(spacing=(0.004, 0.004, 0.02), rotate=360)
-    monkeypatch.setattr("itkcnnreg.api.aligned.find_foregrounds", None)
+    located = stack.finish(spacing=(0.004, 0.004, 0.02), rotate=360)
+    monkeypatch.setattr("itkcnnreg.results.stack.find_foregrounds", None)
     quick = stack.finish(spacing=(0.004, 0.004, 0.02), orientation="axial")
-    assert tissue_extent(quick.record) == tissue_extent(surveyed.record)
+    assert tissue_extent(quick.record) == tissue_extent(located.record)

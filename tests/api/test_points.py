@@ -5,8 +5,8 @@ import pytest
 from support import refused
 
 import itkcnnreg
-from itkcnnreg.io.marks import read_labelling
 from itkcnnreg.io.movies import open_movie
+from itkcnnreg.io.regions import read_labelling
 
 OURS = [
     "Source",

@@ -79,8 +79,8 @@ def test_a_stretched_pair_gets_the_pose_that_suits_all_of_it(section):
     here, there = (np.stack([x, rows], -1)[fixed > 0.1] for rows in (y, pulled))
     best = EuclideanTransform.from_estimate(here, there).params
     found = to_matrix(register(fixed, section).transform)
-    least, misfit = (np.linalg.norm(move(matrix, here) - there) for matrix in (best, found))
-    assert misfit < 1.1 * least
+    least, residual = (np.linalg.norm(move(matrix, here) - there) for matrix in (best, found))
+    assert residual < 1.1 * least
 
 
 @pytest.mark.parametrize("model", REGRESSORS)

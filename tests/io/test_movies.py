@@ -8,8 +8,8 @@ from support import refused
 
 import itkcnnreg
 from itkcnnreg.core.geometry import Grid
-from itkcnnreg.io.marks import draw_marks, read_labelling
 from itkcnnreg.io.movies import open_movie
+from itkcnnreg.io.regions import draw_regions, read_labelling
 from itkcnnreg.io.volume import write_movie
 
 MOVIE = np.random.default_rng(0).integers(0, 4000, (11, 3, 9, 12, 2), np.uint16)  # t, z, y, x, c
@@ -94,7 +94,7 @@ def test_a_folder_brings_the_masks_that_are_numbered_like_its_frames(tmp_path):
     np.testing.assert_array_equal(whole(movie), MOVIE)
     frames = read_labelling(None, movie, None).frames
     assert (list(frames), movie.skipped) == ([1, 6], ["notes.txt"])
-    np.testing.assert_array_equal(draw_marks(frames[6], movie.grid), LABELS[6])
+    np.testing.assert_array_equal(draw_regions(frames[6], movie.grid), LABELS[6])
     assert list(read_labelling(tmp_path / "mask_011.mha", movie, None).frames) == [6]
 
 
@@ -103,15 +103,15 @@ def test_the_labs_hdf5_is_x_first_with_its_masks(tmp_path):
     np.testing.assert_array_equal(whole(movie), MOVIE)
     frames = read_labelling(None, movie, None).frames
     assert list(frames) == [2, 10]
-    np.testing.assert_array_equal(draw_marks(frames[10], movie.grid), LABELS[10])
+    np.testing.assert_array_equal(draw_regions(frames[10], movie.grid), LABELS[10])
 
 
 def test_the_labs_points_leave_out_row_0_and_absent_neurons(tmp_path):
     points = np.full((11, 3, 3), np.nan)
     points[4, 0], points[4, 2] = 0, (10.5, 3, 1)
     movie = open_movie(lab_file(tmp_path / "a.h5", points=points))
-    ((frame, marks),) = read_labelling(None, movie, None).frames.items()
-    assert (frame, list(marks), marks[2].centre.tolist()) == (4, [2], [10.5, 3, 1])
+    ((frame, regions),) = read_labelling(None, movie, None).frames.items()
+    assert (frame, list(regions), regions[2].centre.tolist()) == (4, [2], [10.5, 3, 1])
 
 
 def test_a_movie_of_labels_gives_the_frames_that_have_some(tmp_path):

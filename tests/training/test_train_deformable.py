@@ -11,7 +11,8 @@ from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.stacks import open_stacks
 from itkcnnreg.progress import silent
 from itkcnnreg.synthetic.sectioning import bend
-from itkcnnreg.training import collection, likeness
+from itkcnnreg.training import collection
+from itkcnnreg.training import unsupervised as similarity
 from itkcnnreg.training.examples import attach_labels, open_groups
 
 
@@ -98,8 +99,8 @@ def test_only_a_few_images_are_held_and_large_ones_are_cut(planes, monkeypatch):
 
 
 def test_a_step_that_is_not_finite_never_reaches_the_weights(planes, tmp_path, monkeypatch):
-    loss = likeness.Likeness.loss
-    monkeypatch.setattr(likeness.Likeness, "loss", lambda *both: (0 * loss(*both)).sqrt())
+    loss = similarity.Unsupervised.loss
+    monkeypatch.setattr(similarity.Unsupervised, "loss", lambda *both: (0 * loss(*both)).sqrt())
     model = train_deformable(planes[0], tmp_path / "m", steps=3)
     assert weights(model).equal(weights(itkcnnreg.load_model("voxelmorph-2d")))
 

@@ -72,11 +72,11 @@ def rotated(record: Record, degrees: float) -> Record:
     # About a pixel's centre, so that quarter turns keep to the lattice.
     pivot = canvas.to_physical(np.rint(canvas.to_index(record.focus[:2])))
     angle = np.radians(degrees) * (-1 if canvas.mirrored else 1)
-    turn = rigid(angle, pivot) @ rigid(0, -pivot)
+    rotation = rigid(angle, pivot) @ rigid(0, -pivot)
     transforms = [
-        recast(t, np.eye(3), np.linalg.inv(turn), canvas.centre) for t in record.transforms
+        recast(t, np.eye(3), np.linalg.inv(rotation), canvas.centre) for t in record.transforms
     ]
-    held = canvas.to_index(move(turn, canvas.corners))
+    held = canvas.to_index(move(rotation, canvas.corners))
     frames = zip(transforms, record.sections, strict=True)
     used = np.vstack([move(np.linalg.inv(linear_part(t)), s.grid.corners) for t, s in frames])
     used = held if record.deformable else canvas.to_index(used)

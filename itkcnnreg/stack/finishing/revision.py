@@ -148,9 +148,9 @@ def _common(changes: np.ndarray, focus: tuple[float, ...]) -> np.ndarray:
     some = changes[:: len(changes) // 200 + 1]
     typical = some[np.median(gap(some[:, None], some, centre, reach), 1).argmin()]
     rest = np.linalg.inv(typical) @ changes
-    turn = rigid(np.median(angle_of(rest)))
-    shift = np.median((rest @ [*centre, 1])[:, :2], 0) - turn[:2, :2] @ centre
-    return typical @ rigid(0, shift) @ turn
+    rotation = rigid(np.median(angle_of(rest)))
+    shift = np.median((rest @ [*centre, 1])[:, :2], 0) - rotation[:2, :2] @ centre
+    return typical @ rigid(0, shift) @ rotation
 
 
 def _still(transform: sitk.Transform) -> sitk.Transform:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.displacement import Warp
-from ..io.marks import Marks
+from ..io.regions import Regions
 from ..stages.deformable import Deformable, one_to_one
 from .atlas import Atlas
 from .carrying import FOUND, Carrier
 from .inspection import Inspection
-from .poses import Pose
+from .placing import Pose
 from .traces import measure
 from .validation import Comparison, compare
 from .warping import Warper
@@ -27,7 +27,7 @@ class Registered(NamedTuple):
     confidence: float
     similarity: float
     background: tuple[float, ...]
-    marks: Marks
+    regions: Regions
     traces: np.ndarray
     comparison: Comparison | None  # with the frame's own labels, if they were held out
 
@@ -42,7 +42,7 @@ class Registrar:
     activity: int | None
 
     def frames(
-        self, poses: list[Pose], labelled: dict[int, Marks], held_out: set[int]
+        self, poses: list[Pose], labelled: dict[int, Regions], held_out: set[int]
     ) -> Iterator[Registered]:
         """A labelled frame keeps the labels that it was given, and gets the others."""
         frames, warper = self.seen.frames, self.warper
@@ -56,19 +56,19 @@ class Registrar:
             if index != self.atlas.index and status != "empty":
                 field = warper.field(copy, pose, self.deformable, self.pin)
             warp = Warp(pose.matrix, *one_to_one(field, warper.work, warper.work))
-            similarity = warper.likeness(copy, pose.matrix, field) if status != "empty" else 0.0
+            similarity = warper.similarity(copy, pose.matrix, field) if status != "empty" else 0.0
             confidence = min(pose.confidence, 1 - 0.5 ** ((max(similarity, 0) / _UNLIKE) ** 3))
             confidence = min(confidence, 0.5 ** (((1 - similarity) / tolerance) ** 4))
-            marks, chances = carrier.carry(marker, pose, warp, confidence, self.pin)
+            regions, chances = carrier.carry(marker, pose, warp, confidence, self.pin)
 
             comparison = None
             if index in held_out:
                 matrices = np.eye(len(pose.matrix)), pose.matrix
-                before = [warper.likeness(copy, matrix, warper.unbent) for matrix in matrices]
+                before = [warper.similarity(copy, matrix, warper.unbent) for matrix in matrices]
                 comparison = compare(
-                    self.atlas.marks,
+                    self.atlas.regions,
                     labelled[index],
-                    marks,
+                    regions,
                     pose.matrix,
                     frames.grid,
                     [*before, similarity],
@@ -76,17 +76,21 @@ class Registrar:
             if index in labelled and status != "empty":
                 given = labelled[index]
                 taken = {tuple(voxel) for region in given.values() for voxel in region.voxels}
-                marks = {n: r for n, r in marks.items() if taken.isdisjoint(map(tuple, r.voxels))}
-                chances = {n: c if n in marks or c < FOUND else 0.0 for n, c in chances.items()}
-                marks, chances = marks | given, chances | dict.fromkeys(given, 1.0)
+                regions = {
+                    n: r for n, r in regions.items() if taken.isdisjoint(map(tuple, r.voxels))
+                }
+                chances = {n: c if n in regions or c < FOUND else 0.0 for n, c in chances.items()}
+                regions, chances = regions | given, chances | dict.fromkeys(given, 1.0)
             chances = {name: chances.get(name, 0.0) for name in names}
             mask = frames.mask(whole)
-            traces = measure(pixels, mask, marks, chances, frames.channel, self.activity)
-            marks = {n: marks[n] for n, row in zip(names, traces, strict=True) if row[-1] >= FOUND}
+            traces = measure(pixels, mask, regions, chances, frames.channel, self.activity)
+            regions = {
+                n: regions[n] for n, row in zip(names, traces, strict=True) if row[-1] >= FOUND
+            }
             status = "doubtful" if status == "ok" and confidence < 0.5 else status
             background = frames.background(pixels)
             yield Registered(
-                warp, status, confidence, similarity, background, marks, traces, comparison
+                warp, status, confidence, similarity, background, regions, traces, comparison
             )
 
     def _tolerance(self, poses: list[Pose]) -> float:
@@ -94,13 +98,13 @@ class Registrar:
         sound = [k for k, pose in enumerate(poses) if pose.confidence > 0 and k != self.atlas.index]
         if len(self.atlas.spots.points) or len(sound) < _SAMPLES:
             return np.inf
-        chosen, misfits = sound[:: len(sound) // _SAMPLES], []
+        chosen, residuals = sound[:: len(sound) // _SAMPLES], []
         for index, marker in zip(chosen, self.seen.frames.markers(chosen), strict=True):
             copy, pose = self.warper.copy(marker), poses[index]
             field = self.warper.field(copy, pose, self.deformable, self.pin)
-            misfits.append(1 - self.warper.likeness(copy, pose.matrix, field))
-        return 0.1 + 3 * float(np.median(misfits))
+            residuals.append(1 - self.warper.similarity(copy, pose.matrix, field))
+        return 0.1 + 3 * float(np.median(residuals))
 
 
-def names_in(labelled: dict[int, Marks]) -> list[int]:
-    return sorted({name for marks in labelled.values() for name in marks})
+def names_in(labelled: dict[int, Regions]) -> list[int]:
+    return sorted({name for regions in labelled.values() for name in regions})

@@ -11,9 +11,9 @@ import SimpleITK as sitk
 
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from ..io.marks import Marks, draw_marks, regions_of
 from ..io.movies import Movie, open_movie
 from ..io.record import MODEL, Record, Section, write_record
+from ..io.regions import Regions, draw_regions, regions_of
 from ..io.series import Source
 from ..io.sources import found
 from ..io.staging import staged_folder
@@ -21,18 +21,18 @@ from ..io.table import Table, read_table, write_table
 from ..io.transforms import Lazy
 from ..io.volume import FORMATS, write_movie
 from ..movie.frames import Frames
-from ..movie.replay import registered_frame
+from ..movie.resampling import registered_frame
 from ..networks.model import Model, load_model
 from ..options import MovieFormat, check_choices
 from ..progress import Progress, counted, silent
 from ..report.movie import Projections, write_movie_page
-from .sourced import Sourced
+from .result import Result
 
 _LABELS, _TRACES = "labels.nii.gz", "traces.csv"
 _COMPARED = 16  # frames, of a movie whose result has no hashes
 
 
-class Tracking(Sourced):
+class Tracking(Result):
     """A registered movie, with the labels and traces of each frame."""
 
     def __init__(
@@ -40,11 +40,11 @@ class Tracking(Sourced):
         record: Record,
         model: Model,
         traces: dict[str, np.ndarray],
-        marks: Sequence[Marks],
+        regions: Sequence[Regions],
         movie: Movie | None = None,
     ) -> None:
         super().__init__(record, movie is not None)
-        self._marks, self._movie = marks, movie
+        self._regions, self._movie = regions, movie
         self.model = model
         """The network that was used, which `track(model=...)` takes for another movie."""
         self.traces = traces
@@ -114,7 +114,7 @@ class Tracking(Sourced):
     def labels(self, frame: int) -> sitk.Image:
         """The labels on a frame's own pixels."""
         grid = self.frames[frame].grid
-        return to_image(draw_marks(self._marks[frame], grid, self._label_type), grid)
+        return to_image(draw_regions(self._regions[frame], grid, self._label_type), grid)
 
     def resample(self, frame: int) -> sitk.Image:
         """A frame with all its channels, registered to the atlas."""
@@ -143,7 +143,7 @@ class Tracking(Sourced):
             for index in counted(range(count), "Writing", count, progress):
                 pixels, moved = self._registered(index)
                 yield moved
-                pictures.add(index, pixels, moved, self._marks.__getitem__)
+                pictures.add(index, pixels, moved, self._regions.__getitem__)
 
         with staged_folder(folder, overwrite=overwrite, inputs=filter(None, inputs)) as staged:
             path, movie = staged / f"aligned{FORMATS[format]}", frames.movie
@@ -151,7 +151,8 @@ class Tracking(Sourced):
             write_movie(path, registered(), count, record.canvas, *pixel, movie.time_step)
             if record.settings["labelled"]:
                 drawn = (
-                    draw_marks(self._marks[k], frames.grid, self._label_type) for k in range(count)
+                    draw_regions(self._regions[k], frames.grid, self._label_type)
+                    for k in range(count)
                 )
                 pixel = self._label_type, 1, record.calibrated
                 write_movie(staged / _LABELS, drawn, count, frames.grid, *pixel, movie.time_step)

@@ -13,7 +13,7 @@ from ...core.geometry import to_image
 from ...core.resample import cast, resample
 from ...io.record import Record
 from ...io.series import Series
-from ..planes import blend, sources_of
+from ..filling import blend, sources_of
 from .tissue import density, outline_mask, scanned
 
 GREY_SIDE = 4096  # larger sections are halved until they fit

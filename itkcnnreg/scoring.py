@@ -9,18 +9,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..core.geometry import gap, rigid
-from ..core.grey import to_grey
-from ..core.models import to_matrix
-from ..core.similarity import mse, ncc
-from ..io.record import read_record
-from ..io.series import Series, SeriesLike, open_series
-from ..io.staging import REPORT
-from ..progress import Progress, counted, silent
-from ..stack.sections import frames_of
-from ..stack.shape import settle
-from .aligned import AlignedStack
-from .aligning import align_stack
+from .alignment import align_stack
+from .core.geometry import gap, rigid
+from .core.grey import to_grey
+from .core.models import to_matrix
+from .core.similarity import mse, ncc
+from .io.record import read_record
+from .io.series import Series, SeriesLike, open_series
+from .io.staging import REPORT
+from .progress import Progress, counted, silent
+from .results.stack import AlignedStack
+from .stack.sections import frames_of
+from .stack.shape import settle
 
 
 class Similarity(NamedTuple):

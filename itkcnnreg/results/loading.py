@@ -10,12 +10,12 @@ from ..io.matches import MATCHES, MatchBook
 from ..io.paths import is_folder
 from ..io.record import MODEL, Record, read_record
 from ..io.series import open_series
-from ..stack.counterparts import in_order_of
-from .aligned import AlignedStack
-from .registered import Registration
+from .counterparts import in_order_of
+from .pair import Registration
+from .stack import AlignedStack
 
 if TYPE_CHECKING:
-    from .tracked import Tracking
+    from .movie import Tracking
 
 
 def load(
@@ -33,7 +33,7 @@ def load(
         return AlignedStack(record, None, book, model if model.exists() else None)
     if record.kind == "pair":
         return Registration(record)
-    from .tracked import Tracking  # which loads torch, for its model
+    from .movie import Tracking  # which loads torch, for its model
 
     return Tracking.stored(record, Path(folder))
 

@@ -8,7 +8,7 @@ from scipy.interpolate import RBFInterpolator
 
 from ..core.geometry import affine, to_image
 from ..core.image import MaskedImage
-from ..io.marks import Marks
+from ..io.regions import Regions
 from ..progress import Progress, counted
 from ..stages.linear import LinearStage
 from ..stages.stage import confidence_of
@@ -33,21 +33,23 @@ class Pose(NamedTuple):
 
 
 def by_spots(
-    seen: Inspection, atlas: Atlas, labelled: dict[int, Marks], progress: Progress
+    seen: Inspection, atlas: Atlas, labelled: dict[int, Regions], progress: Progress
 ) -> list[Pose]:
     """The labels of other frames guide the search there, and so in the frames around them."""
     grid, start = seen.frames.grid, atlas.spots.points
     spots = [atlas.spots if k == atlas.index else each for k, each in enumerate(seen.spots)]
     hints = {}
-    for index, marks in labelled.items():
-        if len(shared := [name for name in atlas.marks if name in marks]) >= 3:
-            ends = (grid.to_physical([m[n].centre for n in shared]) for m in (atlas.marks, marks))
+    for index, regions in labelled.items():
+        if len(shared := [name for name in atlas.regions if name in regions]) >= 3:
+            ends = (
+                grid.to_physical([m[n].centre for n in shared]) for m in (atlas.regions, regions)
+            )
             hints[index] = _carried(start, *ends)
     width = np.sqrt(np.square(grid.axes) @ np.square(seen.width * grid.spacing))
     postures, sure = follow(spots, grid, atlas.index, width, hints, progress)
 
     strengths = {
-        index: each.evidence / max(in_view(each.points, grid).sum(), len(start) / 3)
+        index: each.log_odds / max(in_view(each.points, grid).sum(), len(start) / 3)
         for index, each in enumerate(postures)
         if each and index != atlas.index
     }
@@ -56,9 +58,9 @@ def by_spots(
     for index, strength in strengths.items():
         posture = postures[index]
         assert posture
-        turn, shift = fit_rigid(start, posture.points)
+        rotation, shift = fit_rigid(start, posture.points)
         confidence = sure[index] * (1 - 0.5 ** ((max(strength, 0) / weak) ** 3))
-        poses[index] = Pose(affine(turn.T, shift[0]), float(confidence), posture)
+        poses[index] = Pose(affine(rotation.T, shift[0]), float(confidence), posture)
     return _with_gaps_filled(poses, len(spots))
 
 
@@ -76,8 +78,10 @@ def by_images(seen: Inspection, atlas: Atlas, stage: LinearStage, progress: Prog
         found = replace(stage, search=False).match(fixed, moving, last, exact=False)
         if len(scores) < 8 or found.score < np.median(scores):
             other = replace(stage, search=True).match(fixed, moving, last, exact=False)
-            turn = np.linalg.norm((other.matrix - last)[:-1, :-1]) / np.sqrt(8)  # 1 is end for end
-            found = other if other.score > found.score * (1 + _CLEARLY * turn**2) else found
+            rotation = np.linalg.norm((other.matrix - last)[:-1, :-1]) / np.sqrt(
+                8
+            )  # 1 is end for end
+            found = other if other.score > found.score * (1 + _CLEARLY * rotation**2) else found
         scores.append(found.score)
         poses[index] = Pose(found.matrix, confidence_of(found.score, found.rival or 0))
     return _with_gaps_filled(poses, count)
@@ -93,10 +97,10 @@ def _with_gaps_filled(poses: dict[int, Pose], count: int) -> list[Pose]:
 
 def _carried(points: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """`points` by a smooth map that takes `sources` near `targets`."""
-    (turn, shift), reach = fit_rigid(sources, targets), points.std(0).max()
-    rest = targets - sources @ turn - shift
+    (rotation, shift), reach = fit_rigid(sources, targets), points.std(0).max()
+    rest = targets - sources @ rotation - shift
     bend = RBFInterpolator(sources, rest, None, 0.02, "gaussian", 0.8 / reach)
-    return points @ turn + shift + bend(points)
+    return points @ rotation + shift + bend(points)
 
 
 def _image(marker: Marker) -> MaskedImage:

@@ -21,20 +21,20 @@ from ..io.volume import write_volume
 from ..options import Fill, check_choices
 from ..progress import Progress, counted, silent
 from ..stack.canvas import find_tissue
+from ..stack.filling import made_up
 from ..stack.finishing import framing
-from ..stack.finishing.grey import GREY_SIDE, GreyVolume
+from ..stack.finishing.masking import GREY_SIDE, GreyVolume
 from ..stack.finishing.staining import evened
-from ..stack.planes import made_up
-from ..stack.points import to_aligned, to_source
 from ..stack.reading import find_foregrounds, for_matching, read_once
-from .results import Result
-from .revising import Changes, checked_transform, revised, rigid_model
+from .points import to_aligned, to_source
+from .resampled import ResampledResult
+from .rulings import Changes, checked_transform, revised, rigid_model
 
 if TYPE_CHECKING:
     from ..stages.pipeline import Models
 
 
-class AlignedStack(Result):
+class AlignedStack(ResampledResult):
     def __init__(
         self,
         record: Record,
@@ -133,11 +133,11 @@ class AlignedStack(Result):
         out, back, over = ({*map(self._index, _listed(each))} for each in (exclude, include, flip))
         if both := out & {*back, *placed, *over}:
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
-        surveyed = cache(partial(self._surveyed, series, progress))  # only if a change needs it
+        located = cache(partial(self._located, series, progress))  # only if a change needs it
         needless = {k for k in back if self.sections[k].usable}
         record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
         if out or back - needless or placed or over:
-            clean, foregrounds = surveyed()
+            clean, foregrounds = located()
             given = {k: checked_transform(t, record, k, foregrounds[k]) for k, t in placed.items()}
             out |= {k for k, s in enumerate(self.sections) if s.status == "excluded"}
             book = book.scaled([np.eye(3)] * len(foregrounds))  # a copy
@@ -158,7 +158,7 @@ class AlignedStack(Result):
             )
         record = framing.rotated(record, rotate) if rotate else record
         if rotate or not record.tissue:
-            record = replace(record, tissue=_tissue(record, self.sections, surveyed()[1]))
+            record = replace(record, tissue=_tissue(record, self.sections, located()[1]))
         series = open_series(series, spacing=record.settings["spacing"])
         if isinstance(crop, str):  # the survey leaves out small pieces, and the mask does not
             box = AlignedStack(record, series)._grey(series, progress).box()
@@ -175,7 +175,7 @@ class AlignedStack(Result):
         settings |= {"fill": None} if fill == "none" else {}
         rows = [replace(section, stain=None) for section in record.sections]
         record = replace(record, settings=settings, sections=rows)
-        record = evened(record, *surveyed(), progress) if settings.get("even") else record
+        record = evened(record, *located(), progress) if settings.get("even") else record
         record = replace(record, filled=made_up(record))
         return AlignedStack(record, series, book, self._model)
 
@@ -199,10 +199,10 @@ class AlignedStack(Result):
                 write_volume(path, planes, volume.output, dtype, 1, **options)
 
     def _grey(self, series: Series, progress: Progress = silent) -> GreyVolume:
-        surveyed = self._surveyed(read_once(series, GREY_SIDE), progress, GREY_SIDE)
-        return GreyVolume(self.record, *surveyed)
+        located = self._located(read_once(series, GREY_SIDE), progress, GREY_SIDE)
+        return GreyVolume(self.record, *located)
 
-    def _surveyed(
+    def _located(
         self, series: Series, progress: Progress, side: int = OVERVIEW
     ) -> tuple[Series, list[Foreground]]:
         channel = self.record.settings["channel"]

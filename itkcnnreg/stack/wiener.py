@@ -23,7 +23,7 @@ _NOISE = 0.2  # a node's variance beside that of a distortion
 _FEW = 5  # joints; below this, only one kind of anatomy can be fitted
 
 
-def own_parts(steps: Tensor, weights: Tensor, stiffness: float) -> Tensor:
+def section_distortions(steps: Tensor, weights: Tensor, stiffness: float) -> Tensor:
     """Fields (n, 2, *nodes) of n sections from the n - 1 `steps` between them.
 
     `weights` (n - 1, 1, *nodes) is 1 where both sections of a joint show structure.

@@ -4,24 +4,24 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from ..core.displacement import chain
-from ..core.models import to_linear
-from ..errors import InputError
-from ..io.masks import read_masks
-from ..io.matches import MatchBook
-from ..io.record import Record, Section
-from ..io.series import SeriesLike, Spacing, check_scales, open_series, recorded
-from ..options import Drift, MethodName, Strategy, check_choices
-from ..progress import Progress, silent
-from ..stack.canvas import find_focus, find_tissue, output_grids
-from ..stack.distortion import FEWEST, find_corrections, tissue_grid
-from ..stack.place import place_sections
-from ..stack.reading import find_foregrounds, for_matching
-from ..stack.sections import Sections
-from ..stages.learned import Correlation
-from ..stages.pipeline import Models, make_stages, settings_of
-from ..workers import Scheduler, workers_of
-from .aligned import AlignedStack
+from .core.displacement import chain
+from .core.models import to_linear
+from .errors import InputError
+from .io.masks import read_masks
+from .io.matches import MatchBook
+from .io.record import Record, Section
+from .io.series import SeriesLike, Spacing, check_scales, open_series, recorded
+from .options import Drift, MethodName, Strategy, check_choices
+from .progress import Progress, silent
+from .results.stack import AlignedStack
+from .stack.canvas import find_focus, find_tissue, output_grids
+from .stack.distortion import FEWEST, find_corrections, tissue_grid
+from .stack.place import place_sections
+from .stack.reading import find_foregrounds, for_matching
+from .stack.sections import Sections
+from .stages.learned import Correlation
+from .stages.pipeline import Models, make_stages, settings_of
+from .workers import Scheduler, workers_of
 
 
 @check_choices

@@ -5,32 +5,32 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..core.foreground import SMALLEST_SIDE
-from ..errors import InputError
-from ..io.marks import LabelsLike, Marks, Region, read_labelling
-from ..io.movies import Movie, MovieLike, open_movie
-from ..io.record import Record, Section
-from ..io.series import Spacing, recorded
-from ..io.transforms import Lazy
-from ..movie.atlas import canvas_around, make_atlas
-from ..movie.examples import lay_frames
-from ..movie.frames import Frames
-from ..movie.inspection import inspect
-from ..movie.labelling import check_labels, choose_atlas, with_masks
-from ..movie.poses import by_images, by_spots
-from ..movie.registration import Registrar, names_in
-from ..movie.store import Store
-from ..movie.traces import columns_of
-from ..movie.validation import Comparison, hold_out, summarise
-from ..movie.warping import Warper
-from ..networks.model import load_model, shipped_deformable
-from ..options import MethodName, MovieLoss, check_choices
-from ..progress import Progress, counted, silent
-from ..stages.deformable import Deformable
-from ..stages.linear import LinearStage
-from ..stages.pipeline import Models, make_stages, models_by_kind, settings_of
-from ..training.movie import Laid, fit_to_movie
-from .tracked import Tracking
+from .core.foreground import SMALLEST_SIDE
+from .errors import InputError
+from .io.movies import Movie, MovieLike, open_movie
+from .io.record import Record, Section
+from .io.regions import LabelsLike, Region, Regions, read_labelling
+from .io.series import Spacing, recorded
+from .io.transforms import Lazy
+from .movie.atlas import canvas_around, make_atlas
+from .movie.frames import Frames
+from .movie.inspection import inspect
+from .movie.labelling import check_labels, choose_atlas, with_masks
+from .movie.measuring import Registrar, names_in
+from .movie.placing import by_images, by_spots
+from .movie.sampling import lay_frames
+from .movie.store import Store
+from .movie.traces import columns_of
+from .movie.validation import Comparison, hold_out, summarise
+from .movie.warping import Warper
+from .networks.model import load_model, shipped_deformable
+from .options import MethodName, MovieLoss, check_choices
+from .progress import Progress, counted, silent
+from .results.movie import Tracking
+from .stages.deformable import Deformable
+from .stages.linear import LinearStage
+from .stages.pipeline import Models, make_stages, models_by_kind, settings_of
+from .training.movie import Laid, fit_to_movie
 
 DEFAULT_STEPS = 150
 
@@ -99,17 +99,17 @@ def track(
 
     seen = inspect(frames, atlas, progress)
     labelled = {
-        index: with_masks(_flattened(marks) if frames.projected else marks, seen.width, grid)
-        for index, marks in labelling.frames.items()
+        index: with_masks(_flattened(regions) if frames.projected else regions, seen.width, grid)
+        for index, regions in labelling.frames.items()
     }
     mislabelled = check_labels(seen, labelled, atlas)
-    labelled = {index: marks for index, marks in labelled.items() if index not in mislabelled}
+    labelled = {index: regions for index, regions in labelled.items() if index not in mislabelled}
     if atlas is None:
-        usable = {k: marks for k, marks in labelled.items() if seen.statuses[k] == "ok"}
+        usable = {k: regions for k, regions in labelled.items() if seen.statuses[k] == "ok"}
         atlas = choose_atlas(usable or labelled, grid) if labelled else seen.typical
     reference = make_atlas(seen, atlas, labelled.get(atlas, {}), spots)
     held_out = hold_out(list(labelled), atlas)
-    taught = {k: marks for k, marks in labelled.items() if k not in {atlas, *held_out}}
+    taught = {k: regions for k, regions in labelled.items() if k not in {atlas, *held_out}}
     spotted = bool(len(reference.spots.points))
     if spotted:
         poses = by_spots(seen, reference, taught, progress)
@@ -138,13 +138,13 @@ def track(
     registrar = Registrar(seen, reference, warper, deformable, refine, activity)
 
     canvas = canvas_around(grid, reference.work) if crop else grid
-    store, sections, marks, rows, comparisons = Store(canvas), [], [], [], dict[int, Comparison]()
+    store, sections, regions, rows, comparisons = Store(canvas), [], [], [], dict[int, Comparison]()
     registered = registrar.frames(poses, labelled, held_out)
     for index, each in enumerate(counted(registered, "Registering", len(opened), progress)):
         store.add(each.warp)
         figures = each.status, each.confidence, each.similarity, 0.0, each.background
         sections.append(Section(opened.sources[index], grid, 0, *figures))
-        marks.append(each.marks)
+        regions.append(each.regions)
         rows.append(each.traces)
         comparisons |= {index: each.comparison} if each.comparison else {}
 
@@ -154,7 +154,7 @@ def track(
         "labels": list(labelling.files),
         "labelled": sorted(labelled),
         "mislabelled": mislabelled,
-        "untracked": sorted(set(names_in(labelled)) - set(reference.marks)),
+        "untracked": sorted(set(names_in(labelled)) - set(reference.regions)),
         "channel": int(channel),
         "activity": None if activity is None else int(activity),
         "spacing": recorded(spacing),
@@ -190,7 +190,7 @@ def track(
     if labelling.names:
         traces["name"] = np.tile([labelling.names.get(n, str(n)) for n in names], len(rows))
     traces |= dict(zip(columns_of(opened.components), np.vstack(rows).T, strict=True))
-    return Tracking(record, network, traces, marks, opened)
+    return Tracking(record, network, traces, regions, opened)
 
 
 def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) -> None:
@@ -212,5 +212,5 @@ def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) 
             )
 
 
-def _flattened(marks: Marks) -> Marks:
-    return {n: Region(r.centre[:2], np.unique(r.voxels[:, :2], axis=0)) for n, r in marks.items()}
+def _flattened(regions: Regions) -> Regions:
+    return {n: Region(r.centre[:2], np.unique(r.voxels[:, :2], axis=0)) for n, r in regions.items()}

@@ -54,9 +54,11 @@ def fineness(record: Record, series: Series) -> np.ndarray:
     factors = np.median(sizes / known, 0)
     # A reduced copy's size is rounded, so allow a pixel and a half of the coarser image.
     scale = sizes[:, :2].sum() / known[:, :2].sum()
-    misfits = np.abs(sizes - scale * known) > 1.5 * max(scale, 1)
-    misfits[:, 2:] &= sizes[:, 2:] != known[:, 2:]  # a volume may be finer within its slices alone
-    wrong = misfits.any(1)
+    residuals = np.abs(sizes - scale * known) > 1.5 * max(scale, 1)
+    residuals[:, 2:] &= (
+        sizes[:, 2:] != known[:, 2:]
+    )  # a volume may be finer within its slices alone
+    wrong = residuals.any(1)
     if np.allclose(factors, 1) and (sizes != known).any():
         wrong = (sizes != known).any(1)
     if wrong.any():

@@ -3,10 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from ..io.marks import Marks, draw_marks
+from ..io.regions import Regions, draw_regions
 from .atlas import Atlas
 from .frames import Frames
-from .poses import Pose
+from .placing import Pose
 from .warping import Warper
 
 _FITTED, _FITTED_LABELLED = 48, 96  # the most frames that the network is fitted on
@@ -18,7 +18,7 @@ def lay_frames(
     warper: Warper,
     poses: list[Pose],
     sound: list[int],
-    taught: dict[int, Marks],
+    taught: dict[int, Regions],
 ) -> list[tuple[Tensor, np.ndarray | None]]:
     """The maps and labels of the atlas, and then of frames from all through the movie."""
     chosen: set[int] = set()
@@ -27,8 +27,10 @@ def lay_frames(
     indices, laid = [atlas.index, *sorted(chosen)], []
     for index, marker in zip(indices, frames.markers(indices), strict=True):
         matrix, bend = poses[index].matrix, warper.bend(poses[index])
-        marks = atlas.marks if index == atlas.index else taught.get(index)
-        labels = warper.labels(draw_marks(marks, frames.grid), matrix, bend) if marks else None
+        regions = atlas.regions if index == atlas.index else taught.get(index)
+        labels = (
+            warper.labels(draw_regions(regions, frames.grid), matrix, bend) if regions else None
+        )
         view = warper.view(warper.copy(marker), matrix, bend)
         laid.append((view if index == atlas.index else view.half(), labels))
     return laid

@@ -22,13 +22,13 @@ from ..options import Format, check_choices
 from ..progress import Progress, counted, silent
 from ..report.page import write_page
 from ..report.previews import Previews
-from ..stack.planes import sources_of
-from ..stack.replay import Replay, ReplayBack
+from ..stack.filling import sources_of
 from ..workers import Scheduler, Workers, background, workers_of
-from .sourced import Sourced
+from .resampler import InverseResampler, Resampler
+from .result import Result
 
 
-class Result(Sourced):
+class ResampledResult(Result):
     """Transforms from the aligned space to each input image, with what is needed to apply them."""
 
     def __init__(
@@ -47,11 +47,15 @@ class Result(Sourced):
         space back onto the inputs' pixels.
         """
         if images is not None:
-            return (ReplayBack if inverse else Replay).of_other(self.record, images, labels).image()
+            return (
+                (InverseResampler if inverse else Resampler)
+                .of_other(self.record, images, labels)
+                .image()
+            )
         if inverse:
             raise InputError("inverse needs an image of the aligned space")
         series = self._own()
-        return Replay.of_own(self.record, series, bool(labels)).image()
+        return Resampler.of_own(self.record, series, bool(labels)).image()
 
     def displacement(self, index: int = 0) -> sitk.Image:
         """A section's whole transform as a vector image on the aligned grid, in physical units."""
@@ -77,17 +81,17 @@ class Result(Sourced):
         series = self._for_saving()
         if self.record.files("fixed"):
             self._check_sources("fixed")
-        record, replay, fixed = self.record, Replay.of_own(self.record, series), self._fixed
+        record, resampler, fixed = self.record, Resampler.of_own(self.record, series), self._fixed
         check_writable(name := f"aligned{FORMATS[format]}")
-        small = replay.series.overview()
+        small = resampler.series.overview()
         previews = Previews(record, small, fixed and fixed.overview())
 
         def bands(workers: Workers) -> Iterator[np.ndarray]:
             """Each section is drawn for the report while it is in memory for its plane."""
             waiting = deque(enumerate(record.sections))
-            each = replay.count() // (*record.output.size, 1)[2]
+            each = resampler.count() // (*record.output.size, 1)[2]
             with background() as start:
-                for number, band in enumerate(replay.bands(workers), 1):
+                for number, band in enumerate(resampler.bands(workers), 1):
                     yield band
                     while waiting and waiting[0][1].plane < number // each:
                         start(previews.add, small[waiting.popleft()[0]])
@@ -100,10 +104,10 @@ class Result(Sourced):
         ):
             write_volume(
                 staged / name,
-                counted(bands(workers), "Writing", replay.count(), progress),
+                counted(bands(workers), "Writing", resampler.count(), progress),
                 record.output,
-                replay.series.dtype,
-                replay.series.components,
+                resampler.series.dtype,
+                resampler.series.components,
                 calibrated=record.calibrated,
             )
             self._write_more(staged, series, FORMATS[format], progress)
@@ -164,7 +168,7 @@ class Result(Sourced):
         (width, height), row = record.output.size[:2], 0
         if (*saved.grids[0].size, len(saved)) != (*record.output.size, 1)[:3]:
             return  # the user has put something else there
-        for band in Replay.of_own(record, cast(Series, self._series)).bands():
+        for band in Resampler.of_own(record, cast(Series, self._series)).bands():
             (plane, top), row = divmod(row, height), row + len(band)
             if len(plan[plane]) == 1:
                 part = saved.region(plane, (0, top, width, top + len(band)))

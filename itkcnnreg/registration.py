@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import SimpleITK as sitk
 
-from ..core.image import MaskedImage
-from ..core.overlays import find_overlays
-from ..errors import InputError
-from ..io.images import ImageLike
-from ..io.interop import as_transform
-from ..io.masks import read_mask
-from ..io.record import Record, Section
-from ..io.series import Series, Spacing, check_scales, open_series, recorded
-from ..options import MethodName, TransformName, check_choices
-from ..stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
-from ..stages.stage import Pair
-from .registered import Registration
+from .core.image import MaskedImage
+from .core.overlays import find_overlays
+from .errors import InputError
+from .io.images import ImageLike
+from .io.interop import as_transform
+from .io.masks import read_mask
+from .io.record import Record, Section
+from .io.series import Series, Spacing, check_scales, open_series, recorded
+from .options import MethodName, TransformName, check_choices
+from .results.pair import Registration
+from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
+from .stages.stage import Pair
 
 _ROLES = "fixed", "moving"
 
@@ -43,7 +43,7 @@ def register(
     """Find the transform from physical points of `fixed` to those of `moving`.
 
     Args:
-        fixed, moving: Both 2D or both 3D: files, arrays, or SimpleITK, itk, nibabel or MONAI images.
+        fixed, moving: Both 2D or both 3D: files, arrays, or SimpleITK, itk, nibabel, MONAI images.
         transform, method, deformable: The short form of `stages`: one linear stage of this model
             and method, and perhaps a displacement field.
         stages: What to run, each from the transform so far: those of `itkcnnreg.stages`, their

@@ -9,7 +9,7 @@ from ..core.displacement import displacements
 from ..core.geometry import Grid
 from ..core.resample import cast, resample
 from ..io.series import OVERVIEW, Series
-from .planes import blend
+from ..stack.filling import blend
 
 _PROBES = 17  # along each side of a tile, which find where a field takes it
 

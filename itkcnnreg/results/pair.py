@@ -8,10 +8,10 @@ import SimpleITK as sitk
 from ..core.displacement import parts_of
 from ..core.models import RIGID
 from ..io.record import StageResult
-from .results import Result
+from .resampled import ResampledResult
 
 
-class Registration(Result):
+class Registration(ResampledResult):
     @property
     def transform(self) -> sitk.Transform:
         """From physical points of the fixed image to those of the moving image."""

@@ -3,22 +3,22 @@
 import os
 from pathlib import Path
 
-from ..core.geometry import to_image
-from ..core.labels import holds_labels
-from ..errors import InputError
-from ..io.listing import is_listing
-from ..io.movies import open_movie
-from ..io.record import read_record
-from ..io.series import SeriesLike, section_grid
-from ..io.staging import REPORT, staged_file
-from ..io.table import SUFFIXES as TABLES
-from ..io.table import read_table, write_table
-from ..io.volume import check_writable, write_image, write_movie, write_volume
-from ..movie.replay import registered_movie
-from ..progress import Progress, counted, silent
-from ..stack.points import table_to_aligned, table_to_source
-from ..stack.replay import Replay, ReplayBack
-from ..workers import Scheduler, workers_of
+from .core.geometry import to_image
+from .core.labels import holds_labels
+from .errors import InputError
+from .io.listing import is_listing
+from .io.movies import open_movie
+from .io.record import read_record
+from .io.series import SeriesLike, section_grid
+from .io.staging import REPORT, staged_file
+from .io.table import SUFFIXES as TABLES
+from .io.table import read_table, write_table
+from .io.volume import check_writable, write_image, write_movie, write_volume
+from .movie.resampling import registered_movie
+from .progress import Progress, counted, silent
+from .results.points import table_to_aligned, table_to_source
+from .results.resampler import InverseResampler, Resampler
+from .workers import Scheduler, workers_of
 
 
 class Applied(str):
@@ -81,20 +81,20 @@ def apply(
         return Applied("labels" if labels else "intensities")
 
     check_writable(output, png=len(record.output.size) == 2)
-    replay = (ReplayBack if inverse else Replay).of_other(record, source, labels)
-    series = replay.series
+    resampler = (InverseResampler if inverse else Resampler).of_other(record, source, labels)
+    series = resampler.series
     protected |= {Path(each.path) for each in series.sources if each.path}
     with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
         if output.suffix.lower() == ".png":
-            write_image(staged, replay.image())
+            write_image(staged, resampler.image())
         else:
             with workers_of(scheduler) as workers:
-                bands = counted(replay.bands(workers), "Writing", replay.count(), progress)
-                options = {"calibrated": replay.calibrated, "labels": replay.labels}
+                bands = counted(resampler.bands(workers), "Writing", resampler.count(), progress)
+                options = {"calibrated": resampler.calibrated, "labels": resampler.labels}
                 write_volume(
-                    staged, bands, replay.output, series.dtype, series.components, **options
+                    staged, bands, resampler.output, series.dtype, series.components, **options
                 )
-    return Applied("labels" if replay.labels else "intensities")
+    return Applied("labels" if resampler.labels else "intensities")
 
 
 def _is_table(path: Path) -> bool:

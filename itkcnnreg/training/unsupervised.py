@@ -34,7 +34,7 @@ class Pairs(Protocol):
 
 
 @dataclass
-class Likeness:
+class Unsupervised:
     network: FieldNetwork
     inputs: Inputs
     images: Pairs
@@ -55,7 +55,7 @@ class Likeness:
         fields, total = list(self.network(levels))[::-1], batch.fixed.new_zeros(())
         labels = {index: torch.cat(both) for index, both in enumerate(batch.labels) if both}
         for coarseness, (level, field) in enumerate(zip(levels, fields, strict=True)):
-            losses = self._misfit(level, field) + self.smoothness * roughness(field)
+            losses = self._residual(level, field) + self.smoothness * roughness(field)
             loss = losses.sum()
             for index, both in labels.items() if self.dice else ():
                 labels[index] = both = resize(both, level.fixed.shape[2:], min(coarseness, 1))
@@ -66,11 +66,11 @@ class Likeness:
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
         """The network alone: the mean NCC and, where both images have labels, the mean Dice."""
-        likeness, overlaps = [], []
+        similarity, overlaps = [], []
         for pair in self._validation_pairs:
             levels = build_pyramid(pair.fixed, pair.moving, self.inputs)
             *_, field = self.network(levels)
-            likeness.append(float(ncc(levels[0].fixed[:, :1], *levels[0].seen(field))))
+            similarity.append(float(ncc(levels[0].fixed[:, :1], *levels[0].seen(field))))
             if both := pair.labels[0]:
                 wanted, found = (
                     both[0][0].flatten(1) > 0.5,
@@ -78,14 +78,14 @@ class Likeness:
                 )
                 sizes = wanted.sum(1) + found.sum(1)
                 overlaps += (2 * (wanted & found).sum(1) / sizes)[sizes > 0].tolist()
-        figures = {"ncc": likeness} | ({"dice": overlaps} if overlaps else {})
+        figures = {"ncc": similarity} | ({"dice": overlaps} if overlaps else {})
         return {name: float(np.mean(values)) for name, values in figures.items()}
 
     @cached_property
     def _validation_pairs(self) -> list[Batch]:
         return beside(self.network, self.images.validation(_VALIDATION_PAIRS))
 
-    def _misfit(self, level: Level, field: Tensor) -> Tensor:
+    def _residual(self, level: Level, field: Tensor) -> Tensor:
         """(n,). MONAI's local NCC takes no mask, and is unstable on a flat background."""
         fixed, (moved, weights) = level.fixed[:, :1], level.seen(field)
         if self.objective == "mse":

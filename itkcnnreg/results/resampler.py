@@ -20,16 +20,16 @@ from ..errors import InputError
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
 from ..io.stored import Box, band_height
+from ..stack.filling import Sources, sources_of
 from ..workers import Workers, here
 from .counterparts import check_geometry, fineness, in_order_of
 from .drawing import Layer, draw
-from .planes import Sources, sources_of
 
 _TILE = 2048  # columns of a band that are resampled at a time
 
 
 @dataclass(frozen=True)
-class Replay:
+class Resampler:
     record: Record
     series: Series
     labels: bool
@@ -185,13 +185,13 @@ class Replay:
         return transform
 
 
-class ReplayBack(Replay):
+class InverseResampler(Resampler):
     """From the aligned space onto the inputs' pixels. Smaller sections get padded at far ends."""
 
     @staticmethod
     def _open(record: Record, source: SeriesLike, labels: bool) -> Series:
         if record.kind == "pair":
-            return Replay._open(record, source, labels)
+            return Resampler._open(record, source, labels)
         series, depth = open_series(source, labels=labels), record.output.size[2]
         if (frame := series.frame) and _is_turned(frame, record.output):
             # As an atlas tool may save it: the same volume, with its axes swapped or reversed.

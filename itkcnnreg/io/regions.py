@@ -31,11 +31,11 @@ class Region(NamedTuple):
     voxels: np.ndarray  # (n, dimension); none for a point
 
 
-Marks: TypeAlias = dict[int, Region]
+Regions: TypeAlias = dict[int, Region]
 
 
 class Labelling(NamedTuple):
-    frames: dict[int, Marks]
+    frames: dict[int, Regions]
     names: dict[int, str]  # of points that were named, not numbered
     files: dict[str, str]  # each with the unit of its points, if it is a table
 
@@ -73,26 +73,26 @@ def read_labelling(
             found = _of_hdf5(hdf5.open_hdf5(item), movie)
         else:
             found = _of_image(item, movie, flat)
-        for index, marks in found:
+        for index, regions in found:
             index = frame if index is None else index
             index = atlas if index is None and len(items) == 1 else index
             if index is None:
                 raise InputError(f"{name}: say which frame these labels belong to with --atlas")
             if index not in range(len(movie)):
                 raise InputError(f"{name}: frame {index} is not one of 0 to {len(movie) - 1}")
-            if marks and index in frames:
+            if regions and index in frames:
                 raise InputError(f"{name}: frame {index} has labels already; give each frame once")
-            frames |= {int(index): marks} if marks else {}
+            frames |= {int(index): regions} if regions else {}
     if source is not None and not frames:
         raise InputError(f"{next(iter(files), 'labels')}: holds no label")
-    numbers, names = _numbered([key for marks in frames.values() for key in marks], [*files])
+    numbers, names = _numbered([key for regions in frames.values() for key in regions], [*files])
     numbered = {
-        k: {numbers[key]: each for key, each in marks.items()} for k, marks in frames.items()
+        k: {numbers[key]: each for key, each in regions.items()} for k, regions in frames.items()
     }
     return Labelling(numbered, names, files)
 
 
-def regions_of(labels: np.ndarray) -> Marks:
+def regions_of(labels: np.ndarray) -> Regions:
     voxels = np.argwhere(labels)
     values = labels[tuple(voxels.T)]
     order = np.argsort(values, kind="stable")
@@ -101,10 +101,10 @@ def regions_of(labels: np.ndarray) -> Marks:
     return {int(n): Region(part.mean(0), part) for n, part in zip(names, parts, strict=False)}
 
 
-def draw_marks(marks: Marks, grid: Grid, dtype: Any = np.int64) -> np.ndarray:
+def draw_regions(regions: Regions, grid: Grid, dtype: Any = np.int64) -> np.ndarray:
     """The reverse of `regions_of`."""
     labels = np.zeros(grid.size[::-1], dtype)
-    for name, region in marks.items():
+    for name, region in regions.items():
         labels[tuple(region.voxels.T[::-1])] = name
     return labels
 
@@ -163,7 +163,7 @@ def _frames_named(files: list[Path], movie: Movie) -> list[int | None]:
     return frames
 
 
-def _of_image(item: Any, movie: Movie, flat: bool) -> Iterator[tuple[int | None, Marks]]:
+def _of_image(item: Any, movie: Movie, flat: bool) -> Iterator[tuple[int | None, Regions]]:
     name, frame = str(item) if isinstance(item, Path) else "labels", movie.grid
     if isinstance(item, np.ndarray) and item.shape == frame.size[::-1]:
         yield None, _checked(item, name)  # whose last axis is no colour, however short
@@ -193,7 +193,7 @@ def _of_image(item: Any, movie: Movie, flat: bool) -> Iterator[tuple[int | None,
         yield index, _checked(labels.reshape(frame.size[::-1]), name)
 
 
-def _checked(labels: np.ndarray, name: str) -> Marks:
+def _checked(labels: np.ndarray, name: str) -> Regions:
     values = np.unique(labels[labels != 0])
     if not np.isfinite(values).all() or (values < 0).any() or (values != np.rint(values)).any():
         raise InputError(f"{name}: labels must be whole numbers, with 0 for the background")
@@ -204,7 +204,7 @@ def _checked(labels: np.ndarray, name: str) -> Marks:
     return regions_of(labels)
 
 
-def _of_hdf5(file: hdf5.Hdf5Movie, movie: Movie) -> Iterator[tuple[int, Marks]]:
+def _of_hdf5(file: hdf5.Hdf5Movie, movie: Movie) -> Iterator[tuple[int, Regions]]:
     grid, masked = movie.grid, False
     frames = {s.page: k for k, s in enumerate(movie.sources) if s.page is not None}
     frames = frames or {index: index for index in range(len(movie))}
@@ -212,9 +212,9 @@ def _of_hdf5(file: hdf5.Hdf5Movie, movie: Movie) -> Iterator[tuple[int, Marks]]:
         mask, key = file.mask(index), int(file.keys[index])
         if mask.squeeze().shape != grid.size[::-1] or key not in frames:
             raise InputError(f"{file.path}: mask {key} fits no frame of {movie.name}")
-        marks = _checked(mask.reshape(grid.size[::-1]), str(file.path))
-        masked |= bool(marks)
-        yield frames[key], marks
+        regions = _checked(mask.reshape(grid.size[::-1]), str(file.path))
+        masked |= bool(regions)
+        yield frames[key], regions
     for key, rows in enumerate(() if masked or file.points is None else file.points):
         points = enumerate(rows[1:, : len(grid.size)], 1)
         if key in frames:  # an absent neuron is NaN, which lies on no pixel

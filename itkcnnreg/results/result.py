@@ -15,7 +15,7 @@ from ..io.series import Source
 from ..io.sources import fingerprinted, found, has_changed
 
 
-class Sourced:
+class Result:
     def __init__(self, record: Record, opened: bool) -> None:
         """`opened` says that the input is at hand, as the result has just been made from it."""
         if opened and not record.inputs:

@@ -36,8 +36,8 @@ def test_matrices_and_transforms_round_trip(seed):
 
 def test_gap_is_the_distance_over_a_circle():
     first, second, centre = rigid(0.3, (1, 2)), rigid(-0.1, (4, 0)), np.array([5.0, -2])
-    turns = np.arange(360) * np.pi / 180
-    circle = centre + 7 * np.c_[np.cos(turns), np.sin(turns)]
+    rotations = np.arange(360) * np.pi / 180
+    circle = centre + 7 * np.c_[np.cos(rotations), np.sin(rotations)]
     squares = ((geometry.move(first, circle) - geometry.move(second, circle)) ** 2).sum(1)
     assert geometry.gap(first, second, centre, 7) == pytest.approx(np.sqrt(squares.mean()))
 

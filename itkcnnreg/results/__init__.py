@@ -1,0 +1,1 @@
+"""What `register`, `align_stack` and `track` return: resampling, finishing, saving, loading."""

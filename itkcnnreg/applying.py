@@ -6,8 +6,8 @@ from pathlib import Path
 from .core.geometry import to_image
 from .core.labels import holds_labels
 from .errors import InputError
-from .io.listing import is_listing
 from .io.movies import open_movie
+from .io.ordering import is_listing
 from .io.record import read_record
 from .io.series import SeriesLike, section_grid
 from .io.staging import REPORT, staged_file

@@ -15,7 +15,15 @@ _chosen: dict[str, torch.device] = {}
 
 @check_choices
 def configure(*, device: Device | None = None, threads: int | None = None) -> None:
-    """Set either for all later calls. "auto", the first device, is CUDA if it works, or the CPU."""
+    """Set where and how all later calls compute. What is left out stays as it is.
+
+    Args:
+        device: Where the networks run. At first it is "auto": CUDA if that works, else the CPU.
+        threads: How many PyTorch and SimpleITK each use.
+
+    Example:
+        >>> configure(device="auto")
+    """
     if threads is not None and threads < 1:
         raise InputError(f"threads {threads}: give 1 or more")
     if device is not None:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from .errors import InputError
@@ -67,7 +68,8 @@ def _on(client: Any) -> Workers:
     def run(task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
         ahead, running = 2 * max(sum(client.nthreads().values()), 2), deque[Any]()
         for arguments in calls:
-            running.append(client.submit(_Call(task, arguments), pure=False))
+            # Bound first, as Dask would take lists and tuples among the arguments apart.
+            running.append(client.submit(partial(task, *arguments), pure=False))
             if len(running) >= ahead:
                 yield _result(client, running.popleft())
         while running:
@@ -90,13 +92,3 @@ def _result(client: Any, future: Any) -> Any:
         f"{client.scheduler.address}: the Dask scheduler has had no worker for {_PATIENCE} s; "
         "start one with dask worker"
     )
-
-
-class _Call:
-    """Keeps Dask from taking lists and tuples among the arguments apart."""
-
-    def __init__(self, task: Callable[..., Any], arguments: Iterable[Any]) -> None:
-        self.task, self.arguments, self.__name__ = task, tuple(arguments), task.__name__.strip("_")
-
-    def __call__(self) -> Any:
-        return self.task(*self.arguments)

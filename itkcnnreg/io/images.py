@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -13,11 +14,20 @@ from ..core.geometry import Grid, to_image
 from ..errors import InputError
 from .alpha import drop_masks, opaque, without_alpha
 from .interop import as_image
-from .limits import check_count, check_plane, check_whole
 from .nifti import open_nifti
 from .paths import is_folder, is_zarr
 from .pictures import open_picture
-from .stored import Box, Level, Stored, itk_dtype, reading, stated_calibration
+from .stored import (
+    Box,
+    Level,
+    Stored,
+    check_count,
+    check_plane,
+    check_whole,
+    itk_dtype,
+    reading,
+    stated_calibration,
+)
 from .textheader import open_meta, open_nrrd
 from .tiff import open_tiff
 from .zarr import open_zarr
@@ -50,9 +60,21 @@ SUFFIXES = tuple(suffix for suffixes in _READERS for suffix in suffixes)
 
 
 def read_image(path: str | os.PathLike[str], *, labels: bool = False) -> sitk.Image:
-    """Read a 2D or 3D image, with colours or channels as vector pixels and spacing in mm.
+    """Read a 2D or 3D image.
 
-    With `labels`, a palette image gives its indices instead of its colours.
+    Args:
+        path: A PNG, JPEG, BMP, TIFF, NIfTI, MHA or NRRD file, or an OME-Zarr.
+        labels: Whether a palette image gives its indices instead of its colours.
+
+    Returns:
+        The image, with colours or channels as vector pixels and spacing in mm.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sitk.WriteImage(sitk.Image([4, 3], sitk.sitkUInt8), f"{folder}/a.png")
+        ...     read_image(f"{folder}/a.png").GetSize()
+        (4, 3)
     """
     parts = open_file(Path(path), labels)
     stored = parts[0]
@@ -62,9 +84,12 @@ def read_image(path: str | os.PathLike[str], *, labels: bool = False) -> sitk.Im
         grid = stored.grid
         grid = Grid.plain((*grid.size, len(parts)), (*grid.spacing, grid.spacing[0]))
         stored = replace(stored, grid=grid, read=lambda index: parts[index].read(0))
-    check_whole(path, _bytes(stored) * stored.depth)
+    check_whole(path, stored.plane_bytes * stored.depth)
     with reading(Path(path)):
-        return _load(stored)
+        pixels = np.empty((stored.depth, *stored.grid.size[1::-1], stored.components), stored.dtype)
+        for index in range(stored.depth):
+            pixels[index] = stored.read(index)
+        return to_image(pixels, stored.grid)
 
 
 def is_image_file(path: Path) -> bool:
@@ -103,7 +128,7 @@ def read_header(path: Path, labels: bool, *, movie: bool = False) -> list[Stored
     for part in parts:
         check_count(path, max(part.depth, part.frames, len(parts)))
         check_plane(path, part.grid.size[0], part.grid.size[1], part.components)
-        check_whole(path, 0 if part.levels else _bytes(part))
+        check_whole(path, 0 if part.levels else part.plane_bytes)
         if part.frames > 1 and not movie:
             raise InputError(
                 f"{path}: holds several volumes, {part.frames} of {part.depth} planes; "
@@ -154,37 +179,22 @@ def _in_memory(source: Any) -> Stored:
 
     dtype = itk_dtype(pixels.dtype, "the image")
     stored = Stored(grid, dtype, planes.shape[-1], read, *stated_calibration(grid), alpha=alpha)
-    return _checked(stored, None)
+    return _checked(stored, "the image")
 
 
-def _checked(stored: Stored, path: Path | None) -> Stored:
+def _checked(stored: Stored, name: Path | str) -> Stored:
     """The same image, whose planes come as (y, x, component) in its type or raise InputError."""
-    shape = (stored.grid.size[1], stored.grid.size[0], stored.components)
 
     def read(index: int) -> np.ndarray:
-        check_whole(path, _bytes(stored))
-        with reading(path or Path("the image")):
-            return stored.read(index).reshape(shape).astype(stored.dtype, copy=False)
+        check_whole(name, stored.plane_bytes)
+        with reading(name):
+            pixels = stored.read(index).reshape(*stored.grid.size[1::-1], stored.components)
+            return pixels.astype(stored.dtype, copy=False)
 
-    def checked(level: Level) -> Level:
-        def window(index: int, box: Box) -> np.ndarray:
-            with reading(path or Path("the image")):
-                pixels = level.read(index, box).reshape(box[3] - box[1], box[2] - box[0], -1)
-                return pixels.astype(stored.dtype, copy=False)
+    def window(level: Level, index: int, box: Box) -> np.ndarray:
+        with reading(name):
+            pixels = level.read(index, box).reshape(box[3] - box[1], box[2] - box[0], -1)
+            return pixels.astype(stored.dtype, copy=False)
 
-        return Level(level.size, window)
-
-    return replace(stored, read=read, levels=tuple(map(checked, stored.levels)))
-
-
-def _bytes(stored: Stored) -> int:
-    """Of a plane."""
-    return stored.grid.size[0] * stored.grid.size[1] * stored.components * stored.dtype.itemsize
-
-
-def _load(stored: Stored) -> sitk.Image:
-    width, height = stored.grid.size[:2]
-    pixels = np.empty((stored.depth, height, width, stored.components), stored.dtype)
-    for index in range(stored.depth):
-        pixels[index] = stored.read(index)
-    return to_image(pixels, stored.grid)
+    levels = tuple(Level(level.size, partial(window, level)) for level in stored.levels)
+    return replace(stored, read=read, levels=levels)

@@ -14,7 +14,15 @@ from .stored import itk_dtype
 
 
 def to_itk(transform: sitk.Transform) -> Any:
-    """The same transform, of the same class, as an object of the `itk` package."""
+    """Convert a SimpleITK transform for the `itk` package, which must be installed.
+
+    Returns:
+        The same transform, of the same class.
+
+    Example:
+        >>> to_itk(sitk.Euler2DTransform()).GetNameOfClass()  # doctest: +SKIP
+        'Euler2DTransform'
+    """
     import itk
 
     with tempfile.TemporaryDirectory() as folder:

@@ -20,14 +20,11 @@ def read_mask(source: SeriesLike, image: Series, name: str, spacing: Spacing | N
         raise InputError(f"{name}: is {2 + (len(masks) > 1)}D, but its image is {len(grid.size)}D")
     masks = masks.as_volume() if len(masks) > 1 else masks
     own, mask = masks.grids[0], masks.mapped([_binary], np.uint8).overview()[0]
+    scale = grid.size[0] / own.size[0]
     if all(each != Grid.plain(each.size) for each in (own, grid)):
-        mask = resample(
-            mask, image.overview().grids[0], sitk.TranslationTransform(len(own.size)), labels=True
-        )
-    elif (
-        abs(np.multiply(own.size, grid.size[0] / own.size[0]) - grid.size)
-        > 1.5 * grid.size[0] / own.size[0]
-    ).any():
+        unmoved = sitk.TranslationTransform(len(own.size))
+        mask = resample(mask, image.overview().grids[0], unmoved, labels=True)
+    elif (abs(np.multiply(own.size, scale) - grid.size) > 1.5 * scale).any():
         given, wanted = ("×".join(map(str, each.size)) for each in (own, grid))
         raise InputError(
             f"{name}: is {given}, so it does not show the field of its image ({wanted})"

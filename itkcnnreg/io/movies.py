@@ -4,27 +4,27 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import h5py
 import numpy as np
 import SimpleITK as sitk
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_together
 from .interop import as_image
-from .limits import check_count, check_whole
-from .listing import is_listing, read_listing
-from .ordering import find_gaps, order_files
+from .ordering import find_gaps, is_listing, list_items, order_files
 from .paths import as_items, is_folder
-from .series import Source, Spacing, check_spacing, common_pixel, list_items, section_grid
-from .stored import Stored, itk_dtype, stated_calibration
+from .series import Source, Spacing, check_spacing, common_pixel, section_grid
+from .stored import Stored, check_count, check_whole, itk_dtype, reading, stated_calibration
 
 MovieLike: TypeAlias = ImageLike | Sequence[ImageLike]
 
-LABEL_NAME = re.compile(r"(?<![a-z])(masks?|labels?|seg|segmentation)(?![a-z])", re.IGNORECASE)
+HDF5 = (".h5", ".hdf5")
+_LABEL_NAME = re.compile(r"(?<![a-z])(masks?|labels?|seg|segmentation)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,51 @@ class Movie:
     def name(self) -> str:
         first, last = self.sources[0].path, self.sources[-1].path
         return "the movie" if not first else first if first == last else str(Path(first).parent)
+
+
+class Hdf5Movie(NamedTuple):
+    """As the Rahi lab's tools write it: a group for each frame, whose arrays are x first."""
+
+    path: Path
+    keys: list[str]  # of the frames, in order
+    size: tuple[int, ...]
+    dtype: np.dtype
+    components: int
+    masked: list[int]  # the indices of frames with a mask
+    points: np.ndarray | None  # (frames, neurons + 1, 3), by key
+
+    def frame(self, index: int) -> np.ndarray:
+        """(z, y, x, channel)."""
+        return self._read(index, "frame").astype(self.dtype, copy=False)
+
+    def mask(self, index: int) -> np.ndarray:
+        return self._read(index, "mask")
+
+    def _read(self, index: int, name: str) -> np.ndarray:
+        with reading(self.path), h5py.File(self.path, locking=False) as file:
+            return np.ascontiguousarray(file[f"{self.keys[index]}/{name}"][()].T)
+
+
+def open_hdf5(path: Path) -> Hdf5Movie:
+    with reading(path), h5py.File(path, locking=False) as file:
+
+        def holds(name: str) -> bool:
+            return isinstance(file.get(name), h5py.Dataset)
+
+        keys = sorted((key for key in file if key.isdecimal() and holds(f"{key}/frame")), key=int)
+        if not keys:
+            raise InputError(f'{path}: has no frames named "0/frame", "1/frame" and so on')
+        first = file[f"{keys[0]}/frame"]
+        for key in keys:
+            shape = file[f"{key}/frame"].shape
+            if shape != first.shape or len(shape) != 4:
+                raise InputError(
+                    f"{path}: frame {key} has shape {shape}; all need the same (channel, x, y, z)"
+                )
+        dtype = itk_dtype(np.result_type(*{file[f"{key}/frame"].dtype for key in keys}), path)
+        masked = [index for index, key in enumerate(keys) if holds(f"{key}/mask")]
+        points = file["pointdat"][()] if holds("pointdat") else None
+        return Hdf5Movie(path, keys, first.shape[1:], dtype, first.shape[0], masked, points)
 
 
 def open_movie(source: MovieLike, *, spacing: Spacing | None = None, labels: bool = False) -> Movie:
@@ -77,61 +122,48 @@ def open_movie(source: MovieLike, *, spacing: Spacing | None = None, labels: boo
 
 def _open(source: Any, labels: bool) -> Movie:
     given = as_items(source)
-    if len(given) == 1 and not isinstance(given[0], Path):
-        return _in_memory(as_image(given[0]))
-    if len(given) == 1 and is_folder(given[0]):
-        files = [path for path in given[0].iterdir() if not is_folder(path)]
-        own = [] if labels else sorted(path for path in files if _names_labels(path, files))
-        frames = order_files(set(files) - set(own))
-        if images := [path for path in frames if is_image_file(path) and path.name[0] != "."]:
-            movie = _of_frames(frames, labels) if len(images) > 1 else _of_file(images[0], labels)
-            return replace(movie, labels=own)
-    elif len(given) == 1 and given[0].suffix.lower() in hdf5.SUFFIXES:
-        return _of_hdf5(hdf5.open_hdf5(given[0].absolute()))
-    elif len(given) == 1 and is_listing(given[0]):
-        given = [file for file in read_listing(given[0]) if file]
-    elif len(given) == 1:
-        return _of_file(given[0], labels)
-    return _of_frames(given, labels)
+    if len(given) != 1 or is_listing(only := given[0]):
+        return _of_frames(given, labels)
+    if not isinstance(only, Path):
+        return _in_memory(as_image(only))
+    if not is_folder(only):
+        return _of_hdf5(only.absolute()) if only.suffix.lower() in HDF5 else _of_file(only, labels)
+    files = [path for path in only.iterdir() if not is_folder(path)]
+    own = [] if labels else sorted(path for path in files if _names_labels(path, files))
+    frames = order_files(set(files) - set(own))
+    images = [path for path in frames if is_image_file(path) and path.name[0] != "."]
+    if len(images) == 1:
+        return replace(_of_file(images[0], labels), labels=own)
+    return replace(_of_frames(frames if images else only, labels), labels=own)
 
 
 def _names_labels(path: Path, files: list[Path]) -> bool:
-    plain = any(not LABEL_NAME.search(each.name) for each in files)
+    plain = any(not _LABEL_NAME.search(each.name) for each in files)
     usable = is_image_file(path) or path.suffix.lower() in (".csv", ".tsv")
-    return plain and usable and bool(LABEL_NAME.search(path.name)) and not path.name.startswith(".")
-
-
-def _of_file(path: Path, labels: bool) -> Movie:
-    stored, *others = open_file(path, labels, movie=True)
-    if others:
-        return _joined(
-            [Source(str(path.absolute()), k) for k in range(len(others) + 1)],
-            [stored, *others],
-            labels,
-        )
-    if stored.frames > 1:
-        count, depth, grid = stored.frames, stored.depth, stored.grid
-    else:
-        count, depth, grid = stored.depth, 1, section_grid(stored.grid)
-
-    def read(index: int) -> np.ndarray:
-        return np.stack([stored.read(index * depth + plane) for plane in range(depth)])
-
-    sources = [Source(str(path.absolute()), index) for index in range(count)]
-    return Movie(
-        sources,
-        grid,
-        stored.dtype,
-        stored.components,
-        stored.calibrated,
-        read,
-        stored.thickness_known,
-        stored.time_step,
+    return (
+        plain and usable and bool(_LABEL_NAME.search(path.name)) and not path.name.startswith(".")
     )
 
 
-def _of_frames(given: list[Any], labels: bool) -> Movie:
-    items, skipped = list_items(given)
+def _of_file(path: Path, labels: bool) -> Movie:
+    parts = open_file(path, labels, movie=True)
+    parts = parts if len(parts) > 1 else _frames_in(parts[0])
+    return _joined([Source(str(path.absolute()), k) for k in range(len(parts))], parts, labels)
+
+
+def _frames_in(stored: Stored) -> list[Stored]:
+    """Its volumes or, if it is only one, its planes."""
+    if stored.frames == 1:
+        stored = replace(stored, grid=section_grid(stored.grid), frames=stored.depth)
+
+    def read(frame: int, plane: int) -> np.ndarray:
+        return stored.read(frame * stored.depth + plane)
+
+    return [replace(stored, read=partial(read, frame)) for frame in range(stored.frames)]
+
+
+def _of_frames(given: Any, labels: bool) -> Movie:
+    items, skipped, _ = list_items(given)
     sources, parts = [], []
     for position, (stored, *others) in enumerate(open_together(items, labels)):
         is_file = isinstance(item := items[position], Path)
@@ -139,7 +171,7 @@ def _of_frames(given: list[Any], labels: bool) -> Movie:
             raise InputError(f"{item}: holds several images where one frame is expected")
         sources.append(Source(str(item.absolute()), None) if is_file else Source(None, position))
         parts.append(stored)
-    missing = find_gaps(items)[1] if all(source.path for source in sources) else []
+    missing = find_gaps(items).missing if all(source.path for source in sources) else []
     return replace(_joined(sources, parts, labels), missing=missing, skipped=skipped)
 
 
@@ -155,24 +187,18 @@ def _joined(sources: list[Source], parts: list[Stored], labels: bool) -> Movie:
     dtype, components = common_pixel(dict(zip(sources, parts, strict=True)), labels)
 
     def read(index: int) -> np.ndarray:
-        return np.stack([parts[index].read(plane) for plane in range(first.depth)]).astype(dtype)
+        return np.stack([parts[index].read(plane) for plane in range(first.depth)], dtype=dtype)
 
     known = first.thickness_known, first.time_step
     return Movie(sources, first.grid, dtype, components, first.calibrated, read, *known)
 
 
-def _of_hdf5(file: hdf5.Hdf5Movie) -> Movie:
-    numbers = [int(key) for key in file.keys]
-    return Movie(
-        [Source(str(file.path), number) for number in numbers],
-        Grid.plain(file.size),
-        file.dtype,
-        file.components,
-        False,
-        file.frame,
-        missing=find_gaps([Path(key) for key in file.keys])[1],
-        labels=[file.path] if file.masked or file.points is not None else [],
-    )
+def _of_hdf5(path: Path) -> Movie:
+    file = open_hdf5(path)
+    sources = [Source(str(path), int(key)) for key in file.keys]
+    movie = Movie(sources, Grid.plain(file.size), file.dtype, file.components, False, file.frame)
+    own = [path] if file.masked or file.points is not None else []
+    return replace(movie, missing=find_gaps([*map(Path, file.keys)]).missing, labels=own)
 
 
 def _in_memory(source: Any) -> Movie:

@@ -12,9 +12,8 @@ import numpy as np
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from .limits import check_plane
 from .raw import GZIP, RawPlanes, write_compressed
-from .stored import Stored, itk_dtype, itk_header, seconds, stated_calibration
+from .stored import Header, Stored, check_plane, itk_dtype, itk_header, seconds, stated_calibration
 
 _RGB24 = np.dtype([(colour, "u1") for colour in "RGB"])
 _LONGEST_SIDE = 32767
@@ -39,7 +38,7 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     check_plane(path, width, height, channels)
     whole = Grid.of(itk_header(path, "NiftiImageIO"))
     n = 3 if depth > 1 else min(len(whole.size), 3)
-    direction = np.reshape(whole.direction, (len(whole.size), -1))[:n, :n].ravel().tolist()
+    direction = whole.axes[:n, :n].ravel().tolist()
     spacing = (*whole.spacing[:2], whole.spacing[0]) if is_time else whole.spacing[:n]
     grid = Grid((width, height, depth)[:n], spacing, whole.origin[:n], tuple(direction))
 
@@ -89,40 +88,31 @@ def _time_step(header: Any) -> float | None:
     return seconds(step, {0: "" if step == 1 else "s", 8: "s", 16: "ms", 24: "us"}.get(code, ""))
 
 
-def write_nifti(
-    path: Path,
-    planes: Iterable[np.ndarray],
-    grid: Grid,
-    dtype: np.dtype,
-    components: int,
-    calibrated: bool,
-    frames: int | None = None,
-    time_step: float | None = None,
-) -> None:
-    if max(*grid.size, frames or 1) > _LONGEST_SIDE:
+def write_nifti(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
+    grid, frames, step = header.grid, header.frames, header.time_step
+    shape = (*(*grid.size, 1)[:3], frames or 1)
+    if max(shape) > _LONGEST_SIDE:
         raise InputError(
             f"{path}: NIfTI holds {_LONGEST_SIDE} pixels a side; use .ome.tif or .ome.zarr"
         )
-    is_rgb = components == 3 and dtype == np.uint8
-    is_vector = components > 1 and not is_rgb
-    n = len(grid.size)
+    is_vector, n = header.components > 1 and not header.is_rgb, len(grid.size)
     affine = np.eye(4)
     affine[:n, :n], affine[:n, 3] = grid.matrix[:n, :n], grid.origin
     affine[:2] *= -1  # ITK's LPS to NIfTI's RAS
 
-    header: Any = nibabel.Nifti1Header(endianness="<")
-    header.set_data_dtype(_RGB24 if is_rgb else dtype)
-    shape = (*(*grid.size, 1)[:3], frames or 1)
-    header.set_data_shape((*shape, components) if is_vector else shape if frames else grid.size)
-    header.set_intent("vector" if is_vector else "none")
-    header.set_qform(affine, "scanner")
-    header.set_sform(affine, "scanner")
-    header.set_xyzt_units("mm" if calibrated else "unknown", "sec" if time_step else "unknown")
-    header["pixdim"][4] = time_step or 1
-    header.set_data_offset(352)
-    length = math.prod(shape) * dtype.itemsize
-    data = _by_channel(planes, length, path) if is_vector else (p.tobytes() for p in planes)
-    chunks = chain([header.binaryblock + bytes(4)], data)
+    nifti: Any = nibabel.Nifti1Header(endianness="<")
+    nifti.set_data_dtype(_RGB24 if header.is_rgb else header.dtype)
+    sides = (*shape, header.components) if is_vector else shape if frames else grid.size
+    nifti.set_data_shape(sides)
+    nifti.set_intent("vector" if is_vector else "none")
+    nifti.set_qform(affine, "scanner")
+    nifti.set_sform(affine, "scanner")
+    nifti.set_xyzt_units("mm" if header.calibrated else "unknown", "sec" if step else "unknown")
+    nifti["pixdim"][4] = step or 1
+    nifti.set_data_offset(352)
+    length = math.prod(shape) * header.dtype.itemsize
+    data = _by_channel(bands, length, path) if is_vector else (b.tobytes() for b in bands)
+    chunks = chain([nifti.binaryblock + bytes(4)], data)
     with path.open("wb") as file:
         if path.suffix.lower() == ".gz":
             write_compressed(file, chunks, GZIP)

@@ -1,4 +1,4 @@
-"""The order of sections, and the gaps between them, from the numbers in their file names."""
+"""Which files are sections, their order and their gaps: from their numbers, or a list file."""
 
 import math
 import os
@@ -9,11 +9,13 @@ from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_high
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import InputError
 from .images import is_image_file
-from .limits import MOST_SECTIONS
+from .paths import as_items, is_folder
+from .stored import MOST_SECTIONS
+from .table import read_text
 
 # The text before a number, a possible sign, and the number. 1.2.3 is three numbers.
 _NUMBER = re.compile(r"(\D*?)([-+]?)((?<!\d\.)\d+\.\d+(?!\.?\d)|\d+)")
@@ -26,6 +28,8 @@ _DATE = re.compile(
 )
 _YEAR_LAST = re.compile(r"(?<!\d)([0-3]\d)([-_.])([0-3]\d)\2((?:19|20)\d\d)(?!\d)")
 _FIX = "rename the files, or give a .txt that lists them in order"
+_LISTS = ".txt", ".lst", ".list"
+_GAP = "-"  # a line of a list file that stands for a missing section
 
 Token = tuple[str, str, str]
 Column = tuple[list[Token], list[Fraction]]  # one number of every name
@@ -35,6 +39,62 @@ class Gaps(NamedTuple):
     planes: list[int]  # of each file
     missing: list[float]  # the section numbers of the planes between them
     assumptions: list[str]
+
+
+def list_items(source: Any) -> tuple[list[Any], list[str], list[Path | None]]:
+    """The files or images to open, in order; the names of stray files; any list file's lines."""
+    items, name = as_items(source), "the list of sections"
+    listed = _read_listing(items[0]) if len(items) == 1 and is_listing(items[0]) else []
+    items = [*filter(None, listed)] or items
+    if len(items) == 1:
+        if not (isinstance(folder := items[0], Path) and is_folder(folder)):
+            return items, [], listed
+        try:
+            name, items = str(folder), order_files(p for p in folder.iterdir() if not is_folder(p))
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be read ({error.strerror})") from error
+    kept, skipped = [], []
+    for item in items:
+        is_file = isinstance(item, Path) and os.path.lexists(item) and not is_folder(item)
+        if is_file and item.name.startswith("."):
+            continue
+        if is_file and not is_image_file(item):
+            skipped.append(item.name)
+        else:
+            kept.append(item)
+    if not kept:
+        raise InputError(
+            f"{name}: holds no PNG, JPEG, BMP, TIFF, NIfTI, MHA, NRRD or OME-Zarr image"
+        )
+    return kept, skipped, listed
+
+
+def is_listing(path: object) -> bool:
+    """A .txt may also be a table of points."""
+    if not (isinstance(path, Path) and path.suffix.lower() in _LISTS and path.is_file()):
+        return False
+    return all(line == _GAP or is_image_file(Path(line)) for _, line in _lines(path)[:1])
+
+
+def _read_listing(path: Path) -> list[Path | None]:
+    """A name to a line, from the list's own folder. A dash is a missing section, and gives None."""
+    files: list[Path | None] = []
+    lines: dict[Path, int] = {}
+    for number, line in _lines(path):
+        file = None if line == _GAP else path.parent / line.replace("\\", "/")
+        if file and not (file.exists() and is_image_file(file)):
+            raise InputError(f"{path}, line {number}: {line!r} is no image file there")
+        if file and lines.setdefault(file, number) != number:
+            raise InputError(f"{path}, line {number}: {line!r} is listed twice")
+        files.append(file)
+    if not any(files):
+        raise InputError(f"{path}: lists no image")
+    return files
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    lines = (re.sub(r"(^|\s)#(\s.*|$)|^\s*#.*", "", line) for line in read_text(path).splitlines())
+    return [(k, line.strip().strip('"')) for k, line in enumerate(lines, 1) if line.strip()]
 
 
 def order_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

@@ -4,16 +4,16 @@ import re
 import struct
 import warnings
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
-import SimpleITK as sitk
 from PIL import ExifTags, Image
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from .stored import Stored, upright
+from .stored import Header, Stored, upright
 
 _HEADER = 33  # bytes of a PNG's signature and first chunk
 
@@ -47,16 +47,16 @@ def open_picture(path: Path, labels: bool) -> list[Stored]:
     return [Stored(grid, dtype, components, read, calibrated=spacing != (1, 1), alpha=alpha)]
 
 
-def write_png(path: Path, image: sitk.Image) -> None:
+def write_png(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
     """Not by ITK, which takes no notice when the file is cut short."""
-    pixels, components = sitk.GetArrayViewFromImage(image), image.GetNumberOfComponentsPerPixel()
-    if image.GetDimension() != 2 or pixels.dtype not in ("u1", "u2") or components not in (1, 3):
+    grid = header.grid
+    if len(grid.size) != 2 or header.dtype not in ("u1", "u2") or header.components not in (1, 3):
         raise InputError(
             f"{path}: PNG holds one grey or RGB image of 8 or 16 unsigned bits; "
             "use .ome.tif, .nii.gz or .mha"
         )
-    data = bytes(imagecodecs.png_encode(pixels, level=4))
-    scale = b"sCAL\x01" + "\0".join(map(str, image.GetSpacing())).encode()
+    data = bytes(imagecodecs.png_encode(np.concatenate([*bands]), level=4))
+    scale = b"sCAL\x01" + "\0".join(map(str, grid.spacing)).encode()
     chunk = struct.pack(">I", len(scale) - 4) + scale + struct.pack(">I", zlib.crc32(scale))
     path.write_bytes(data[:_HEADER] + chunk + data[_HEADER:])
 

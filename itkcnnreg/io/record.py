@@ -175,23 +175,15 @@ def write_record(
         if inverses and (record.deformable or record.kind == "pair"):
             write("inverses", record.inverse(index))
         source = section.source
-        origin = {
-            "source": source.path or source.name,
-            "page": source.page,
-            "file": bool(source.path),
-        }
-        placed = {"z": record.z(section), "transform": name}
-        rows.append(asdict(section) | origin | placed | {"flagged": section.flagged})
+        row = asdict(section) | {"source": source.path or source.name, "page": source.page}
+        row |= {"file": bool(source.path), "z": record.z(section), "transform": name}
+        rows.append(row | {"flagged": section.flagged})
     content = {name: v for name, v in vars(record).items() if name not in ("transforms", "folder")}
-    content["stages"] = [
-        {"name": each.name, "score": each.score}
-        | {
-            "transform": name
-            if each is record.stages[-1]
-            else _written(folder, "stages", each.transform, str(k))
-        }
-        for k, each in enumerate(record.stages, 1)
-    ]
+    content["stages"] = []
+    for k, stage in enumerate(record.stages, 1):
+        last = k == len(record.stages)  # whose transform is the result's
+        file = name if last else _written(folder, "stages", stage.transform, str(k))
+        content["stages"].append({"name": stage.name, "score": stage.score, "transform": file})
     content["inputs"] = {
         path: {"sha256": each.sha256, "relative": relatives(path, target)}
         for path, each in record.inputs.items()

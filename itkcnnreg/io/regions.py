@@ -9,9 +9,8 @@ import numpy as np
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from . import hdf5
 from .images import ImageLike, is_image_file, open_file, open_memory
-from .movies import Movie
+from .movies import HDF5, Hdf5Movie, Movie, open_hdf5
 from .ordering import section_numbers
 from .paths import as_items, is_folder
 from .series import section_grid
@@ -59,18 +58,15 @@ def read_labelling(
         name = str(item) if isinstance(item, Path) else "labels"
         if isinstance(item, Path) and item.suffix.lower() in TABLES:
             table = read_table(item)
-            grid = (
-                section_grid(movie.grid) if flat and not table.has(table.axis("z")) else movie.grid
-            )
+            projected = flat and not table.has(table.axis("z"))
+            grid = section_grid(movie.grid) if projected else movie.grid
             axes, known = "xyz"[: len(grid.size)], "xyz"[: 2 + movie.thickness_known]
             table = table.rows_with(axes)
             points = table.coordinates(axes, units, known * movie.calibrated, "px")
-            found, files[str(item.absolute())] = (
-                _of_table(table, points, grid, len(items) > 1),
-                points.unit,
-            )
-        elif isinstance(item, Path) and item.suffix.lower() in hdf5.SUFFIXES:
-            found = _of_hdf5(hdf5.open_hdf5(item), movie)
+            files[str(item.absolute())] = points.unit
+            found = _of_table(table, points, grid, len(items) > 1)
+        elif isinstance(item, Path) and item.suffix.lower() in HDF5:
+            found = _of_hdf5(open_hdf5(item), movie)
         else:
             found = _of_image(item, movie, flat)
         for index, regions in found:
@@ -204,7 +200,7 @@ def _checked(labels: np.ndarray, name: str) -> Regions:
     return regions_of(labels)
 
 
-def _of_hdf5(file: hdf5.Hdf5Movie, movie: Movie) -> Iterator[tuple[int, Regions]]:
+def _of_hdf5(file: Hdf5Movie, movie: Movie) -> Iterator[tuple[int, Regions]]:
     grid, masked = movie.grid, False
     frames = {s.page: k for k, s in enumerate(movie.sources) if s.page is not None}
     frames = frames or {index: index for index in range(len(movie))}

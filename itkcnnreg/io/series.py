@@ -1,8 +1,8 @@
 """A series of 2D sections that are read only when asked for."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,16 @@ from ..core.foreground import SMALLEST_SIDE
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
 from .images import ImageLike, is_image_file, open_together
-from .limits import check_count, check_whole
-from .listing import is_listing, read_listing
-from .ordering import Gaps, find_gaps, listed_gaps, order_files
+from .ordering import (
+    Gaps,
+    find_gaps,
+    list_items,
+    listed_gaps,
+    order_files,
+)
 from .paths import as_items, is_folder
 from .planes import Plane, Recent, StoredPlane
-from .stored import Box, Stored
+from .stored import Box, Stored, check_count, check_whole
 
 Spacing: TypeAlias = tuple[float | None, float | None, float | None]
 
@@ -197,6 +201,34 @@ def open_series(
     return series
 
 
+def open_stacks(data: Any, labels: bool = False, without: Container[Path] = ()) -> list[Series]:
+    """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one.
+
+    Files whose resolved paths are in `without` are passed over.
+    """
+    return [stack for item in as_items(data) for stack in _stacks_in(item, labels, without)]
+
+
+def _stacks_in(item: Any, labels: bool, without: Container[Path]) -> Iterator[Series]:
+    if isinstance(item, Path) and item.resolve() in without:
+        return
+    if not (isinstance(item, Path) and is_folder(item)):
+        yield open_series(item, labels=labels)
+        return
+    entries = sorted(path for path in item.iterdir() if not path.name.startswith("."))
+    folders = [*filter(is_folder, entries)]
+    paths = [p for p in entries if p.exists() and p not in folders and is_image_file(p)]
+    files = {p: open_series(p, labels=labels) for p in paths if p.resolve() not in without}
+    yield from (stack for stack in files.values() if len(stack) > 1)
+    loose = [path for path, stack in files.items() if len(stack) == 1]
+    if loose:
+        with suppress(InputError):  # pictures in no order still pair with themselves
+            loose = order_files(loose)
+        yield open_series(loose, labels=labels)
+    for folder in folders:
+        yield from _stacks_in(folder, labels, without)
+
+
 def check_spacing(spacing: Spacing | None) -> Spacing:
     if spacing is not None and np.shape(np.array(spacing, object)) != (3,):
         raise InputError(f"spacing {spacing!r}: give three lengths in mm, as (x, y, z)")
@@ -224,12 +256,9 @@ def recorded(spacing: Spacing | None) -> list[float | None] | None:
 
 
 def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
-    only, *others = as_items(source) or [None]
-    listed = read_listing(only) if not others and is_listing(only) else []
-    items, skipped = list_items([file for file in listed if file] or source)
+    items, skipped, listed = list_items(source)
     check_count(items[0] if isinstance(items[0], Path) else "the input", len(items))
-    sections: list[tuple[Source, Stored, Plane]] = []
-    recent = Recent()
+    sources, planes, recent = list[Source](), list[StoredPlane](), Recent()
     for position, (item, parts) in enumerate(zip(items, open_together(items, labels), strict=True)):
         path = str(item.absolute()) if isinstance(item, Path) else None
         pages = [
@@ -242,12 +271,12 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
                 f"{item if path else f'section {position}'}: is a stack of {len(pages)} images "
                 "where one section is expected; give it alone"
             )
-        for page, plane in enumerate(pages):
-            number = page if len(pages) > 1 else None if path else position
-            sections.append((Source(path, number), plane.stored, plane))
+        numbers = range(len(pages)) if len(pages) > 1 else [None if path else position]
+        sources += [Source(path, number) for number in numbers]
+        planes += pages
 
-    images = {source: part for source, part, _ in sections}
-    first = sections[0][1]
+    parts, first = [plane.stored for plane in planes], planes[0].stored
+    images = dict(zip(sources, parts, strict=True))
     calibrated = [source for source, part in images.items() if part.calibrated]
     bare = [source for source, part in images.items() if source.path and not part.calibrated]
     if calibrated and bare and not spacing_given:
@@ -255,16 +284,16 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
             f"{bare[0].path}: has no pixel size, but {calibrated[0].name} has one; "
             "give --spacing for all sections"
         )
-    gaps = Gaps(list(range(len(sections))), [], [])
+    gaps = Gaps(list(range(len(planes))), [], [])
     if len(items) > 1 and all(isinstance(item, Path) for item in items):
         gaps = listed_gaps(listed) if listed else find_gaps(items)
-    thickness = first.grid.spacing[-1] * (first.thickness_known and first.depth == len(sections))
+    thickness = first.grid.spacing[-1] * (first.thickness_known and first.depth == len(planes))
     if len(items) > 1:
-        thickness, gaps = _along_z([part for _, part, _ in sections], gaps)
+        thickness, gaps = _along_z(parts, gaps)
     dtype, components = common_pixel(images, labels)
     return Series(
-        sources=[source for source, _, _ in sections],
-        grids=[section_grid(part.grid) for _, part, _ in sections],
+        sources=sources,
+        grids=[section_grid(part.grid) for part in parts],
         planes=gaps.planes,
         missing=gaps.missing,
         skipped=skipped,
@@ -272,11 +301,11 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
         thickness=thickness,
         thickness_known=bool(thickness),
         calibrated=bool(calibrated),
-        frame=first.grid if first.grid.size[2:] == (len(sections),) else None,
+        frame=first.grid if first.grid.size[2:] == (len(planes),) else None,
         is_time=first.is_time,
         dtype=dtype,
         components=components,
-        _planes=[plane for _, _, plane in sections],
+        _planes=[*planes],
     )
 
 
@@ -293,32 +322,6 @@ def _along_z(slices: list[Stored], gaps: Gaps) -> tuple[float, Gaps]:
         gaps.assumptions.append("The files' z positions do not step evenly, and were ignored.")
     stated = [each.grid.spacing[2] * each.thickness_known for each in slices]
     return stated[0] if np.allclose(stated, stated[0], 0.01, 0) else 0.0, gaps
-
-
-def list_items(source: Any) -> tuple[list[Any], list[str]]:
-    """The files or images to open, in order, and the names of stray files."""
-    items, name = as_items(source), "the list of sections"
-    if len(items) == 1:
-        if not (isinstance(folder := items[0], Path) and is_folder(folder)):
-            return items, []
-        try:
-            name, items = str(folder), order_files(p for p in folder.iterdir() if not is_folder(p))
-        except OSError as error:
-            raise InputError(f"{folder}: cannot be read ({error.strerror})") from error
-    kept, skipped = [], []
-    for item in items:
-        is_file = isinstance(item, Path) and os.path.lexists(item) and not is_folder(item)
-        if is_file and item.name.startswith("."):
-            continue
-        if is_file and not is_image_file(item):
-            skipped.append(item.name)
-        else:
-            kept.append(item)
-    if not kept:
-        raise InputError(
-            f"{name}: holds no PNG, JPEG, BMP, TIFF, NIfTI, MHA, NRRD or OME-Zarr image"
-        )
-    return kept, skipped
 
 
 def common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, int]:
@@ -346,6 +349,6 @@ def common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, 
 def section_grid(grid: Grid) -> Grid:
     if len(grid.size) == 2:
         return grid
-    block = np.reshape(grid.direction, (3, 3))[:2, :2]
+    block = grid.axes[:2, :2]
     direction = block if np.allclose(block.T @ block, np.eye(2), rtol=0, atol=1e-6) else np.eye(2)
     return Grid(grid.size[:2], grid.spacing[:2], grid.origin[:2], tuple(direction.ravel().tolist()))

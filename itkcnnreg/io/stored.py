@@ -1,4 +1,4 @@
-"""What every reader returns: an image's description, and a way to read it a plane at a time."""
+"""What readers and writers share: an image's description, its units and the limits on its size."""
 
 import os
 import tempfile
@@ -39,6 +39,12 @@ MILLIMETRES |= dict.fromkeys(["å", "\\u00c5"], 1e-7)
 SECONDS = _units(1, ["s", "sec"], ["second"], min=60, minute=60, h=3600, hr=3600, hour=3600)
 SECONDS |= dict.fromkeys(["d", "day", "days"], 86400)
 
+# The largest input that is taken. Headers are held against it before any pixel is read.
+MOST_SECTIONS = 100_000  # or frames
+MOST_CHANNELS = 1024
+MOST_PIXELS = 2**36  # of a plane that is stored in tiles: 262,144 a side
+MOST_WHOLE = 2**33  # bytes of what must be read at once: any other plane, or a volume
+
 WHOLE_PLANE, BAND = 2**24, 1024  # pixels, and rows
 _STDERR = RLock()  # all threads share the one descriptor
 
@@ -72,6 +78,26 @@ class Stored:
     @property
     def depth(self) -> int:
         return self.grid.size[2] if len(self.grid.size) == 3 else 1
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.grid.size[0] * self.grid.size[1] * self.components * self.dtype.itemsize
+
+
+class Header(NamedTuple):
+    """What a writer is told of the bands of rows, (y, x, component), that it is given."""
+
+    grid: Grid
+    dtype: np.dtype
+    components: int
+    calibrated: bool
+    frames: int | None = None  # of a movie
+    time_step: float | None = None
+    labels: bool = False  # which are not averaged in a pyramid
+
+    @property
+    def is_rgb(self) -> bool:
+        return self.components == 3 and self.dtype == np.uint8
 
 
 def band_height(grid: Grid) -> int:
@@ -108,7 +134,7 @@ def upright(plane: np.ndarray, orientation: int) -> np.ndarray:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Turn whatever a decoder raises into one line that names the file."""
     try:
         yield
@@ -171,3 +197,23 @@ def itk_header(path: Path, image_io: str, content: bytes | None = None) -> sitk.
             raise InputError(f"{path}: its axes are sheared; resample it to square axes") from error
         raise InputError(f"{path}: its header is damaged, or its data file is missing") from error
     return reader
+
+
+def check_count(name: object, count: int) -> None:
+    if count > MOST_SECTIONS:
+        raise InputError(f"{name}: has {count:,} planes or frames; the limit is {MOST_SECTIONS:,}")
+
+
+def check_plane(name: object, width: int, height: int, channels: int) -> None:
+    if channels > MOST_CHANNELS:
+        raise InputError(f"{name}: has {channels:,} channels; the limit is {MOST_CHANNELS:,}")
+    if width * height > MOST_PIXELS:
+        raise InputError(f"{name}: is {width:,}×{height:,} pixels; the limit is {MOST_PIXELS:,}")
+
+
+def check_whole(name: object, size: int) -> None:
+    if size > MOST_WHOLE:
+        raise InputError(
+            f"{name}: would take {size / 2**30:,.0f} GiB at once, and the limit is "
+            f"{MOST_WHOLE >> 30}; sections may be larger in a tiled TIFF or OME-Zarr"
+        )

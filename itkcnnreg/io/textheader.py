@@ -15,6 +15,7 @@ from .raw import GZIP, ZLIB, RawPlanes, write_compressed
 from .stored import (
     MILLIMETRES,
     SECONDS,
+    Header,
     Stored,
     itk_dtype,
     itk_header,
@@ -77,9 +78,7 @@ def _in_units(stored: Stored, fields: dict[str, str], kinds: list[str]) -> Store
         del of_axes[next((k for k, kind in enumerate(kinds) if kind not in _DOMAINS), 0)]
     names = of_space if any(of_space) else of_axes
     names = (names * n if len(names) == 1 else names + [""] * n)[:n]
-    along = np.abs(grid.axes[:n, :n]).argmax(
-        0
-    )  # the axis of space that each of the image's follows
+    along = np.abs(grid.axes).argmax(0)  # the axis of space that each of the image's follows
     x, y, z = [*(names[k] for k in (along if any(of_space) else range(n))), ""][:3]
     x, y = x or y, y or x
     is_time = n == 3 and (kinds[-1:] == ["time"] or z in SECONDS)
@@ -111,56 +110,41 @@ def _unit_names(text: str) -> list[str]:
     return [re.sub(r"""["'\s.-]""", "", word).lower() for word in words]
 
 
-def write_meta(
-    path: Path,
-    planes: Iterable[np.ndarray],
-    grid: Grid,
-    dtype: np.dtype,
-    components: int,
-    calibrated: bool,
-) -> None:
-    n = len(grid.size)
+def write_meta(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
+    grid = header.grid
 
-    def header(length: int) -> bytes:
+    def text(length: int) -> bytes:
         fields = {
             "ObjectType": "Image",
-            "NDims": n,
+            "NDims": len(grid.size),
             "BinaryData": True,
             "BinaryDataByteOrderMSB": False,
             "CompressedData": True,
             "CompressedDataSize": f"{length:<20}",
-            "TransformMatrix": _join(np.reshape(grid.direction, (n, n)).T.flat),
+            "TransformMatrix": _join(grid.axes.T.flat),
             "Offset": _join(grid.origin),
             "ElementSpacing": _join(grid.spacing),
             "DimSize": _join(grid.size),
-            "ElementNumberOfChannels": components,
-            "ElementType": f"MET_{_META_TYPES[dtype.str[1:]]}",
+            "ElementNumberOfChannels": header.components,
+            "ElementType": f"MET_{_META_TYPES[header.dtype.str[1:]]}",
             "ElementDataFile": "LOCAL",
         }
         return "".join(f"{key} = {value}\n" for key, value in fields.items()).encode()
 
     with path.open("wb") as file:
-        start = file.write(header(0))
-        write_compressed(file, (plane.tobytes() for plane in planes), ZLIB)
+        start = file.write(text(0))
+        write_compressed(file, (band.tobytes() for band in bands), ZLIB)
         length = file.tell() - start
         file.seek(0)
-        file.write(header(length))
+        file.write(text(length))
 
 
-def write_nrrd(
-    path: Path,
-    planes: Iterable[np.ndarray],
-    grid: Grid,
-    dtype: np.dtype,
-    components: int,
-    calibrated: bool,
-) -> None:
-    n = len(grid.size)
+def write_nrrd(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
+    grid, dtype, n = header.grid, header.dtype, len(header.grid.size)
     steps = [f"({_join(step, ',')})" for step in grid.matrix[:n, :n].T]
     axes = [(size, "domain", step) for size, step in zip(grid.size, steps, strict=True)]
-    if components > 1:
-        is_rgb = components == 3 and dtype == np.uint8
-        axes.insert(0, (components, "RGB-color" if is_rgb else "vector", "none"))
+    if header.components > 1:
+        axes.insert(0, (header.components, "RGB-color" if header.is_rgb else "vector", "none"))
     sizes, kinds, directions = map(_join, zip(*axes, strict=True))
     lines = [
         "NRRD0004",
@@ -173,11 +157,11 @@ def write_nrrd(
         "endian: little",
         "encoding: gzip",
         f"space origin: ({_join(grid.origin, ',')})",
-        *(["space units:" + ' "mm"' * n] if calibrated else []),
+        *(["space units:" + ' "mm"' * n] if header.calibrated else []),
     ]
     with path.open("wb") as file:
         file.write("\n".join([*lines, "", ""]).encode())
-        write_compressed(file, (plane.tobytes() for plane in planes), GZIP)
+        write_compressed(file, (band.tobytes() for band in bands), GZIP)
 
 
 def _join(values: Iterable[object], separator: str = " ") -> str:

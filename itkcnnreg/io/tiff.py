@@ -1,11 +1,14 @@
-"""Reading TIFF: plain, tiled, ImageJ and OME."""
+"""TIFF: plain, tiled, ImageJ and OME ones are read, and OME ones written."""
 
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -16,14 +19,25 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from .limits import check_count, check_plane
 from .raw import RawPlanes
-from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, seconds, upright
-from .tiles import read_tiles
+from .stored import (
+    MILLIMETRES,
+    Box,
+    Header,
+    Level,
+    Stored,
+    band_height,
+    check_count,
+    check_plane,
+    itk_dtype,
+    seconds,
+    upright,
+)
 
 # OME has no field for a direction, so geometry travels in the image's description after this mark.
-MARK = "ITK geometry: "
+_MARK = "ITK geometry: "
 _SLIDE_EXTRAS = ("label", "macro", "overview", "thumbnail")
+_TILE = 512  # pixels a side, as slide viewers expect
 
 
 def open_tiff(path: Path, labels: bool) -> list[Stored]:
@@ -44,9 +58,8 @@ def open_tiff(path: Path, labels: bool) -> list[Stored]:
         for series in found:
             stored, *smaller = (_describe(path, tiff, level, labels) for level in series.levels)
             alike = [each for each in smaller if each.depth == stored.depth and stored.levels]
-            parts.append(
-                replace(stored, levels=sum((each.levels for each in alike), stored.levels))
-            )
+            levels = sum((each.levels for each in alike), stored.levels)
+            parts.append(replace(stored, levels=levels))
         return parts
 
 
@@ -118,7 +131,9 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
         wanted = np.asarray(numbers[tuple(place[:split])])
         part = {"X": box[2] - box[0], "Y": box[3] - box[1]} if box else {}
         within = [part.get(axis, side) for axis, side in kept[split:]]
-        pages = [read_tiles(series[int(n)], box) if box else read_page(int(n)) for n in wanted.flat]
+        pages = [
+            _read_tiles(series[int(n)], box) if box else read_page(int(n)) for n in wanted.flat
+        ]
         pixels = pages[0] if len(pages) == 1 else np.stack(pages)
         pixels = pixels.reshape(*wanted.shape, *within)[(..., *place[split:])]
         pixels = pixels.transpose([plane_axes.index(a) for a in "YXCS" if a in plane_axes])
@@ -144,19 +159,8 @@ def _describe(path: Path, tiff: tifffile.TiffFile, series: Any, labels: bool) ->
     frames, thickness_known = math.prod(counts[:-1]), thickness_known and len(grid.size) == 3
     tiled = first.is_tiled and first.imagedepth == 1 and orientation == 1
     levels = (Level((sides["X"], sides["Y"]), read),) if tiled else ()
-    return Stored(
-        grid,
-        dtype,
-        components,
-        read,
-        calibrated,
-        thickness_known,
-        is_time,
-        frames,
-        levels,
-        step,
-        alpha,
-    )
+    known = calibrated, thickness_known, is_time, frames
+    return Stored(grid, dtype, components, read, *known, levels, step, alpha)
 
 
 def _page_reader(
@@ -180,6 +184,31 @@ def _page_reader(
     return read
 
 
+def _read_tiles(page: Any, box: Box) -> np.ndarray:
+    """(separate samples, y, x, interleaved samples). A tile that the file leaves out is zero."""
+    first, (left, top, right, bottom) = page.keyframe, box
+    planes, _, height, width, samples = first.shaped
+    down, across = first.tilelength, first.tilewidth
+    counts = planes, -(-height // down), -(-width // across)
+    pixels = np.zeros((planes, bottom - top, right - left, samples), first.dtype)
+    rows = range(top // down, -(-bottom // down))
+    columns = range(left // across, -(-right // across))
+    page.parent.filehandle.open()
+    with closing(page.parent.filehandle) as file:
+        tables = {"jpegtables": page.jpegtables, "jpegheader": first.jpegheader}
+        # Looking these up may seek in the file.
+        decode, lengths, offsets = first.decode, page.databytecounts, page.dataoffsets
+        for plane, row, column in product(range(planes), rows, columns):
+            number = int(np.ravel_multi_index((plane, row, column), counts))
+            if length := lengths[number]:
+                file.seek(offsets[number])
+                tile = decode(file.read(length), number, **tables)[0][0]
+                y, x = row * down - top, column * across - left
+                tile = tile[max(-y, 0) : bottom - top - y, max(-x, 0) : right - left - x]
+                pixels[plane, max(y, 0) :, max(x, 0) :][: len(tile), : tile.shape[1]] = tile
+    return pixels
+
+
 def _palette(page: Any) -> np.ndarray | None:
     """8-bit colours by index, in one column if all are grey."""
     if page.photometric != PHOTOMETRIC.PALETTE:
@@ -201,8 +230,8 @@ def _calibration(
         units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XYZ"]
         step = _ome_time_step(pixels)
         description = root.findtext("{*}Image/{*}Description", "")
-        if description.startswith(MARK):
-            geometry = json.loads(description.removeprefix(MARK))
+        if description.startswith(_MARK):
+            geometry = json.loads(description.removeprefix(_MARK))
     elif imagej := tiff.imagej_metadata:
         ratios = [page.tags.valueof(f"{axis}Resolution", (0, 0)) for axis in "XY"]
         sizes = [length / dots if dots else 0 for dots, length in ratios]
@@ -221,3 +250,48 @@ def _ome_time_step(pixels: Any) -> float | None:
     firsts = pixels.findall("{*}Plane[@TheZ='0'][@TheC='0'][@DeltaT]")
     steps = np.diff(sorted(float(plane.get("DeltaT")) for plane in firsts))
     return seconds(np.median(steps), firsts[0].get("DeltaTUnit", "s")) if len(steps) else None
+
+
+def write_tiff(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
+    """Planes that come in several bands are written in tiles, with their channels interleaved."""
+    grid, dtype, components, frames = *header[:3], header.frames or 1
+    if dtype.kind != "f" and dtype.itemsize == 8:
+        raise InputError(f"{path}: OME-TIFF cannot hold 64-bit integers; use .nii.gz or .mha")
+    width, height, depth = (*grid.size, 1)[:3]
+    geometry = json.dumps({k: getattr(grid, k) for k in ("spacing", "origin", "direction")})
+    tiled = band_height(grid) < height
+    together = header.is_rgb or (tiled and components > 1)
+    metadata: dict[str, Any] = {
+        "axes": "TZYXS" if together else "TZCYX",
+        "Description": _MARK + geometry,
+        "UUID": str(uuid.uuid5(uuid.NAMESPACE_OID, f"{grid}{dtype}{components}")),
+    }
+    if header.calibrated:
+        sizes = zip("XYZ", grid.spacing, strict=False)
+        metadata |= {f"PhysicalSize{axis}": size * 1000 for axis, size in sizes}
+    if header.time_step:
+        metadata |= {"TimeIncrement": header.time_step, "TimeIncrementUnit": "s"}
+    parts = iter(bands) if together else (b[..., c] for b in bands for c in range(components))
+    plane = (height, width, components) if together else (components, height, width)
+    tifffile.imwrite(
+        path,
+        _tiles(parts) if tiled else chain(parts),  # which tifffile cannot close
+        shape=(frames, depth, *plane),
+        dtype=dtype,
+        photometric="rgb" if header.is_rgb else "minisblack",
+        planarconfig="contig" if together else None,
+        tile=(_TILE, _TILE) if tiled else None,
+        ome=True,
+        metadata=metadata,
+        bigtiff=frames * math.prod(grid.size) * components * dtype.itemsize > 3.5e9,
+        compression="zlib",
+        compressionargs={"level": 1},
+    )
+    deque(parts, 0)  # tifffile stops at the last tile, but their maker may have more to do
+
+
+def _tiles(bands: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    for band in bands:
+        for top in range(0, len(band), _TILE):
+            for left in range(0, band.shape[1], _TILE):
+                yield band[top : top + _TILE, left : left + _TILE].copy()

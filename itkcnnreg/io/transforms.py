@@ -34,12 +34,8 @@ class Lazy(Sequence[_Item]):
 
 def read_transform(path: Path) -> sitk.Transform:
     if not path.is_file():
-        cause = (
-            "is a folder; name a file, such as its transforms/0000.tfm"
-            if path.is_dir()
-            else "no such file"
-        )
-        raise InputError(f"{path}: {cause}")
+        hint = "is a folder; name a file, such as its transforms/0000.tfm"
+        raise InputError(f"{path}: {hint if path.is_dir() else 'no such file'}")
     try:
         with itk_name(path) as name, quiet():
             transform = sitk.ReadTransform(name)

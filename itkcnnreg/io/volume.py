@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -17,30 +16,31 @@ from .nifti import write_nifti
 from .paths import is_zarr
 from .pictures import write_png
 from .staging import staged_file
-from .stored import band_height, itk_dtype, stated_calibration
+from .stored import Header, band_height, itk_dtype, stated_calibration
 from .textheader import write_meta, write_nrrd
-from .tiffwriter import write_tiff
+from .tiff import write_tiff
 from .zarr import libraries, write_zarr
 
 FORMATS: dict[str, str] = {name: f".{name}" for name in get_args(Format)}
 
-_WRITERS: dict[str, Callable[..., None]] = {
+_WRITERS: dict[str, Callable[[Path, Iterable[np.ndarray], Header], None]] = {
     ".nii.gz": write_nifti,
     ".nii": write_nifti,
     ".mha": write_meta,
     ".nrrd": write_nrrd,
     ".tif": write_tiff,
     ".tiff": write_tiff,
+    ".png": write_png,
 }
 
 
 def check_writable(path: str | os.PathLike[str], *, png: bool = False) -> None:
     """Refuse a name that `write_volume` cannot write or, with `png`, that `write_image` cannot."""
-    extra = [".png"] if png else []
+    name = Path(path).name.lower()
     if is_zarr(path):
         libraries(Path(path))
-    elif not Path(path).name.lower().endswith((*_WRITERS, *extra)):
-        choices = ", ".join([*FORMATS.values(), *extra])
+    elif not name.endswith(tuple(_WRITERS)) or (name.endswith(".png") and not png):
+        choices = ", ".join([*FORMATS.values(), *[".png"] * png])
         raise InputError(f"{path}: cannot write this format; end the name with one of {choices}")
 
 
@@ -56,11 +56,7 @@ def write_volume(
 ) -> None:
     """Write (y, x[, component]) arrays, one at a time: the planes of `grid`, or their bands."""
     check_writable(path)
-    path = Path(path)
-    pixel = itk_dtype(np.dtype(dtype), path).newbyteorder("<")
-    writers = (w for suffix, w in _WRITERS.items() if path.name.lower().endswith(suffix))
-    writer = next(writers, partial(write_zarr, labels=labels))
-    writer(path, _bands(planes, grid, pixel, components), grid, pixel, components, calibrated)
+    _write(Path(path), planes, Header(grid, np.dtype(dtype), components, calibrated, labels=labels))
 
 
 def write_movie(
@@ -74,31 +70,43 @@ def write_movie(
     time_step: float | None = None,
 ) -> None:
     """Write ([z,] y, x[, component]) arrays on `grid`, `time_step` seconds apart, one at a time."""
-    writer = write_tiff if path.name.lower().endswith((".tif", ".tiff")) else write_nifti
-    if writer is write_nifti and not path.name.lower().endswith((".nii", ".nii.gz")):
+    if not path.name.lower().endswith((".tif", ".tiff", ".nii", ".nii.gz")):
         raise InputError(f"{path}: a movie is written as .nii.gz, .nii or .ome.tif")
-    pixel, shape = dtype.newbyteorder("<"), (-1, grid.size[1], grid.size[0], components)
-    planes = (b for f in frames for b in _bands(f.reshape(shape), grid, pixel, components))
-    writer(path, planes, grid, pixel, components, calibrated, count, time_step)
+    planes = (p for frame in frames for p in frame.reshape(-1, *grid.size[1::-1], components))
+    _write(path, planes, Header(grid, dtype, components, calibrated, count, time_step))
 
 
 def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:
-    """Write a 2D or 3D image. PNG is for 2D images whose pixels it holds exactly."""
+    """Write a 2D or 3D image with its geometry, whole or not at all.
+
+    Args:
+        path: The file to write or replace. It ends in .nii.gz, .nii, .mha, .nrrd, .ome.tif or
+            .ome.zarr, or in .png for a 2D image whose pixels PNG holds exactly.
+        image: Of scalar or vector pixels, with its spacing in mm.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     write_image(f"{folder}/a.mha", sitk.Image([4, 3], sitk.sitkUInt8))
+        ...     sitk.ReadImage(f"{folder}/a.mha").GetSize()
+        (4, 3)
+    """
     check_writable(path, png=True)
+    grid, components = Grid.of(image), image.GetNumberOfComponentsPerPixel()
+    planes = sitk.GetArrayViewFromImage(image).reshape(-1, *grid.size[1::-1], components)
     with staged_file(path, overwrite=True, inputs=[]) as staged:
-        if staged.suffix.lower() == ".png":
-            write_png(staged, image)
-            return
-        grid, components = Grid.of(image), image.GetNumberOfComponentsPerPixel()
-        planes = sitk.GetArrayViewFromImage(image).reshape(-1, *grid.size[1::-1], components)
-        calibrated, _ = stated_calibration(grid)
-        write_volume(staged, planes, grid, planes.dtype, components, calibrated=calibrated)
+        _write(staged, planes, Header(grid, planes.dtype, components, stated_calibration(grid)[0]))
 
 
-def _bands(
-    parts: Iterable[np.ndarray], grid: Grid, dtype: np.dtype, components: int
-) -> Iterator[np.ndarray]:
+def _write(path: Path, parts: Iterable[np.ndarray], header: Header) -> None:
+    header = header._replace(dtype=itk_dtype(header.dtype, path).newbyteorder("<"))
+    writers = (w for suffix, w in _WRITERS.items() if path.name.lower().endswith(suffix))
+    next(writers, write_zarr)(path, _bands(parts, header), header)
+
+
+def _bands(parts: Iterable[np.ndarray], header: Header) -> Iterator[np.ndarray]:
     """Exactly the rows that the header promises, as bands (y, x, component) of the usual height."""
+    grid, dtype, components = header[:3]
     (width, height, depth), rows, written = (*grid.size, 1)[:3], band_height(grid), 0
     for part in map(np.atleast_3d, parts):
         heights = height, min(rows, height - written % height)
@@ -107,5 +115,5 @@ def _bands(
         for top in range(0, len(part), rows):
             yield part[top : top + rows].astype(dtype, casting="safe", copy=False)
         written += len(part)
-    if written != height * depth:
+    if written != height * depth * (header.frames or 1):
         raise ValueError(f"{written} rows do not fill a grid of {grid.size}")

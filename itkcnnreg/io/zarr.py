@@ -15,7 +15,7 @@ from ..core.geometry import Grid
 from ..core.resample import block_means
 from ..errors import InputError
 from .paths import ZARR_GEOMETRY
-from .stored import MILLIMETRES, Box, Level, Stored, itk_dtype, seconds
+from .stored import MILLIMETRES, Box, Header, Level, Stored, itk_dtype, seconds
 
 _CHUNK = 512
 _LEVELS = 10  # at most, since bands are only so many times even
@@ -25,15 +25,11 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
     zarr, ome = libraries(path)
     location = ome.io.parse_url(path)
     node = next(iter(ome.reader.Reader(location)()), None) if location else None
-    found = (
-        next((s for s in node.specs if isinstance(s, ome.reader.Multiscales)), None)
-        if node
-        else None
-    )
-    if not (node and found):
+    specs = [s for s in node.specs if isinstance(s, ome.reader.Multiscales)] if node else []
+    if not (node and specs):
         raise InputError(f"{path}: is no OME-Zarr image; if it holds several, name one's folder")
     group = zarr.open_group(path, mode="r")
-    arrays, axes = [group[name] for name in found.datasets], node.metadata["axes"]
+    arrays, axes = [group[name] for name in specs[0].datasets], node.metadata["axes"]
     names = [axis["name"].lower() for axis in axes]
     if not {"x", "y"} <= set(names) <= set("tczyx"):
         raise InputError(f"{path}: has axes {', '.join(names)}; expected y, x and any of t, c, z")
@@ -75,20 +71,14 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
     grid = replace(grid, origin=tuple(origin[:n]))
     if geometry and (not calibrated or np.allclose(geometry["spacing"], grid.spacing, 1e-9, 0)):
         grid = replace(grid, **geometry)
-    return [
-        Stored(
-            grid,
-            itk_dtype(arrays[0].dtype, path),
-            sides["c"],
-            lambda index: levels[0].read(index, (0, 0, *levels[0].size)),
-            calibrated,
-            thickness_known and n == 3,
-            is_time,
-            1 if is_time else sides["t"],
-            levels,
-            seconds(scale["t"], words["t"]) if sides["t"] > 1 else None,
-        )
-    ]
+
+    def read(index: int) -> np.ndarray:
+        return levels[0].read(index, (0, 0, *levels[0].size))
+
+    dtype, frames = itk_dtype(arrays[0].dtype, path), 1 if is_time else sides["t"]
+    interval = seconds(scale["t"], words["t"]) if sides["t"] > 1 else None
+    stated = calibrated, thickness_known and n == 3, is_time, frames
+    return [Stored(grid, dtype, sides["c"], read, *stated, levels, interval)]
 
 
 @contextmanager
@@ -109,25 +99,18 @@ def _settled() -> Iterator[None]:
 
 
 @_settled()
-def write_zarr(
-    path: Path,
-    bands: Iterable[np.ndarray],
-    grid: Grid,
-    dtype: np.dtype,
-    components: int,
-    calibrated: bool,
-    labels: bool,
-) -> None:
+def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
     """Version 0.4, which every viewer opens. Each level halves x and y."""
     zarr, ome = libraries(path)
+    grid, labels = header.grid, header.labels
     width, height, depth = (*grid.size, 1)[:3]
     count = min(max(math.ceil(math.log2(max(width, height) / 256)), 1), _LEVELS - 1) + 1
     group = zarr.open_group(path, mode="w", zarr_format=2)
     arrays = [
         group.create_array(
             str(k),
-            shape=(components, depth, -(-height >> k), -(-width >> k)),
-            dtype=dtype,
+            shape=(header.components, depth, -(-height >> k), -(-width >> k)),
+            dtype=header.dtype,
             chunks=(1, 1, _CHUNK, _CHUNK),
             chunk_key_encoding={"name": "v2", "separator": "/"},
         )
@@ -142,7 +125,7 @@ def write_zarr(
                 pixels = pixels[::2, ::2] if labels else block_means(pixels, 2)
             array[:, z, top >> k : (top >> k) + len(pixels)] = np.moveaxis(pixels, 2, 0)
 
-    unit = 1000 if calibrated else 1
+    unit = 1000 if header.calibrated else 1
     spacing, origin = (
         np.array([*each, rest][2::-1]) * unit
         for each, rest in ((grid.spacing, 1), (grid.origin, 0))
@@ -157,7 +140,7 @@ def write_zarr(
         }
         moves = [{"type": kind, kind: values} for kind, values in steps.items()]
         datasets.append({"path": str(k), "coordinateTransformations": moves})
-    lengths = {"unit": "micrometer"} if calibrated else {}
+    lengths = {"unit": "micrometer"} if header.calibrated else {}
     axes = [
         {"name": "c", "type": "channel"},
         *({"name": n, "type": "space"} | lengths for n in "zyx"),

@@ -8,8 +8,7 @@ from typing import Any
 from ..errors import InputError
 from ..io.images import ImageLike
 from ..io.paths import as_items
-from ..io.series import Series, SeriesLike, open_series
-from ..io.stacks import open_stacks
+from ..io.series import Series, SeriesLike, open_series, open_stacks
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable
 from ..networks.unets import FieldNetwork
 from ..options import FieldInput, Loss, Schedule, UNet, check_choices

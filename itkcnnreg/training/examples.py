@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..io.series import Series, SeriesLike
-from ..io.stacks import open_stacks
+from ..io.series import Series, SeriesLike, open_stacks
 
 Keys = Callable[[Path], list[object]]
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import InputError
-from ..io.series import SeriesLike
-from ..io.stacks import open_stacks
+from ..io.series import SeriesLike, open_stacks
 from ..networks.model import DEFAULT, Model, ModelLike
 from ..networks.unets import FieldNetwork
 from ..options import Input, Loss, Motion, Network, Schedule, check_choices

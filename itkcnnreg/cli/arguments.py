@@ -1,8 +1,8 @@
-"""Options that several commands share."""
+"""Options that several commands share, and their way to the Python functions."""
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..options import Format, MethodName
 
 _LENGTH = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*(nm|[uµμ]m|mm|cm)?")
+_SAVING = "format", "fields", "inverses", "overwrite"
 
 OutputFolder = Annotated[Path, Option("--output", "-o", help="The result folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
@@ -36,6 +37,16 @@ IgnoreMarks = Annotated[
     bool, Option(help="Match without scale bars, lettering and sensor defects.")
 ]
 Refine = Annotated[bool, Option(help="Optimise on each pair, after the networks.")]
+
+
+def keywords(given: dict[str, Any], *own: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A command's options as keywords of its Python function, and of the result's `save`.
+
+    `given` is the command's `locals()` on entry. It hands on its `own` and the output itself.
+    """
+    options = {name: v for name, v in given.items() if name not in (*own, *_SAVING, "output")}
+    saving = {name: v for name, v in given.items() if name in (*_SAVING, "scheduler")}
+    return options | {"spacing": parse_spacing(given["spacing"])}, saving
 
 
 def parse_spacing(text: str | None) -> tuple[float | None, float | None, float | None] | None:

@@ -9,8 +9,7 @@ import itkcnnreg
 
 from ..io.staging import check_target
 from .arguments import OutputFolder, Overwrite
-from .terminal import progress_bar, summarise
-from .tracking import summarise_traces
+from .terminal import progress_bar, summarise, summarise_traces
 
 _PIXEL, _THICKNESS = 0.002, 0.008  # mm
 

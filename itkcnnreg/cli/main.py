@@ -3,16 +3,13 @@
 import io
 import signal
 import sys
-from collections.abc import Callable
 
 import typer
 
 from ..errors import InputError
-from . import demo, finishing, scoring, tracking, training
-from . import registration as registering
+from . import demo, registration, results, training
 from .start import started
 
-command: Callable[..., None]
 app = typer.Typer(
     help="Align sections, register images and track neurons, with ITK transforms as the result.",
     add_completion=False,
@@ -20,19 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command, networks in (
-    (demo.demo, True),
-    (registering.align, True),
-    (finishing.finish, False),
-    (registering.register, True),
-    (tracking.track, True),
-    (registering.apply, False),
-    (scoring.score, True),
-):
-    app.command()(started(command, networks=networks))
+app.command()(started(demo.demo))
+app.command()(started(registration.align))
+app.command()(started(results.finish, networks=False))
+app.command()(started(registration.register))
+app.command()(started(registration.track))
+app.command()(started(results.apply, networks=False))
+app.command()(started(results.score))
 train = typer.Typer(help="Train a model, or fine-tune one.", no_args_is_help=True)
-for command in (training.rigid, training.deformable):
-    train.command()(started(command))
+train.command()(started(training.rigid))
+train.command()(started(training.deformable))
 app.add_typer(train, name="train")
 
 

@@ -1,6 +1,5 @@
-"""The commands that make a result folder or use one."""
+"""The commands that make a result folder: align, register and track."""
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +8,9 @@ from typer import Argument, Option
 import itkcnnreg
 
 from ..io.staging import check_target
-from ..options import Drift, Strategy, TransformName
+from ..options import Drift, MethodName, MovieFormat, MovieLoss, Strategy, TransformName
 from . import arguments as shared
-from .terminal import progress_bar, summarise
+from .terminal import progress_bar, summarise, summarise_traces
 
 
 def align(
@@ -48,39 +47,14 @@ def align(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Align serial sections into a volume."""
+    options, saving = shared.keywords(locals(), "inputs")
     from ..io.volume import check_writable
 
-    sizes = shared.parse_spacing(spacing)
     check_target(output, overwrite=overwrite, inputs=[*inputs, *filter(None, [mask])], folder=True)
     check_writable(f"aligned.{format}")
     with progress_bar() as progress:
-        stack = itkcnnreg.align_stack(
-            shared.sections_in(inputs),
-            method=method,
-            model=model,
-            deformable=deformable,
-            stiffness=stiffness,
-            reference=reference,
-            drift=drift,
-            strategy=strategy,
-            spacing=sizes,
-            channel=channel,
-            mask=mask,
-            search=search,
-            refine=refine,
-            flip=flip,
-            ignore_marks=ignore_marks,
-            scheduler=scheduler,
-            progress=progress,
-        )
-        stack.save(
-            output,
-            format=format,
-            fields=fields,
-            overwrite=overwrite,
-            scheduler=scheduler,
-            progress=progress,
-        )
+        stack = itkcnnreg.align_stack(shared.sections_in(inputs), **options, progress=progress)
+        stack.save(output, **saving, progress=progress)
     summarise(stack.record, output, format)
 
 
@@ -120,75 +94,64 @@ def register(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Register one 2D or 3D image to another."""
+    options, saving = shared.keywords(locals(), "initial")
     from ..io.transforms import read_transform
 
-    sizes = shared.parse_spacing(spacing)
     inputs = filter(None, (fixed, moving, initial, fixed_mask, moving_mask))
     check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
-    result = itkcnnreg.register(
-        fixed,
-        moving,
-        transform=transform,
-        stages=stages,
-        fixed_mask=fixed_mask,
-        moving_mask=moving_mask,
-        method=method,
-        model=model,
-        deformable=deformable,
-        stiffness=stiffness,
-        initial=read_transform(initial) if initial else None,
-        spacing=sizes,
-        channel=channel,
-        search=search,
-        refine=refine,
-        ignore_marks=ignore_marks,
-    )
-    result.save(output, format=format, fields=fields, inverses=inverses, overwrite=overwrite)
+    result = itkcnnreg.register(**options, initial=read_transform(initial) if initial else None)
+    result.save(output, **saving)
     summarise(result.record, output, format)
 
 
-def apply(
-    result: Annotated[Path, Argument(help="A result folder.")],
-    inputs: Annotated[
-        list[Path], Argument(help="Images of the same sections, or a CSV table of points.")
+def track(
+    movie: Annotated[
+        list[Path], Argument(help="A hyperstack, 4D NIfTI or HDF5 file, or frames or their folder.")
     ],
-    output: Annotated[Path, Option("--output", "-o", help="The image or table to write.")],
-    labels: Annotated[
-        bool | None,
-        Option("--labels/--no-labels", help="Whether values are labels. Recognised by default."),
+    output: shared.OutputFolder,
+    atlas: Annotated[
+        int | None, Option(help="The labelled frame, counting from 0. Chosen if left out.")
     ] = None,
-    inverse: Annotated[
-        bool, Option("--inverse", help="Go from the aligned space back to the inputs.")
-    ] = False,
+    labels: Annotated[
+        list[Path] | None,
+        Option(help="A label image or a CSV of points, or a folder of them named by frame."),
+    ] = None,
     units: shared.Units = None,
-    scheduler: shared.Scheduler = None,
+    channel: Annotated[int, Option(help="The marker, such as red, counting from 0.")] = 0,
+    activity: Annotated[
+        int | None, Option(help="The channel to divide by the marker. By default the other one.")
+    ] = None,
+    spacing: Annotated[str | None, Option(help="The voxel size, such as 0.3,0.3,1.5um.")] = None,
+    project: Annotated[
+        bool, Option("--project", help="Work in 2D, on maximum projections along z.")
+    ] = False,
+    mask: Annotated[
+        bool, Option("--mask", help="Show other channels only where the marker is.")
+    ] = False,
+    crop: Annotated[
+        bool, Option(help="Cut large registered frames down around the animal.")
+    ] = True,
+    format: Annotated[MovieFormat, Option("--format", help="Of the registered movie.")] = "nii.gz",
+    spots: Annotated[
+        bool | None,
+        Option("--spots/--no-spots", help="Match spots, or whole images. The marker decides."),
+    ] = None,
+    method: Annotated[MethodName, Option(help="How whole images are turned.")] = "learned",
+    model: shared.Model = None,
+    steps: Annotated[
+        int | None, Option(help="Of fitting the network: 150, or 0 with --model.")
+    ] = None,
+    loss: Annotated[MovieLoss, Option(help="Of that fit.")] = "mse",
+    smoothness: Annotated[float | None, Option(help="The weight λ of a smooth field.")] = None,
+    refine: Annotated[bool, Option(help="Improve on the network in each frame.")] = True,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Replay a result on another channel or resolution, on labels or on points."""
-    from ..core.labels import LostLabelsWarning
-    from ..io.record import read_record
-    from ..report.wording import filled_note
-
-    lost = warnings.catch_warnings(record=True, action="always", category=LostLabelsWarning)
-    with progress_bar() as progress, lost as caught:
-        kind = itkcnnreg.apply(
-            result,
-            shared.sections_in(inputs),
-            output,
-            labels=labels,
-            inverse=inverse,
-            units=units,
-            scheduler=scheduler,
-            overwrite=overwrite,
-            progress=progress,
-        )
-    how = f"from points read in {kind.unit}" if kind.unit else f"as {kind}"
-    print(f"Wrote {output}, {how}{' with their values kept' * (kind == 'labels' and not caught)}.")
-    for warning in caught:
-        print(warning.message)
-    record = read_record(result, lazy=True)
-    if record.filled and kind != "points" and not inverse:
-        print(filled_note(record))
-    if kind == "points" and not all(map(record.shows, record.sections)):
-        fate = "on their planes have no source" if inverse else "on them keep their last placement"
-        print(f"Some sections are excluded or cropped away; points {fate}.")
+    """Carry labels through a movie and measure their traces, or stabilise it."""
+    options, saving = shared.keywords(locals(), "movie", "labels")
+    check_target(output, overwrite=overwrite, inputs=[*movie, *(labels or [])], folder=True)
+    with progress_bar() as progress:
+        frames = shared.sections_in(movie)
+        result = itkcnnreg.track(frames, labels=labels or None, **options, progress=progress)
+        result.save(output, **saving, progress=progress)
+    summarise_traces(result)
+    summarise(result.record, output, format)

@@ -12,6 +12,7 @@ from ..progress import Progress
 
 if TYPE_CHECKING:
     from ..io.record import Record
+    from ..results.movie import Tracking
 
 _LISTED = 12  # flagged sections; the report has the rest
 
@@ -63,3 +64,17 @@ def summarise(record: "Record", folder: Path, format: str) -> None:
         len(flagged), f"{len(flagged)} need a look"
     )
     print(f"{count}; open {folder / 'report.html'}")
+
+
+def summarise_traces(result: "Tracking") -> None:
+    if count := len(set(result.traces["label"].tolist())):
+        share = (result.traces["confidence"] >= 0.5).mean()
+        print(
+            f"Followed {count} labels, found in {share:.1%} of frames on average; see traces.csv."
+        )
+    if checked := result.validation:
+        dice, frames = checked["dice"], len(checked["frames"])
+        print(
+            f"Dice on {frames} held-out frame(s): {dice['tracked']:.2f}, "
+            f"from {dice['rigid']:.2f} after the rigid stage."
+        )

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import tifffile
 from isolation import isolated, peak_megabytes
+from slide import Slide
 from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.core.geometry import move
 from itkcnnreg.core.models import to_matrix
-from itkcnnreg.synthetic.slide import Slide
 
 _KINDS = 25  # different files; a longer series links to them in turn
 _TILE = 512

@@ -124,15 +124,10 @@ def track(
     start = network
     if steps := steps * bool(sound):
         laid = [*starmap(Laid, lay_frames(seen.frames, reference, warper, poses, sound, taught))]
-        network = fit_to_movie(
-            network,
-            laid[0],
-            laid[1:],
-            steps=steps,
-            loss=loss,
-            smoothness=smoothness,
-            progress=progress,
+        options = {"steps": steps, "loss": loss} | (
+            {} if smoothness is None else {"smoothness": smoothness}
         )
+        network = fit_to_movie(network, laid[0], laid[1:], options, progress)
     # Pinning the spots does the work of the optimisation on the images, in a tenth of its time.
     deformable = Deformable(network, refine=refine and not spotted)
     registrar = Registrar(seen, reference, warper, deformable, refine, activity)

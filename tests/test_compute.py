@@ -130,7 +130,7 @@ def test_a_movie_and_its_fit_on_another_device(elsewhere):
     ],
 )
 def test_training_on_another_device(elsewhere, specimen, tmp_path, monkeypatch, train, options):
-    for module in ("task", "known_fields"):
+    for module in ("rigid", "known_fields"):
         monkeypatch.setattr(f"itkcnnreg.training.{module}._VALIDATION_BATCHES", 1)
     given = {"steps": 1, "batch": 2, "generated": 1.0} | options
     model = elsewhere(

@@ -1,1 +1,1 @@
-"""Generated stacks with known truth, for the demo, the tests and the benchmarks."""
+"""Generated specimens: for training, and with known truth for the demo and the benchmarks."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 import torch
-import torch.nn.functional as F
 from scipy.linalg import expm
 from torch import Tensor
 
@@ -17,38 +16,33 @@ from ..core.geometry import Grid, affine
 from ..core.image import MaskedImage, points_on, working_grid
 from ..core.resample import resample
 from ..errors import InputError
-from ..progress import Progress
+from ..progress import Progress, counted
+from ..stages.learned import Learned
+from ..stages.linear import Match
+from ..stages.stage import Pair
 from .examples import Example
-from .pairing import Placed, place
+from .unsupervised import Batch, PairSampler, masks_of
 
 _MOST_PIXELS = {2: 256**2, 3: 80**3}  # of a pair; a larger one gives a part, or a reduced copy
 _CACHE = 400e6  # bytes
 _MOST_LABELS = 32  # of one pair
-
-
-class Batch(NamedTuple):
-    fixed: Tensor  # (n, 2, *shape): the image and its mask
-    moving: Tensor
-    labels: list[tuple[Tensor, Tensor] | None]  # each (1, labels, *shape): those in both images
+_LEAST_SCORE = 0.2  # of an image that is placed
+_NEIGHBOURS = 2  # how far apart serial sections pair
 
 
 class _Loaded(NamedTuple):
-    copy: MaskedImage
-    labels: np.ndarray  # on the copy's grid, or empty
+    image: MaskedImage
+    labels: np.ndarray  # on the image's grid, or empty
     names: np.ndarray  # the values that they take, but for 0
 
     def masks(self, names: np.ndarray, grid: Grid, matrix: np.ndarray) -> Tensor:
-        points, masks = points_on(self.copy.grid, grid, matrix), []
-        for some in np.array_split(
-            names, min(len(names) * self.labels.size // 10**7 + 1, len(names))
-        ):
-            masks.append(
-                sample(torch.from_numpy(np.equal.outer(some, self.labels))[None].float(), points)
-            )
-        return torch.cat(masks, 1)
+        """A few at a time, as all at full size could fill the memory."""
+        points = points_on(self.image.grid, grid, matrix)
+        parts = np.array_split(names, min(len(names) * self.labels.size // 10**7 + 1, len(names)))
+        return torch.cat([sample(masks_of(self.labels, some), points) for some in parts], 1)
 
 
-class Collection:
+class Collection(PairSampler):
     def __init__(
         self,
         groups: list[list[Example]],
@@ -59,9 +53,11 @@ class Collection:
         examples = [example for group in groups for example in group]
         largest = max(math.prod(working_grid(each.image.grids[0]).size) for each in examples)
         self._load = lru_cache(max(int(_CACHE / 12 / largest), 2))(partial(_load, channel=channel))
-        self.placed: dict[Example, Placed] = {}
+        self._match = partial(_match, channel=channel)
+        self.poses: dict[Example, np.ndarray] = {}  # from its group's space to each image
+        self.partners: dict[Example, list[Example]] = {}  # which may include itself
         for group in [examples] if atlas else groups:
-            self.placed |= place(group, atlas, channel, progress)
+            self._place(group, atlas, progress)
         self.usable = usable = [each for each in examples if self._mates(each, set())]
         if not usable:
             raise InputError(
@@ -78,17 +74,13 @@ class Collection:
             if each.labels and any(mate.labels for mate in self._mates(each, self.held_out))
         ]
 
-    def draw(self, count: int, rng: np.random.Generator) -> Batch:
-        """Labelled pairs come up at least half of the time, however few they are."""
-        pairs = []
-        for _ in range(count):
-            labelled = bool(self.labelled) and rng.random() < 0.5
-            choices = self.labelled if labelled else self.training
-            first = choices[rng.integers(len(choices))]
-            mates = [m for m in self._mates(first, self.held_out) if m.labels or not labelled]
-            pair = first, mates[rng.integers(len(mates))]
-            pairs.append(self._cut(*(pair if rng.random() < 0.5 else pair[::-1]), rng, jitter=True))
-        return _padded(pairs)
+    def pair(self, labelled: bool, rng: np.random.Generator) -> Batch:
+        choices = self.labelled if labelled else self.training
+        first = choices[rng.integers(len(choices))]
+        mates = [m for m in self._mates(first, self.held_out) if m.labels or not labelled]
+        second = mates[rng.integers(len(mates))]
+        fixed, moving = (first, second) if rng.random() < 0.5 else (second, first)
+        return self._cut(fixed, moving, rng, jitter=True)
 
     def validation(self, count: int) -> list[Batch]:
         """Pairs with a held-out image. Scarce labels are all trained on, and serve here too."""
@@ -101,25 +93,52 @@ class Collection:
             pairs.append(self._cut(first, mates[rng.integers(len(mates))], rng, jitter=False))
         return pairs
 
+    def _place(self, group: list[Example], atlas: Example | None, progress: Progress) -> None:
+        """Images pair with the atlas, with near sections, or else with any. Strays are left out."""
+        anchor = atlas or self._typical(group)
+        serial = atlas is None and self._is_serial(group)
+        self.poses[anchor] = np.eye(len(group[0].image.grids[0].size) + 1)
+        middle = group.index(anchor) if serial else 0
+        for side in (group[middle:], group[:middle][::-1]):
+            last = anchor
+            for each in counted(side, "Placing", len(side), progress):
+                if each is not anchor and (found := self._match(last, each)).score > _LEAST_SCORE:
+                    self.poses[each] = found.matrix @ self.poses[last]
+                    last = each if serial else anchor
+        kept = [each for each in group if each in self.poses]
+        for k, each in enumerate(kept):
+            near = kept[max(k - _NEIGHBOURS, 0) : k + _NEIGHBOURS + 1]
+            self.partners[each] = [atlas] if atlas else near if serial else kept
+
+    def _typical(self, group: list[Example]) -> Example:
+        """Of a few images, the one most like the others, which is neither blank nor a stray."""
+        some = [group[k] for k in sorted({len(group) * part // 5 for part in range(1, 5)})]
+        return max(some, key=lambda a: sum(self._match(a, b).score for b in some if b is not a))
+
+    def _is_serial(self, group: list[Example]) -> bool:
+        """Whether each image is steadily more like the next than like a distant one."""
+        if len(group) < 8:
+            return False
+        leads = [
+            self._match(group[k], group[k + 1]).score
+            - self._match(group[k], group[k - len(group) // 2]).score
+            for k in np.unique(np.linspace(0, len(group) - 2, 10).astype(int))
+        ]
+        return bool(np.mean(leads) > max(float(np.std(leads)), 0.05))
+
     def _mates(self, example: Example, barred: set[Example]) -> list[Example]:
-        if example in barred or example not in self.placed:
-            return []
-        partners = self.placed[example].partners
+        partners = [] if example in barred else self.partners.get(example, [])
         return [each for each in partners if each is not example and each not in barred]
 
     def _cut(
         self, fixed: Example, moving: Example, rng: np.random.Generator, jitter: bool
     ) -> Batch:
         grid = _window(working_grid(fixed.image.grids[0]), rng)
-        matrix = self.placed[moving].pose @ np.linalg.inv(self.placed[fixed].pose)
+        matrix = self.poses[moving] @ np.linalg.inv(self.poses[fixed])
+        matrix = matrix @ _jitter(grid, rng) if jitter else matrix
         first, second = self._load(fixed), self._load(moving)
-        placed = (
-            (first, np.eye(len(matrix))),
-            (second, matrix @ _jitter(grid, rng) if jitter else matrix),
-        )
-        views = [
-            each.copy.reduced(min(grid.spacing)).resampled(grid, pose).maps for each, pose in placed
-        ]
+        placed, pixel = [(first, np.eye(len(matrix))), (second, matrix)], min(grid.spacing)
+        views = [each.image.reduced(pixel).resampled(grid, pose).maps for each, pose in placed]
         names = rng.permutation(np.intersect1d(first.names, second.names))[:_MOST_LABELS]
         if not len(names):
             return Batch(views[0], views[1], [None])
@@ -127,19 +146,25 @@ class Collection:
         return Batch(views[0], views[1], [(masks[0] * views[0][:, 1:], masks[1] * views[1][:, 1:])])
 
 
+def _match(first: Example, second: Example, channel: int | None) -> Match:
+    fixed, moving = (MaskedImage.read(each.image[0], channel) for each in (first, second))
+    if Pair(fixed, moving).blank:
+        return Match(np.eye(len(fixed.grid.size) + 1), 0.0, None)
+    return Learned().match(fixed, moving, None, False)
+
+
 def _load(example: Example, channel: int | None) -> _Loaded:
-    image = example.image[0]
-    grid = Grid.of(image)
-    copy = MaskedImage.read(image, channel).reduced(min(working_grid(grid).spacing))
+    grid = Grid.of(whole := example.image[0])
+    image = MaskedImage.read(whole, channel).reduced(min(working_grid(grid).spacing))
     if example.labels is None:
-        return _Loaded(copy, np.empty(0), np.empty(0))
+        return _Loaded(image, np.empty(0), np.empty(0))
     identity = sitk.Transform(len(grid.size), sitk.sitkIdentity)
-    labels = resample(grid.place(example.labels[0]), copy.grid, identity, labels=True)
+    labels = resample(grid.place(example.labels[0]), image.grid, identity, labels=True)
     values = sitk.GetArrayFromImage(labels)
     names = np.unique(values[values != 0])
     if (names != np.rint(names)).any():
         raise InputError(f"{example.labels.sources[0].name}: labels must be whole numbers")
-    return _Loaded(copy, values, names)
+    return _Loaded(image, values, names)
 
 
 def _window(grid: Grid, rng: np.random.Generator) -> Grid:
@@ -155,23 +180,8 @@ def _window(grid: Grid, rng: np.random.Generator) -> Grid:
 
 
 def _jitter(grid: Grid, rng: np.random.Generator) -> np.ndarray:
-    """A small turn and shift, as the rigid stage leaves between any two images."""
+    """A small rotation and shift, as the rigid stage leaves between any two images."""
     spin = rng.normal(0, 0.012, (len(grid.size),) * 2)
     rotation = expm(spin - spin.T)
-    return affine(
-        rotation, grid.centre - rotation @ grid.centre + rng.normal(0, 0.6 * np.array(grid.spacing))
-    )
-
-
-def _padded(pairs: list[Batch]) -> Batch:
-    shape = np.max([pair.fixed.shape[2:] for pair in pairs], 0)
-
-    def pad(maps: Tensor) -> Tensor:
-        return F.pad(maps, [int(n) for gap in (shape - maps.shape[2:])[::-1] for n in (0, gap)])
-
-    masks = [pair.labels[0] for pair in pairs]
-    return Batch(
-        torch.cat([pad(pair.fixed) for pair in pairs]),
-        torch.cat([pad(pair.moving) for pair in pairs]),
-        [both and (pad(both[0]), pad(both[1])) for both in masks],
-    )
+    shift = rng.normal(0, 0.6 * np.array(grid.spacing))
+    return affine(rotation, grid.centre - rotation @ grid.centre + shift)

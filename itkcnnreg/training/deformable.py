@@ -10,16 +10,13 @@ from ..io.images import ImageLike
 from ..io.paths import as_items
 from ..io.series import Series, SeriesLike, open_series, open_stacks
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable
-from ..networks.unets import FieldNetwork
 from ..options import FieldInput, Loss, Schedule, UNet, check_choices
 from ..progress import Progress, silent
 from .collection import Collection
-from .distortions import DistortedPairs
 from .examples import Example, attach_labels, open_groups
 from .known_fields import KnownFields
-from .loop import Task
-from .run import Run, given, starting_model
-from .specimens import hold_out, load_specimens
+from .run import Run, check_start, given, starting_model
+from .specimens import load_specimens
 from .unsupervised import SMOOTHNESS, Unsupervised
 
 _RATE, _FINE_TUNING = 4e-3, 0.5  # the learning rate, and its share for a trained start
@@ -55,9 +52,24 @@ def train_deformable(
 ) -> Model:
     """Train a deformable model, write it to `output` and its learning curve beside it as CSV.
 
-    `data` holds 2D images or volumes, and `labels` label images for some or all of them. Training
-    goes on from the shipped weights, or from the model `start`, unless `from_scratch` or another
-    `network` is chosen. docs/training.md describes each option.
+    Args:
+        data: 2D images or volumes.
+        labels: Label images for some or all of them.
+        network, start, from_scratch: Training goes on from the shipped weights, or from the model
+            `start`, unless `from_scratch` or another `network` is chosen.
+
+    docs/training.md describes the other options.
+
+    Returns:
+        The model as it was written, with its settings and learning curve in `training`.
+
+    Example:
+        >>> import tempfile
+        >>> from itkcnnreg.synthetic.specimen import larva
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model = train_deformable(larva(30, 48)[10:13], f"{folder}/tuned", steps=1)
+        >>> model.kind, model.dimension
+        ('deformable', 2)
     """
     if min(smoothness or 0, dice, seed) < 0 or (batch is not None and batch < 1):
         raise InputError("smoothness, dice and seed cannot be negative, nor batch below 1")
@@ -69,10 +81,8 @@ def train_deformable(
         )
     labelling = [] if labels is None else as_items(labels)
     label_stacks = open_stacks([item for item in labelling if item is not None], labels=True)
-    label_files = {
-        Path(s.path).resolve() for stack in label_stacks for s in stack.sources if s.path
-    }
-    stacks = open_stacks(data, without=label_files)
+    label_files = [source.path for stack in label_stacks for source in stack.sources if source.path]
+    stacks = open_stacks(data, without={Path(path).resolve() for path in label_files})
     if not stacks:
         raise InputError("the training data holds no image")
     atlases = [] if atlas is None else [open_series(atlas)]
@@ -80,24 +90,17 @@ def train_deformable(
         stack.check(channel)
     run = Run(output, stacks + label_stacks + atlases, steps, minutes, rate, resume, overwrite)
 
-    start = None if start is None else load_model(start)
-    if start and (start.kind != "deformable" or network not in (None, start.architecture)):
-        raise InputError(
-            f"{start.name}: is a {start.architecture} model, not {network or 'deformable'}"
-        )
-    dimension = dimension or (start.dimension if start else _dimension(stacks, atlases))
-    if start and start.dimension != dimension:
-        raise InputError(f"{start.name}: is a {start.dimension}D model, not {dimension}D")
-    from_scratch |= start is None and network not in (None, "voxelmorph")
+    if start is not None:
+        start = load_model(start)
+        check_start(start, "deformable", network)
+        if dimension not in (None, start.dimension):
+            raise InputError(f"{start.name}: is a {start.dimension}D model, not {dimension}D")
+    dimension = start.dimension if start else dimension or _dimension(stacks + atlases)
+    network = network or "voxelmorph"
+    from_scratch |= start is None and network != "voxelmorph"
     start = start or (None if from_scratch else shipped_deformable(dimension))
-    model = starting_model(
-        network or "voxelmorph",
-        start,
-        from_scratch,
-        given({"kind": input}),
-        seed,
-        dimension=dimension,
-    )
+    filters = given(kind=input)
+    model = starting_model(network, start, from_scratch, filters, seed, dimension=dimension)
     settings: dict[str, Any] = {
         "batch": batch or (_KNOWN_BATCH[dimension] if loss == "supervised" else _BATCH),
         "rate": rate or _RATE * (1 if from_scratch else _FINE_TUNING),
@@ -108,7 +111,7 @@ def train_deformable(
     }
     if loss == "supervised":
         model = run.begin(model, settings | {"generated": generated})
-        return run.train(model, _known_fields(model, stacks, progress), progress)
+        return run.train(model, KnownFields(model, load_specimens(stacks, progress)), progress)
 
     groups = open_groups(stacks, dimension)
     examples = [example for group in groups for example in group]
@@ -129,18 +132,13 @@ def train_deformable(
             "and give --labels a folder or repeat it for each file"
         )
     model.training["used"] = {"images": len(images.usable), "labelled": len(images.labelled)}
-    assert isinstance(model.network, FieldNetwork)
-    weights = (settings[name] for name in ("batch", "rate", "loss", "smoothness", "dice"))
-    return run.train(model, Unsupervised(model.network, model.inputs, images, *weights), progress)
+    return run.train(model, Unsupervised(model, images), progress)
 
 
-def _dimension(stacks: list[Series], atlases: list[Series]) -> int:
+def _dimension(stacks: list[Series]) -> int:
     """Several volumes are volumes; one is a stack of sections, and so is a folder of planes."""
-    volumes = [
-        len(s) > 1 and s.sources[0].path == s.sources[-1].path and not s.is_time
-        for s in stacks + atlases
-    ]
-    return 3 if sum(volumes) > 1 else 2
+    files = [s for s in stacks if len(s) > 1 and s.sources[0].path == s.sources[-1].path]
+    return 3 if sum(not stack.is_time for stack in files) > 1 else 2
 
 
 def _atlas_among(examples: list[Example], atlas: list[Example]) -> Example:
@@ -154,17 +152,3 @@ def _atlas_among(examples: list[Example], atlas: list[Example]) -> Example:
 
 def _same_file(first: str | None, second: str | None) -> bool:
     return bool(first and second and Path(first).samefile(second))
-
-
-def _known_fields(model: Model, stacks: list[Series], progress: Progress) -> Task:
-    settings, parts = model.training["settings"], hold_out(load_specimens(stacks, progress))
-    training, validation = (
-        DistortedPairs(part, model.dimension, settings["generated"], (settings["seed"], k))
-        for k, part in enumerate(parts)
-    )
-    if not training.real and settings["generated"] < 1:
-        raise InputError("the data holds no volume of 20 planes or more whose planes are aligned")
-    assert isinstance(model.network, FieldNetwork)
-    return KnownFields(
-        model.network, model.inputs, training, validation, settings["batch"], settings["rate"]
-    )

@@ -1,15 +1,18 @@
 """The training loop that every network shares: schedule, validation, checkpoints and resuming."""
 
 import itertools
+import sys
 import time
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from ..compute import beside
 from ..errors import InputError
@@ -17,42 +20,38 @@ from ..io.staging import staged_file
 from ..networks.model import Model
 from ..options import Schedule
 from ..progress import Progress
-from .ahead import ahead
+from .muon import optimisers_for
 
 _WARM_UP = 30  # steps
 _MOST_FAILURES = 50  # non-finite steps in a row
 
 
-class Task(Protocol):
-    def optimisers(self) -> list[Optimizer]: ...
+class Task(ABC):
+    """What a model is asked to do, under the settings in its `training` record."""
 
+    def __init__(self, model: Model) -> None:
+        self.network: Any = model.network
+        self.inputs, self.settings = model.inputs, model.training["settings"]
+
+    def optimisers(self) -> list[Optimizer]:
+        return optimisers_for(self.network, self.settings["rate"])
+
+    @abstractmethod
     def draw(self, rng: np.random.Generator) -> Any:
         """A new batch, on the CPU."""
 
+    @abstractmethod
     def loss(self, batch: Any, /) -> Tensor: ...
 
+    @abstractmethod
     def validate(self) -> dict[str, float]: ...
-
-
-@dataclass(frozen=True)
-class Budget:
-    """A number of steps or, where that is None, of minutes."""
-
-    steps: int | None
-    minutes: float | None
-
-    def share(self, step: int, seconds: float) -> float:
-        return step / self.steps if self.steps else seconds / (60 * (self.minutes or 0))
 
 
 def fit(
     model: Model,
     task: Task,
-    *,
-    budget: Budget,
-    schedule: Schedule,
-    seed: int,
     progress: Progress,
+    *,
     workers: int = 0,
     checks: int = 20,
     checkpoint: Path | None = None,
@@ -66,19 +65,18 @@ def fit(
     network, optimisers = model.network, task.optimisers()
     _restore(optimisers, state or {})  # which replaces their groups, so take those afterwards
     groups = [(group, group["lr"]) for optimiser in optimisers for group in optimiser.param_groups]
-    curve = model.training["curve"]
+    settings, curve = model.training["settings"], model.training["curve"]
     if not curve:
         network.eval()
         curve.append({"step": 0, "seconds": 0.0, "loss": None} | task.validate())
     step, started = curve[-1]["step"], time.monotonic() - curve[-1]["seconds"]
-    losses, failures, done = [], 0, budget.share(step, curve[-1]["seconds"])
-    batches = ahead(
-        lambda k: task.draw(np.random.default_rng([seed, k])), itertools.count(step), workers
-    )
+    losses, failures, done = [], 0, _share_done(settings, step, curve[-1]["seconds"])
+    seed, steps = settings["seed"], itertools.count(step)
+    batches = ahead(lambda k: task.draw(np.random.default_rng([seed, k])), steps, workers)
     network.train()
     while done < 1:
         for group, rate in groups:
-            group["lr"] = rate * _share_of_rate(schedule, step, done)
+            group["lr"] = rate * _share_of_rate(settings["schedule"], step, done)
         network.zero_grad()
         loss = task.loss(beside(network, next(batches)))
         loss.backward()
@@ -91,7 +89,7 @@ def fit(
             raise InputError("training diverged; try a lower learning rate")
 
         step, seconds = step + 1, time.monotonic() - started
-        before, done = done, min(budget.share(step, seconds), 1)
+        before, done = done, min(_share_done(settings, step, seconds), 1)
         if int(done * checks) > int(before * checks) and (len(losses) >= 10 or done == 1):
             network.eval()
             mean = float(np.mean(losses)) if losses else None
@@ -103,6 +101,22 @@ def fit(
             network.train()
         progress("Training", round(done * 1000), 1000)
     network.eval()
+
+
+def ahead(make: Callable[[int], Any], numbers: Iterable[int], workers: int) -> Iterator[Any]:
+    """`map(make, numbers)` in other processes, so that a GPU need not wait for its data.
+
+    Workers are forks, so they share what was made before they start.
+    """
+    if not workers:
+        return map(make, numbers)
+    identity: Any = range(sys.maxsize)  # as a data set, so that each number itself is collated
+    options: dict[str, Any] = {"multiprocessing_context": "fork", "collate_fn": make}
+    return iter(DataLoader(identity, None, sampler=numbers, num_workers=workers, **options))
+
+
+def _share_done(settings: dict[str, Any], step: int, seconds: float) -> float:
+    return step / settings["steps"] if settings["steps"] else seconds / (60 * settings["minutes"])
 
 
 def _share_of_rate(schedule: Schedule, step: int, done: float) -> float:

@@ -1,24 +1,19 @@
 """Fitting a deformable model to one movie."""
 
 import copy
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..compute import device
 from ..networks.model import Model
-from ..networks.unets import FieldNetwork
-from ..options import MovieLoss
 from ..progress import Progress
-from .collection import Batch
-from .loop import Budget, fit
-from .unsupervised import SMOOTHNESS, Unsupervised
+from .loop import fit
+from .unsupervised import SMOOTHNESS, Batch, PairSampler, Unsupervised, masks_of
 
-_RATE, _BATCH, _DICE = 1e-3, 2, 4.0
+_SETTINGS, _DICE = {"batch": 2, "rate": 1e-3, "schedule": "linear", "seed": 0}, 4.0
 _MOST_PIXELS = {2: 160**2, 3: 40**3}  # of a part of a pair
 _MOST_LABELS = 10  # of one part
 
@@ -30,26 +25,18 @@ class Laid(NamedTuple):
     labels: np.ndarray | None
 
 
-@dataclass
-class _Pairs:
-    atlas: Laid
-    frames: list[Laid]
-    checks: list[Laid]
-
-    def draw(self, count: int, rng: np.random.Generator) -> Batch:
-        """Labelled frames come up at least half of the time."""
-        labelled, pairs = [frame for frame in self.frames if frame.labels is not None], []
-        for _ in range(count):
-            choices = labelled if labelled and rng.random() < 0.5 else self.frames
-            pairs.append(self._cut(choices[rng.integers(len(choices))], rng))
-        fixed, moving, labels = zip(*pairs, strict=True)
-        return Batch(torch.cat(fixed), torch.cat(moving), [each[0] for each in labels])
+class _Pairs(PairSampler):
+    def __init__(self, atlas: Laid, frames: list[Laid], checks: list[Laid]) -> None:
+        self.atlas, self.frames, self.checks = atlas, frames, checks
+        self.labelled = [frame for frame in frames if frame.labels is not None]
 
     def validation(self, count: int) -> list[Batch]:
         return [Batch(self.atlas.maps, frame.maps.float(), [None]) for frame in self.checks[:count]]
 
-    def _cut(self, frame: Laid, rng: np.random.Generator) -> Batch:
-        """A part around some tissue, mirrored at random."""
+    def pair(self, labelled: bool, rng: np.random.Generator) -> Batch:
+        """A part of a frame and of the atlas around some tissue, mirrored at random."""
+        choices = self.labelled if labelled else self.frames
+        frame = choices[rng.integers(len(choices))]
         shape = np.array(frame.maps.shape[2:])
         size = shape.copy()
         while size.prod() > _MOST_PIXELS[len(size)]:
@@ -64,42 +51,28 @@ class _Pairs:
             return Batch(fixed, moving, [None])
         both = self.atlas.labels[part], frame.labels[part]
         names = rng.permutation(np.setdiff1d(np.intersect1d(*both), 0))[:_MOST_LABELS]
-        a, b = (torch.from_numpy(np.equal.outer(names, e))[None].float().flip(axes) for e in both)
+        a, b = (masks_of(each, names).flip(axes) for each in both)
         return Batch(fixed, moving, [(a, b) if len(names) else None])
 
 
 def fit_to_movie(
-    start: Model,
-    atlas: Laid,
-    frames: list[Laid],
-    *,
-    steps: int,
-    loss: MovieLoss,
-    smoothness: float | None,
-    progress: Progress,
+    start: Model, atlas: Laid, frames: list[Laid], settings: dict[str, Any], progress: Progress
 ) -> Model:
     """A copy of `start` that has been trained on these frames, and on any labels that they have.
 
-    Without labels, it keeps the weights of `start` if those register frames that were held out
-    better.
+    `settings` hold the steps, loss and smoothness. Without labels, it keeps the weights of `start`
+    if those register frames that were held out better.
     """
     model, bare = copy.deepcopy(start), [frame for frame in frames if frame.labels is None]
     checks = bare[3::6][:8]
     training = [frame for frame in frames if not any(frame is each for each in checks)]
-    settings: dict[str, Any] = {
-        "batch": _BATCH,
-        "rate": _RATE,
-        "loss": loss,
-        "smoothness": SMOOTHNESS[loss] if smoothness is None else smoothness,
-        "dice": _DICE if len(bare) < len(frames) else 0.0,
-    }
-    assert isinstance(model.network, FieldNetwork)
-    pairs = _Pairs(atlas, training, checks or frames[:2])
-    task = Unsupervised(model.network.to(device()), model.inputs, pairs, *settings.values())
-    settings |= {"steps": steps, "frames": len(training), "start": Path(start.name).name}
+    settings = _SETTINGS | {"smoothness": SMOOTHNESS[settings["loss"]]} | settings
+    settings["dice"] = _DICE if len(bare) < len(frames) else 0.0
+    settings |= {"frames": len(training), "start": Path(start.name).name}
     model.name, model.training = "fitted", {"settings": settings, "curve": []}
-    budget = Budget(steps, None)
-    fit(model, task, budget=budget, schedule="linear", seed=0, checks=1, progress=progress)
+    model.network.to(device())
+    task = Unsupervised(model, _Pairs(atlas, training, checks or frames[:2]))
+    fit(model, task, progress, checks=1)
     before, after = (row["ncc"] for row in model.training["curve"])
     if after < before and not settings["dice"]:
         model.network.load_state_dict(start.network.state_dict())

@@ -14,15 +14,7 @@ from ..networks.inputs import Inputs
 from ..networks.poses import as_matrices, rotate
 from ..options import Motion
 from . import appearance
-
-
-@dataclass(frozen=True)
-class Specimen:
-    """Planes (z, y, x) from 0 to 1 with tissue bright on zero, and square pixels."""
-
-    planes: Tensor
-    aligned: bool  # whether neighbouring planes may be paired
-    fills_frame: bool
+from .specimens import Specimen
 
 
 @dataclass(frozen=True)
@@ -91,9 +83,8 @@ def _draw(specimen: Specimen, recipe: Recipe, rng: np.random.Generator) -> tuple
     places = torch.tensor(np.c_[angles, recipe.unit_motion(rng, (2, 2)) * shift]).float()
     offset = rotate(-places[1, 0], places[0, 1:] - places[1, 1:]) * zoom
     pose = torch.cat([places[:1, 0] - places[1, 0], offset])
-    grids = moved(
-        lattice((side, side), places), as_matrices(places, torch.tensor([1, 1 / zoom]))
-    ).movedim(1, -1)
+    matrices = as_matrices(places, torch.tensor([1, 1 / zoom]))
+    grids = moved(lattice((side, side), places), matrices).movedim(1, -1)
     if rng.random() < 0.4:
         grids[1] += _distortion(side, rng)
 

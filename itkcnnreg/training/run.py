@@ -18,7 +18,7 @@ from ..networks.inputs import Inputs
 from ..networks.model import Model, ModelLike, load_model, read_model_file
 from ..options import Network, UNet
 from ..progress import Progress
-from .loop import Budget, Task, fit
+from .loop import Task, fit
 
 DEFAULT_STEPS = 2000
 
@@ -40,7 +40,7 @@ class Run:
         for name, value in {"steps": steps, "minutes": minutes, "rate": rate}.items():
             if value is not None and not value > 0:
                 raise InputError(f"{name} must be above zero")
-        self.budget = Budget(steps if steps or minutes else DEFAULT_STEPS, minutes)
+        self.budget = {"steps": steps if steps or minutes else DEFAULT_STEPS, "minutes": minutes}
         self.output, self.resume, self.overwrite = Path(output), resume, overwrite
         self.checkpoint = self.output.with_name(f"{self.output.name}.checkpoint")
         self.curve = self.output.with_name(f"{self.output.name}.csv")
@@ -56,8 +56,7 @@ class Run:
     def begin(self, model: Model, settings: dict[str, Any]) -> Model:
         """The model to train: this one, or the checkpoint's if it had the same settings."""
         start = Path(model.name).name if model.training else None
-        settings = settings | vars(self.budget) | {"start": start}
-        model.training = {"settings": settings, "curve": []}
+        model.training = {"settings": settings | self.budget | {"start": start}, "curve": []}
         model.network.to(device())
         if not self.resume:
             return model
@@ -76,17 +75,7 @@ class Run:
 
     def train(self, model: Model, task: Task, progress: Progress, workers: int = 0) -> Model:
         """Train, write the model and its learning curve, and return the model as written."""
-        fit(
-            model,
-            task,
-            budget=self.budget,
-            schedule=model.training["settings"]["schedule"],
-            seed=model.training["settings"]["seed"],
-            workers=workers,
-            checkpoint=self.checkpoint,
-            state=self.state,
-            progress=progress,
-        )
+        fit(model, task, progress, workers=workers, checkpoint=self.checkpoint, state=self.state)
         with staged_file(self.output, overwrite=self.overwrite, inputs=self.inputs) as staged:
             model.save(staged)
         with (
@@ -100,8 +89,13 @@ class Run:
         return load_model(self.output.absolute())
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
+def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def check_start(model: Model, kind: str, network: str | None) -> None:
+    if model.kind != kind or network not in (None, model.architecture):
+        raise InputError(f"{model.name}: is a {model.architecture} model, not {network or kind}")
 
 
 def starting_model(

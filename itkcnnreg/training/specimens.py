@@ -1,7 +1,9 @@
-"""The specimens to train on: the user's stacks at a working size, and generated ones."""
+"""The specimens to train on: the user's stacks at a working size, among generated ones."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -15,46 +17,47 @@ from ..core.image import MaskedImage
 from ..errors import InputError
 from ..io.series import Series
 from ..progress import Progress, counted
-from . import phantoms
-from .ahead import ahead
-from .pairs import Specimen
+from .loop import ahead
 
 _LARGEST_SIDE = 288
 _MOST_SECTIONS = 400  # of one stack; a longer one gives its middle
-_PHANTOMS = 1500
 
 
+@dataclass(frozen=True)
+class Specimen:
+    """Planes (z, y, x) from 0 to 1 with tissue bright on zero, and square pixels."""
+
+    planes: Tensor
+    aligned: bool  # whether neighbouring planes may be paired
+    fills_frame: bool
+
+
+@dataclass
 class Pool:
-    """Draws real and generated specimens. Generated ones are made when first drawn."""
+    """Draws real specimens and generated ones, which are made when first drawn."""
 
-    def __init__(
-        self, real: list[Specimen], generated: float, textures: float, seed: Sequence[int]
-    ) -> None:
-        self.real, self.textures, self.seed = real, textures, seed
-        self.generated = generated if real else 1.0
-        sizes = np.sqrt([specimen.planes.numel() for specimen in real])
-        self.odds = sizes / sizes.sum()
-        self.made: dict[int, Specimen] = {}
+    real: list[Specimen]
+    generated: float  # their share of the draws
+    count: int  # of different ones
+    generate: Callable[[np.random.Generator, int], Any]  # the one of this index
+    seed: tuple[int, int]
+    made: dict[int, Any] = field(default_factory=dict)
 
-    def draw(self, count: int, rng: np.random.Generator) -> list[Specimen]:
-        return [
-            self._phantom(int(rng.integers(_PHANTOMS)))
-            if rng.random() < self.generated
-            else self.real[rng.choice(len(self.real), p=self.odds)]
-            for _ in range(count)
-        ]
+    def draw(self, rng: np.random.Generator) -> Any:
+        if not self.real or rng.random() < self.generated:
+            return self._make(int(rng.integers(self.count)))
+        sizes = np.sqrt([specimen.planes.numel() for specimen in self.real])
+        return self.real[rng.choice(len(sizes), p=sizes / sizes.sum())]
 
     def make_all(self, workers: int) -> None:
         """Before workers start to draw, or each would have to make its own."""
-        numbers = range(_PHANTOMS if self.generated else 0)
-        for index, made in enumerate(ahead(self._phantom, numbers, workers)):
-            self.made[index] = replace(made, planes=made.planes.clone())  # out of shared memory
+        numbers = range(self.count if self.generated else 0)
+        for index, made in enumerate(ahead(self._make, numbers, workers)):
+            self.made[index] = copy.deepcopy(made)  # out of shared memory
 
-    def _phantom(self, index: int) -> Specimen:
+    def _make(self, index: int) -> Any:
         if index not in self.made:
-            fills_frame = index < self.textures * _PHANTOMS
-            planes = phantoms.generate(np.random.default_rng([*self.seed, index]), fills_frame)
-            self.made[index] = Specimen(planes.half(), True, fills_frame)
+            self.made[index] = self.generate(np.random.default_rng([*self.seed, index]), index)
         return self.made[index]
 
 
@@ -73,18 +76,16 @@ def hold_out(specimens: list[Specimen]) -> tuple[list[Specimen], list[Specimen]]
     training, validation = [], []
     for whole in specimens:
         kept = len(whole.planes) - round(0.15 * len(whole.planes))
-        training.append(Specimen(whole.planes[:kept], whole.aligned, whole.fills_frame))
+        training.append(replace(whole, planes=whole.planes[:kept]))
         if kept < len(whole.planes):
-            validation.append(Specimen(whole.planes[kept:], whole.aligned, whole.fills_frame))
+            validation.append(replace(whole, planes=whole.planes[kept:]))
     return training, validation
 
 
 def _load(stack: Series) -> Specimen | None:
     first = max(len(stack) - _MOST_SECTIONS, 0) // 2
-    foregrounds = {
-        k: find_foreground(stack[k]) for k in range(first, min(first + _MOST_SECTIONS, len(stack)))
-    }
-    foregrounds = {k: found for k, found in foregrounds.items() if found.area}
+    middle = range(len(stack))[first : first + _MOST_SECTIONS]
+    foregrounds = {k: found for k in middle if (found := find_foreground(stack[k])).area}
     if not foregrounds:
         return None
     grid = next(iter(foregrounds.values())).grid

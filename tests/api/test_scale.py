@@ -1,7 +1,9 @@
 """Large sections, tiles, OME-Zarr and Dask."""
 
+import runpy
 import struct
 import tracemalloc
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -16,7 +18,8 @@ from itkcnnreg.core.geometry import Grid, move
 from itkcnnreg.core.models import to_matrix
 from itkcnnreg.io.series import open_series
 from itkcnnreg.synthetic.sectioning import mount
-from itkcnnreg.synthetic.slide import Slide
+
+Slide = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "slide.py"))["Slide"]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 from itkcnnreg import Model
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.progress import silent
-from itkcnnreg.training.loop import Budget, fit
+from itkcnnreg.training.loop import fit
 
 
 class Slope:
@@ -39,7 +39,7 @@ class Slope:
 )
 def test_the_schedule_reaches_the_optimiser(schedule, shares, tmp_path):
     model = Model.untrained("fcn", Inputs())
-    model.training, task = {"curve": []}, Slope(model.network)
-    options = {"seed": 0, "checkpoint": tmp_path / "checkpoint", "state": {}, "progress": silent}
-    fit(model, task, budget=Budget(120, None), schedule=schedule, **options)
+    settings = {"steps": 120, "schedule": schedule, "seed": 0}
+    model.training, task = {"settings": settings, "curve": []}, Slope(model.network)
+    fit(model, task, silent, checkpoint=tmp_path / "checkpoint")
     np.testing.assert_allclose(-np.diff(task.seen)[[0, 30, 60, 108]] / 0.01, shares, rtol=1e-3)

@@ -85,7 +85,7 @@ def test_with_an_atlas_every_pair_holds_it(planes, tmp_path, monkeypatch):
 def test_serial_sections_pair_with_their_neighbours_at_any_angle(specimen):
     turned = [np.rot90(plane, k) for k, plane in enumerate(specimen[:20:2])]
     images = collection.Collection(open_groups(open_stacks(turned), 2), None, None, silent)
-    assert max(len(each.partners) for each in images.placed.values()) == 5
+    assert max(map(len, images.partners.values())) == 5
     batch = images.draw(6, np.random.default_rng(0))
     assert np.corrcoef(batch.fixed[:, 0].flatten(), batch.moving[:, 0].flatten())[0, 1] > 0.8
 

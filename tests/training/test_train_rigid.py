@@ -12,15 +12,16 @@ from itkcnnreg.core.similarity import ncc
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.networks.poses import warp
 from itkcnnreg.synthetic.sectioning import mount
-from itkcnnreg.training import task
-from itkcnnreg.training.pairs import Recipe, Specimen, draw_pairs, in_four_turns
+from itkcnnreg.training import rigid
+from itkcnnreg.training.pairs import Recipe, draw_pairs, in_four_turns
+from itkcnnreg.training.specimens import Specimen
 
 QUICK = {"network": "fcn", "from_scratch": True, "generated": 0, "batch": 4}
 
 
 @pytest.fixture(autouse=True)
 def short_validation(monkeypatch):
-    monkeypatch.setattr(task, "_VALIDATION_BATCHES", 1)
+    monkeypatch.setattr(rigid, "_VALIDATION_BATCHES", 1)
 
 
 def weights(model):
@@ -96,8 +97,8 @@ def test_a_resumed_run_equals_a_whole_one(specimen, tmp_path, network):
 
 
 def test_a_step_that_is_not_finite_never_reaches_the_weights(specimen, tmp_path, monkeypatch):
-    loss, factors = task.RigidTask.loss, iter([1, np.nan, np.inf, 1])
-    monkeypatch.setattr(task.RigidTask, "loss", lambda self, rng: loss(self, rng) * next(factors))
+    loss, factors = rigid.RigidTask.loss, iter([1, np.nan, np.inf, 1])
+    monkeypatch.setattr(rigid.RigidTask, "loss", lambda self, rng: loss(self, rng) * next(factors))
     assert weights(train_rigid(specimen, tmp_path / "m", steps=4, **QUICK)).isfinite().all()
 
 
@@ -119,7 +120,7 @@ def test_bad_arguments_are_named(specimen, tmp_path):
 
 
 def test_workers_give_the_same_weights(specimen, tmp_path, monkeypatch):
-    monkeypatch.setattr("itkcnnreg.training.specimens._PHANTOMS", 4)
+    monkeypatch.setattr("itkcnnreg.training.rigid._PHANTOMS", 4)
     options = QUICK | {"steps": 4, "generated": 0.5}
     alone, helped = (train_rigid(specimen, tmp_path / f"{n}", **options, workers=n) for n in (0, 1))
     assert torch.equal(weights(alone), weights(helped))

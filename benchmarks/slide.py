@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import ndimage as ndi
 
-from ..core.geometry import move, rigid
-from .specimen import larva
+from itkcnnreg.core.geometry import move, rigid
+from itkcnnreg.synthetic.specimen import larva
 
 _STAIN = np.array([1.25, 2.0, 0.85], np.float32)
 _GRAINS = 3.0, 17.0, 90.0  # pixels

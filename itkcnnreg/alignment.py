@@ -1,7 +1,5 @@
-"""Aligning a stack."""
+"""Aligning a stack: find the tissue, place the sections, undo their distortion, and record it."""
 
-from functools import partial
-from itertools import compress
 from typing import Any
 
 from .core.displacement import chain
@@ -14,11 +12,11 @@ from .io.series import SeriesLike, Spacing, check_scales, open_series, recorded
 from .options import Drift, MethodName, Strategy, check_choices
 from .progress import Progress, silent
 from .results.stack import AlignedStack
-from .stack.canvas import find_focus, find_tissue, output_grids
-from .stack.distortion import FEWEST, find_corrections, tissue_grid
-from .stack.place import place_sections
-from .stack.reading import find_foregrounds, for_matching
+from .stack.distortion import FEWEST, find_corrections
+from .stack.framing import find_focus, output_grids, with_tissue_box
+from .stack.placement import place_sections
 from .stack.sections import Sections
+from .stack.tissue import locate_tissue
 from .stages.learned import Correlation
 from .stages.pipeline import Models, make_stages, settings_of
 from .workers import Scheduler, workers_of
@@ -67,6 +65,13 @@ def align_stack(
         ignore_marks: Whether to match without the scale bars, lettering and defects that stay put.
         scheduler: The address of a Dask scheduler, or a client, to match on.
         progress: Called with a stage's name, how much is done and its total.
+
+    Returns:
+        A transform, a status and a confidence for each section.
+
+    >>> from skimage.data import camera
+    >>> align_stack([camera()[k : k + 400, :400] for k in (0, 30, 10)]).flagged
+    []
     """
     series = open_series(sections, spacing=spacing)
     name = series.sources[0].path or "the input"
@@ -83,75 +88,52 @@ def align_stack(
         raise InputError("the middle-out strategy always removes drift")
     series.check(channel)
     check_scales([source.path or source.name for source in series.sources], series.grids)
+
     names = [method, *["deformable"] * deformable]
     stages: list[Any] = make_stages(names, 2, models=model, stiffness=stiffness, refine=refine)
-    matcher, book = (
-        stages[0].matcher(2),
-        MatchBook(masks={} if mask is None else read_masks(mask, series)),
-    )
-    # Other methods score a mirror image too loosely to be trusted with this.
-    flip &= search and isinstance(matcher, Correlation) and not series.is_time
-    keep_shape = strategy == "joint" and (
-        drift == "keep" or (drift == "auto" and not series.is_time)
-    )
+    matcher = stages[0].matcher(2)
+    if drift == "auto":
+        drift = "keep" if strategy == "joint" and not series.is_time else "remove"
+    settings = settings_of(stages, 2) | {
+        "strategy": strategy,
+        "drift": drift,
+        "reference": None if reference is None else int(reference),
+        "spacing": recorded(spacing),
+        "channel": None if channel is None else int(channel),
+        "search": search,
+        "refine": refine,
+        # Other methods score a mirror image too loosely to be trusted with this.
+        "flip": flip and search and isinstance(matcher, Correlation) and not series.is_time,
+    }
+    book = MatchBook(masks={} if mask is None else read_masks(mask, series))
 
     with workers_of(scheduler) as workers:
-        clean, marked = for_matching(series.in_usual_steps(), channel, ignore_marks)
-        foregrounds = find_foregrounds(clean, channel, book.masks, progress, workers)
-        matching = Sections(clean, foregrounds, matcher, search, progress, book, series, workers)
-        place = partial(
-            place_sections,
-            strategy=strategy,
-            keep_shape=keep_shape,
-            reference=reference,
-            refine=refine,
+        clean, foregrounds, settings["marks"] = locate_tissue(
+            series.overview(), channel, ignore_marks, book.masks, progress, workers
         )
-        placed, bent = place(matching, flip=flip), None
+        matching = Sections(
+            clean, foregrounds, lambda: matcher, search, progress, book, series, workers
+        )
+        placed, bent = place_sections(matching, settings), None
         if deformable:
             canvas, _ = output_grids(series, placed.poses, reference)
-            grid = tissue_grid(canvas, find_focus(foregrounds, placed.poses))
-            bent = find_corrections(
-                clean, foregrounds, placed, grid, stages[1], reference, progress
-            )
-            # Distortion had made the poses less exact.
-            if refine and bent.reach > min(grid.spacing):
-                book = book.emptied()
-                undone = bent.undone(clean, foregrounds)
-                matching = Sections(
-                    undone, foregrounds, matcher, search, progress, book, None, workers
-                )
-                placed = place(matching, flip=False)
+            bent = find_corrections(matching, placed, canvas, stages[1], reference)
+            if refine and bent.reach > min(bent.grid.spacing):  # it had made the poses less exact
+                matching = matching.anew(bent.undone(matching))
+                placed = place_sections(matching, settings | {"flip": False})
                 bent = bent.before(placed.poses)
+
     canvas, volume = output_grids(series, placed.poses, reference, bent.reach if bent else 0)
     transforms = [to_linear(pose, canvas.centre) for pose in placed.poses]
     if bent:
         transforms = [chain(*parts) for parts in zip(transforms, bent.over(canvas), strict=True)]
+    rows = zip(series.sources, series.grids, series.planes, strict=True)
     record = Record(
         kind="stack",
-        settings=settings_of(stages, 2)
-        | {
-            "strategy": strategy,
-            "drift": "keep" if keep_shape else "remove",
-            "reference": None if reference is None else int(reference),
-            "spacing": recorded(spacing),
-            "channel": None if channel is None else int(channel),
-            "search": search,
-            "refine": refine,
-            "flip": flip,
-            "marks": marked,
-        },
+        settings=settings,
         sections=[
-            Section(
-                series.sources[k],
-                series.grids[k],
-                series.planes[k],
-                placed.statuses[k],
-                float(placed.confidence[k]),
-                float(placed.similarity[k]),
-                float(placed.kept_motion[k]),
-                foregrounds[k].background,
-            )
-            for k in range(len(series))
+            Section(*row, **placed.figures(k), background=foregrounds[k].background)
+            for k, row in enumerate(rows)
         ],
         transforms=transforms,
         canvas=canvas,
@@ -162,8 +144,8 @@ def align_stack(
         missing=series.missing,
         skipped=series.skipped,
         assumptions=series.assumptions,
-        tissue=find_tissue(
-            list(compress(foregrounds, placed.placed)), placed.poses[placed.placed], canvas
-        ),
     )
-    return AlignedStack(record, series, matching.book, model)
+    record = with_tissue_box(record, foregrounds, series.grids)
+    return AlignedStack(
+        record, series, matching.book, stages[0].model if method == "learned" else None
+    )

@@ -14,10 +14,9 @@ from .io.staging import REPORT, staged_file
 from .io.table import SUFFIXES as TABLES
 from .io.table import read_table, write_table
 from .io.volume import check_writable, write_image, write_movie, write_volume
-from .movie.resampling import registered_movie
 from .progress import Progress, counted, silent
 from .results.points import table_to_aligned, table_to_source
-from .results.resampler import InverseResampler, Resampler
+from .results.resampler import Resampler, resample_movie
 from .workers import Scheduler, workers_of
 
 
@@ -39,17 +38,21 @@ def apply(
     scheduler: Scheduler = None,
     progress: Progress = silent,
 ) -> Applied:
-    """Carry images or a table of points through a result folder, and say which they were.
+    """Carry images or a table of points through a result folder, a section at a time.
 
-    Images are written a section at a time. `inverse` goes from the aligned space to the inputs.
-    `units` is that of a table whose header states none: "px", or a length such as "um". A
-    warning names the labels that do not reach the output.
+    Args:
+        result, source, output: The folder, what to carry through it, and the file to write.
+        labels: Whether values must stay exact. By default labels are recognised. A warning names
+            those that do not reach the output.
+        inverse: Whether to go from the aligned space to the inputs.
+        units: That of a table whose header states none: "px", or a length such as "um".
+
+    Returns:
+        What was carried: "points", "labels" or "intensities".
     """
     record, output = read_record(Path(result)), Path(output)
-    protected = {
-        Path(result, REPORT),
-        *(Path(place) for each in record.sought().values() for place in each.places),
-    }
+    protected = {Path(place) for each in record.sought().values() for place in each.places}
+    protected.add(Path(result, REPORT))
     if inverse and record.kind == "movie":
         raise InputError(
             f"{result}: to carry labels or points of the atlas through a movie, give them to track"
@@ -74,14 +77,14 @@ def apply(
             slices = frame.reshape(-1, *frame.shape[-3:])
             labels = holds_labels(to_image(each, section_grid(movie.grid)) for each in slices)
         protected |= {Path(each.path) for each in movie.sources if each.path}
-        frames = counted(registered_movie(record, movie, labels), "Writing", count, progress)
+        frames = counted(resample_movie(record, movie, labels), "Writing", count, progress)
         with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
             pixel = movie.dtype, movie.components, record.calibrated
             write_movie(staged, frames, count, record.canvas, *pixel, movie.time_step)
         return Applied("labels" if labels else "intensities")
 
     check_writable(output, png=len(record.output.size) == 2)
-    resampler = (InverseResampler if inverse else Resampler).of_other(record, source, labels)
+    resampler = Resampler.of_other(record, source, labels, inverse)
     series = resampler.series
     protected |= {Path(each.path) for each in series.sources if each.path}
     with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
@@ -90,10 +93,9 @@ def apply(
         else:
             with workers_of(scheduler) as workers:
                 bands = counted(resampler.bands(workers), "Writing", resampler.count(), progress)
-                options = {"calibrated": resampler.calibrated, "labels": resampler.labels}
-                write_volume(
-                    staged, bands, resampler.output, series.dtype, series.components, **options
-                )
+                layout = resampler.output, series.dtype, series.components
+                calibrated = record.calibrated or series.calibrated
+                write_volume(staged, bands, *layout, calibrated=calibrated, labels=resampler.labels)
     return Applied("labels" if resampler.labels else "intensities")
 
 

@@ -66,6 +66,17 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
 
     Neighbours' MSE and NCC improve with blur and barely notice one large jump. `error` is a
     distance, taken from matches that reach across damaged sections, so it does neither.
+
+    Args:
+        stack: Sections as `align_stack` takes them, or a result folder.
+        channel, progress: As in `align_stack`.
+
+    Returns:
+        That distance, the jumps, and each joint's MSE and NCC.
+
+    >>> from skimage.data import camera
+    >>> round(score([camera()] * 3).error, 1)
+    0.0
     """
     series = _open(stack)
     again = align_stack(series, channel=channel, flip=False, progress=progress)

@@ -11,9 +11,8 @@ from ..core.geometry import Grid
 from ..core.grey import resize
 from ..io.record import Record
 from ..io.regions import Regions
-from .page import PAGES, scale_bar
+from .page import render, scale_bar
 from .previews import encoded
-from .wording import advice, length, notes
 
 _SHOWN, _FLAGGED = 400, 100  # the most frames with pictures, and flagged ones beside those
 _SIDE, _GAP = 256, 3  # pixels of a picture
@@ -22,8 +21,8 @@ _SIDE, _GAP = 256, 3  # pixels of a picture
 class Projections:
     """Pictures of the marker along each axis, gathered while the frames pass to disk."""
 
-    def __init__(self, record: Record, channel: int) -> None:
-        count, self.record, self.channel = len(record.sections), record, channel
+    def __init__(self, record: Record) -> None:
+        count, self.record, self.channel = len(record.sections), record, record.settings["channel"]
         flagged = [k for k, frame in enumerate(record.sections) if frame.flagged]
         regular = range(0, count, -(-count // _SHOWN))
         self.wanted = {*regular, *flagged[:_FLAGGED], record.settings["atlas"]}
@@ -65,53 +64,23 @@ class Projections:
 def write_movie_page(
     path: Path, record: Record, traces: dict[str, np.ndarray], pictures: Projections
 ) -> None:
-    rows = [
-        {
-            "name": frame.source.name if frame.source.path else f"frame {index}",
-            "status": frame.status,
-            "advice": advice(record, frame.status) if frame.flagged else "",
-            "confidence": round(frame.confidence, 3),
-        }
-        for index, frame in enumerate(record.sections)
-    ]
+    rows = [{} if f.source.path else {"name": f"frame {k}"} for k, f in enumerate(record.sections)]
     settings, lines = record.settings, []
     column = f"mean_{settings['channel']}" if settings["activity"] is None else "ratio"
     for label in np.unique(traces["label"]).tolist():
         chosen = traces["label"] == label
-        lines.append(
-            {
-                "label": str(label),
-                "name": str(traces["name"][chosen][0] if "name" in traces else label),
-                "colour": "#" + bytes(_colour(label)).hex(),
-                "values": [
-                    float(f"{v:.4g}") if np.isfinite(v) else None for v in traces[column][chosen]
-                ],
-            }
+        name = str(traces["name"][chosen][0] if "name" in traces else label)
+        values = [float(f"{v:.4g}") if np.isfinite(v) else None for v in traces[column][chosen]]
+        colour = "#" + bytes(_colour(label)).hex()
+        lines.append({"label": str(label), "name": name, "colour": colour, "values": values})
+    sizes, bars = {}, {}
+    for stage, grid in (("own", record.sections[0].grid), ("after", record.canvas)):
+        sizes[stage] = _arranged(_views(np.zeros(grid.size[::-1]), grid), 0).shape
+        bars[stage] = scale_bar(
+            grid.extent[0] * sizes[stage][1] / _sides(grid)[0], record.calibrated
         )
-    grids = {"own": record.sections[0].grid, "after": record.canvas}
-    sizes = {
-        name: _arranged(_views(np.zeros(g.size[::-1]), g), 0).shape for name, g in grids.items()
-    }
-    page = PAGES.get_template("movie.html").render(
-        record=record,
-        rows=rows,
-        notes=notes(record),
-        voxel=" × ".join(length(size, record.calibrated) for size in record.output.spacing),
-        column=column,
-        lines=lines,
-        sizes=sizes,
-        bars={
-            name: scale_bar(g.extent[0] * sizes[name][1] / _sides(g)[0], record.calibrated)
-            for name, g in grids.items()
-        },
-        viewer={
-            "rows": rows,
-            "lines": lines,
-            "pictures": pictures.pictures,
-            "atlas": settings["atlas"],
-        },
-    )
-    path.write_text(page, encoding="utf-8", errors="replace")
+    viewer = {"lines": lines, "pictures": pictures.pictures, "atlas": settings["atlas"]}
+    render(path, record, rows, viewer, column=column, lines=lines, sizes=sizes, bars=bars)
 
 
 def _sides(grid: Grid) -> np.ndarray:

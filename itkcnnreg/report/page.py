@@ -12,7 +12,7 @@ from ..io.record import Record
 from .previews import STAGES, Previews
 from .wording import advice, length, notes, tissue_extent
 
-PAGES = jinja2.Environment(
+_PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader("itkcnnreg.report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
@@ -21,71 +21,68 @@ PAGES = jinja2.Environment(
 )
 
 
-def write_page(path: Path, record: Record, previews: Previews) -> None:
-    stack = record.kind == "stack"
-    rows, extent = _rows(record), previews.grid.extent
-    for row, field in zip(rows, previews.fields, strict=False):
-        row["moved"] = field["moved"]
-        row["field"] = (
-            f"In these pictures the field moves points by up to "
-            f"{length(field['moved'], record.calibrated)}, and its Jacobian runs from "
-            f"{field['least']:.2f} to {field['most']:.2f}."
-        )
-    page = PAGES.get_template("report.html").render(
-        stack=stack,
+def render(path: Path, record: Record, rows: list[dict], viewer: dict, **values: Any) -> None:
+    """What every page shows, with `values` for its own template and `viewer` for its script.
+
+    `rows` has what it adds to each section's name, status, advice and confidence.
+    """
+    rows = [
+        {"name": each.source.name, "status": each.status, "confidence": each.confidence}
+        | {"advice": advice(record, each.status) if each.flagged else ""}
+        | row
+        for each, row in zip(record.sections, rows, strict=True)
+    ]
+    page = _PAGES.get_template("movie.html" if record.kind == "movie" else "report.html").render(
+        values,
         record=record,
         rows=rows,
+        flagged=sum(section.flagged for section in record.sections),
         notes=notes(record),
-        extent=tissue_extent(record),
         voxel=" × ".join(length(size, record.calibrated) for size in record.output.spacing),
-        unit="mm" if record.calibrated else "px",
-        cuts=_cuts(record, previews, extent) if stack else [],
-        bar=scale_bar(previews.size[0] * previews.grid.spacing[0], record.calibrated),
-        plots=_plots(rows, "mm" if record.calibrated else "px") if stack else [],
-        viewer={"rows": rows, "fixed": previews.fixed, "size": previews.size} | previews.pictures,
+        viewer=viewer | {"rows": rows},
     )
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _rows(record: Record) -> list[dict[str, Any]]:
-    rows, middle = [], np.array(record.focus[:-1])
-    for section, whole in zip(record.sections, record.transforms, strict=True):
-        matrix = linear_part(whole)
-        x, y, *_ = move(matrix, middle) - (
-            section.grid.centre if record.kind == "stack" else middle
+def write_page(path: Path, record: Record, previews: Previews) -> None:
+    """Of a pair or a stack."""
+    stack, middle, rows = record.kind == "stack", np.array(record.focus[:-1]), []
+    for section, matrix in zip(record.sections, map(linear_part, record.transforms), strict=True):
+        x, y, *_ = (move(matrix, middle) - (section.grid.centre if stack else middle)).tolist()
+        pose = {"angle": float(np.degrees(angle_of(matrix))), "x": x, "y": y}
+        rows.append(pose | {"confidence": section.confidence, "kept": section.kept_motion})
+    for row, (moved, least, most) in zip(rows, previews.fields, strict=False):
+        row["moved"] = moved
+        row["field"] = (
+            f"In these pictures the field moves points by up to {length(moved, record.calibrated)}"
+            f", and its Jacobian runs from {least:.2f} to {most:.2f}."
         )
-        rows.append(
-            {
-                "name": section.source.name,
-                "status": section.status,
-                "advice": advice(record, section.status) if section.flagged else "",
-                "confidence": section.confidence,
-                "angle": float(np.degrees(angle_of(matrix))),
-                "x": float(x),
-                "y": float(y),
-                "kept": section.kept_motion,
-            }
-        )
-    return rows
+    render(
+        path,
+        record,
+        rows,
+        {"fixed": previews.fixed, "size": previews.size} | previews.pictures,
+        stack=stack,
+        extent=tissue_extent(record),
+        cuts=_cuts(record, previews) if stack else [],
+        bar=scale_bar(previews.size[0] * previews.grid.spacing[0], record.calibrated),
+        plots=_plots(rows, "mm" if record.calibrated else "px") if stack else [],
+    )
 
 
-def _cuts(record: Record, previews: Previews, extent: np.ndarray) -> list[dict[str, Any]]:
-    depth = record.output.size[2] * record.output.spacing[2]
-    cuts = []
-    for axis, name in enumerate("xy"):
-        aspect = float(extent[axis] / depth)
-        known = record.thickness_known and record.calibrated
-        cuts.append(
-            {
-                "axis": name,
-                # Without a thickness there is no true aspect, and a sliver would show nothing.
-                "aspect": aspect if known else min(max(aspect, 0.7), 2.0),
-                "to_scale": known,
-                "bar": scale_bar(extent[axis], record.calibrated),
-                "pictures": {stage: previews.cut(stage, axis) for stage in STAGES},
-            }
-        )
-    return cuts
+def _cuts(record: Record, previews: Previews) -> list[dict[str, Any]]:
+    depth, known = record.output.extent[2], record.thickness_known and record.calibrated
+    return [
+        {
+            "axis": "xy"[axis],
+            # Without a thickness there is no true aspect, and a sliver would show nothing.
+            "aspect": float(width / depth if known else np.clip(width / depth, 0.7, 2)),
+            "to_scale": known,
+            "bar": scale_bar(width, record.calibrated),
+            "pictures": {stage: previews.cut(stage, axis) for stage in STAGES},
+        }
+        for axis, width in enumerate(previews.grid.extent)
+    ]
 
 
 def scale_bar(width: float, calibrated: bool) -> dict[str, Any]:

@@ -3,26 +3,26 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
-from ..core.displacement import last_field
-from ..core.geometry import Grid, angle_of, rigid, to_image
+from ..core.displacement import displacements, jacobian, last_field
+from ..core.geometry import Grid, affine, angle_of, rigid, to_image, to_pixels
 from ..core.grey import resize
 from ..core.models import RIGID, to_matrix
 from ..core.resample import resample
 from ..io.record import Record
 from ..io.series import Series
 from ..stack.filling import blend, sources_of
-from .jacobian import draw_field
 
 STAGES = ("before", "after")
 _PIXELS = 30_000_000  # in all pictures of one stage, which keeps the page to some megabytes
-_GAP = 6
+_GAP = 6  # pixels between the cuts of a volume
+_LINES = 22  # of a field's mesh, across the longer side
+_SHRUNK, _SAME, _GROWN = (31, 111, 178), (255, 255, 255), (196, 35, 47)
 
 
 class Previews:
@@ -33,14 +33,14 @@ class Previews:
         self.planes = [_preview_grid(record)] if record.dimension == 2 else _cuts(record.canvas)
         self.grid = self.planes[0]
         self.pictures: dict[str, list[str]] = defaultdict(list)
-        self.fields: list[dict[str, float]] = []  # of each section, over the planes shown
+        self.fields: list[tuple[float, ...]] = []  # the largest displacement; the Jacobian's range
         self._lines: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {s: [] for s in STAGES}
         self.cut_at = np.rint(self.grid.to_index(record.focus[:-1])).astype(int)
         self.cut_at = self.cut_at.clip(0, np.subtract(self.grid.size, 1))
         self.fixed = None
         if fixed is not None:
             shown = self._shrunk(_laid(fixed[0], record.canvas), _limits(fixed))
-            self.fixed = encoded(_side_by_side(self._drawn(shown, self._unmoved, None)))
+            self.fixed = _side_by_side(self._drawn(shown, self._as_laid(record.canvas), None))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -52,7 +52,7 @@ class Previews:
         """Take the next section."""
         index = len(self.pictures["after"])
         section = self.record.sections[index]
-        limits = self.limits
+        limits, (column, row, *_) = self.limits, self.cut_at
         if section.stain:  # shown as it is written
             gains, offsets = np.array(section.stain)[:, :3]
             limits = (limits - offsets) / gains
@@ -61,17 +61,28 @@ class Previews:
         transforms = self._as_laid(section.grid), self.record.transforms[index]
         for stage, transform in zip(STAGES, transforms, strict=True):
             drawn = self._drawn(shown, transform, fill.tolist())
-            self.pictures[stage].append(encoded(_side_by_side(drawn)))
-            self._lines[stage].append(
-                (drawn[0][self.cut_at[1]].copy(), drawn[0][:, self.cut_at[0]].copy())
-            )
+            self.pictures[stage].append(_side_by_side(drawn))
+            self._lines[stage].append((drawn[0][row].copy(), drawn[0][:, column].copy()))
         if self.record.deformable and (field := last_field(transforms[1])):
-            views = [draw_field(field, *each) for each in zip(self.planes, drawn, strict=True)]
-            meshes, changes, moves, jacobians = zip(*views, strict=True)
-            self.pictures["mesh"].append(encoded(_side_by_side(meshes)))
-            self.pictures["change"].append(encoded(_side_by_side(changes)))
-            least, most = np.quantile(jacobians, [0, 1]).tolist()
-            self.fields.append({"moved": max(moves), "least": least, "most": most})
+            self._add_field(field, drawn)
+
+    def _add_field(self, field: sitk.Transform, aligned: list[np.ndarray]) -> None:
+        """Its mesh over the `aligned` pictures, and its Jacobian from half to double."""
+        meshes, changes, moves, jacobians = [], [], [], []
+        for plane, picture in zip(self.planes, aligned, strict=True):
+            vectors = sitk.GetArrayFromImage(displacements(field, plane))
+            determinants = jacobian(field, plane).reshape(picture.shape[:2])
+            meshes.append(_mesh(picture, to_pixels(vectors, plane)))
+            doublings, ramps = (
+                np.log2(determinants.clip(1e-3)),
+                np.transpose([_SHRUNK, _SAME, _GROWN]),
+            )
+            changes.append(np.dstack([np.interp(doublings, (-1, 0, 1), each) for each in ramps]))
+            moves.append(float(np.linalg.norm(vectors, axis=-1).max()))
+            jacobians += [float(determinants.min()), float(determinants.max())]
+        self.pictures["mesh"].append(_side_by_side(meshes))
+        self.pictures["change"].append(_side_by_side(changes))
+        self.fields.append((max(moves), min(jacobians), max(jacobians)))
 
     def cut(self, stage: str, axis: int) -> str:
         """The cut along x (0) or y (1), a row for each plane; missing planes are clear."""
@@ -84,27 +95,20 @@ class Previews:
                 pixels[plane, :, 3] = 255
         return encoded(pixels, "png")
 
-    @property
-    def _unmoved(self) -> sitk.Transform:
-        return sitk.Transform(self.record.dimension, sitk.sitkIdentity)
-
     def _as_laid(self, grid: Grid) -> sitk.Transform:
         """No motion for a pair; centre on centre for the frames of a stack."""
         if self.record.kind == "pair":
-            return self._unmoved
+            return sitk.Transform(self.record.dimension, sitk.sitkIdentity)
         rotation = angle_of(grid.matrix) - angle_of(self.grid.matrix)
-        return RIGID.to_itk(
-            rigid(rotation, grid.centre) @ rigid(0, -self.grid.centre), self.grid.centre
-        )
+        centre = self.grid.centre
+        return RIGID.to_itk(rigid(rotation, grid.centre) @ rigid(0, -centre), centre)
 
     def _shrunk(self, image: sitk.Image, limits: np.ndarray) -> sitk.Image:
         """In 8 bits and, if 2D, no finer than the previews."""
         grid, channels = Grid.of(image), _channels(image)
         if len(grid.size) == 3:
-            pixels = np.stack(
-                [_display(np.nan_to_num(plane, posinf=0, neginf=0), limits) for plane in channels]
-            )
-            return to_image(pixels, grid)
+            finite = (np.nan_to_num(plane, posinf=0, neginf=0) for plane in channels)
+            return to_image(np.stack([_display(plane, limits) for plane in finite]), grid)
         wanted = grid.extent / self.grid.spacing[0]
         small = grid.resized(tuple(np.clip(wanted, 1, grid.size).round().astype(int).tolist()))
         planes = [
@@ -123,9 +127,8 @@ class Previews:
             picture = Image.fromarray(sitk.GetArrayViewFromImage(shown))
             layout = (self.grid.size[0], self.grid.size[1]), Image.Transform.AFFINE, terms
             colour = tuple(map(int, fill or [0]))
-            return [
-                np.asarray(picture.transform(*layout, Image.Resampling.BILINEAR, fillcolor=colour))
-            ]
+            picture = picture.transform(*layout, Image.Resampling.BILINEAR, fillcolor=colour)
+            return [np.asarray(picture)]
         moved = (resample(shown, plane, transform, background=fill) for plane in self.planes)
         arrays = [sitk.GetArrayFromImage(image) for image in moved]
         return arrays if self.record.dimension == 2 else [array[0] for array in arrays]
@@ -143,18 +146,26 @@ def _cuts(volume: Grid) -> list[Grid]:
         size = (*np.rint(volume.extent[order[:2]] / pixel).clip(2).astype(int).tolist(), 1)
         axes = volume.axes[:, order]
         origin = volume.centre - axes @ (np.subtract(size, 1) * pixel / 2)
-        planes.append(
-            Grid(size, (pixel,) * 3, tuple(origin.tolist()), tuple(axes.ravel().tolist()))
-        )
+        planes.append(Grid.plain(size, (pixel,) * 3).moved(affine(axes, origin)))
     return planes
 
 
-def _side_by_side(pictures: Sequence[np.ndarray]) -> np.ndarray:
+def _mesh(picture: np.ndarray, field: np.ndarray) -> np.ndarray:
+    """The picture under the lines of the moving image's square grid. `field` is in its pixels."""
+    shape = picture.shape[:2]
+    moved = np.indices(shape)[::-1] + field[:2].reshape(2, *shape)
+    gap = max(max(shape) / _LINES, 4)
+    lines = (1.1 - np.abs(moved % gap - gap / 2).min(0)).clip(0, 1)[..., None]
+    grey = picture.reshape(*shape, -1).mean(2, keepdims=True) * 0.75
+    return grey + lines * ((255, 176, 46) - grey)
+
+
+def _side_by_side(pictures: list[np.ndarray]) -> str:
     height, padded = max(map(len, pictures)), []
     for picture in pictures:
         widths = [(0, height - len(picture)), (0, _GAP), (0, 0)][: picture.ndim]
         padded.append(np.pad(picture, widths, constant_values=255))
-    return np.concatenate(padded, 1)[:, :-_GAP]
+    return encoded(np.concatenate(padded, 1)[:, :-_GAP].astype(np.uint8))
 
 
 def _preview_grid(record: Record) -> Grid:
@@ -166,10 +177,8 @@ def _preview_grid(record: Record) -> Grid:
         centre = canvas.to_index([x, y])
         low, high = (np.clip(centre + sign * 1.1 * reach / spacing, low, high) for sign in (-1, 1))
     extent = (high - low).clip(1) * spacing
-    side = np.clip(
-        np.sqrt(_PIXELS / len(record.sections)), 96, 320 if record.kind == "stack" else 800
-    )
-    pixel = extent.max() / side
+    longest = 320 if record.kind == "stack" else 800
+    pixel = extent.max() / np.clip(np.sqrt(_PIXELS / len(record.sections)), 96, longest)
     if record.kind == "stack" or not record.deformable:  # else the field's mesh needs the room
         pixel = max(pixel, spacing.min())
     size = np.maximum(np.rint(extent / pixel), 2).astype(int)

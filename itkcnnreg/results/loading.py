@@ -11,31 +11,44 @@ from ..io.paths import is_folder
 from ..io.record import MODEL, Record, read_record
 from ..io.series import open_series
 from .counterparts import in_order_of
+from .movie import Tracking
 from .pair import Registration
 from .stack import AlignedStack
 
 if TYPE_CHECKING:
-    from .movie import Tracking
+    from ..networks.model import Model
 
 
 def load(
     folder: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None
-) -> "AlignedStack | Registration | Tracking":
-    """Open a result folder. `source` is the folder or file to which its input has gone."""
+) -> AlignedStack | Registration | Tracking:
+    """Open a result folder.
+
+    Args:
+        folder: One that `save` or a command wrote.
+        source: The folder or file to which its input has gone.
+
+    Returns:
+        What `align_stack`, `register` or `track` had returned.
+    """
     if source is not None and not Path(source).exists():
         raise InputError(f"{source}: no such file or folder")
     given = None if source is None else Path(source).absolute()
     record = read_record(Path(folder), source=given)
     record = _with_source(record, given) if given else record
-    if record.kind == "stack":
-        model = Path(folder, MODEL).absolute()
-        book = MatchBook.read(Path(folder, MATCHES))
-        return AlignedStack(record, None, book, model if model.exists() else None)
+    model = Path(folder, MODEL).absolute()
     if record.kind == "pair":
         return Registration(record)
-    from .movie import Tracking  # which loads torch, for its model
+    if record.kind == "movie":
+        return Tracking.stored(record, _load_model(model), Path(folder))
+    book = MatchBook.read(Path(folder, MATCHES))
+    return AlignedStack(record, None, book, _load_model(model) if model.exists() else None)
 
-    return Tracking.stored(record, Path(folder))
+
+def _load_model(path: Path) -> "Model":
+    from ..networks.model import load_model  # torch is slow to load, and most results need none
+
+    return load_model(path)
 
 
 def _with_source(record: Record, source: Path) -> Record:

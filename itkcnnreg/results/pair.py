@@ -8,10 +8,12 @@ import SimpleITK as sitk
 from ..core.displacement import parts_of
 from ..core.models import RIGID
 from ..io.record import StageResult
-from .resampled import ResampledResult
+from .result import Result
 
 
-class Registration(ResampledResult):
+class Registration(Result):
+    """The transform between a pair, and what each stage did to find it."""
+
     @property
     def transform(self) -> sitk.Transform:
         """From physical points of the fixed image to those of the moving image."""
@@ -26,11 +28,8 @@ class Registration(ResampledResult):
     def rigid(self) -> sitk.Transform:
         """The linear part that was found last, or the identity if there is none."""
         linear = [part for part in parts_of(self.transform) if part.IsLinear()]
-        return (
-            linear[-1]
-            if linear
-            else RIGID.to_itk(np.eye(self.record.dimension + 1), self.record.canvas.centre)
-        )
+        unit = np.eye(self.record.dimension + 1)
+        return linear[-1] if linear else RIGID.to_itk(unit, self.record.canvas.centre)
 
     @property
     def field(self) -> sitk.DisplacementFieldTransform | None:
@@ -48,7 +47,7 @@ class Registration(ResampledResult):
         return f"<Registration: {self.status}, confidence {self.confidence:.2f}, {parts}{stages}>"
 
     @property
-    def confidence(self) -> float:
+    def confidence(self) -> float:  # type: ignore[override]
         """From 0 to 1; below one half the result needs a look."""
         return self.record.sections[0].confidence
 

@@ -1,9 +1,8 @@
 """What `align_stack` returns, and how it is finished."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,44 +10,35 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
-from ..core.displacement import in_volume, linear_part
-from ..core.foreground import Foreground
+from ..core.displacement import in_volume
+from ..core.foreground import Foreground, Mask
 from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
-from ..io.record import MODEL, Record, Section
+from ..io.record import MODEL, Record
 from ..io.series import OVERVIEW, Series, Spacing, open_series
+from ..io.spool import read_once
 from ..io.volume import write_volume
 from ..options import Fill, check_choices
 from ..progress import Progress, counted, silent
-from ..stack.canvas import find_tissue
+from ..stack import framing
 from ..stack.filling import made_up
-from ..stack.finishing import framing
-from ..stack.finishing.masking import GREY_SIDE, GreyVolume
-from ..stack.finishing.staining import evened
-from ..stack.reading import find_foregrounds, for_matching, read_once
+from ..stack.tissue import GREY_SIDE, GreyVolume, evened, locate_tissue
+from ..workers import Workers
 from .points import to_aligned, to_source
-from .resampled import ResampledResult
-from .rulings import Changes, checked_transform, revised, rigid_model
+from .result import Result
 
 if TYPE_CHECKING:
-    from ..stages.pipeline import Models
+    from ..networks.model import Model
 
 
-class AlignedStack(ResampledResult):
+class AlignedStack(Result):
+    """Aligned sections, with their matches and any model of the user's, to solve them again."""
+
     def __init__(
-        self,
-        record: Record,
-        series: Series | None = None,
-        matches: MatchBook | None = None,
-        model: "Models" = None,
+        self, record: Record, series: Series | None, matches: MatchBook, model: "Model | None"
     ) -> None:
         super().__init__(record, series)
-        self._matches, self._model = matches or MatchBook(), rigid_model(model)
-
-    @property
-    def transforms(self) -> list[sitk.Transform]:
-        """One for each section, in order."""
-        return list(self.record.transforms)
+        self._matches, self._model = matches, model
 
     @cached_property
     def inverses(self) -> list[sitk.Transform]:
@@ -60,20 +50,6 @@ class AlignedStack(ResampledResult):
         """The transforms in the volume's space, for tools that take only 3D ones."""
         return [in_volume(each, self.record.canvas, self.record.output) for each in self.transforms]
 
-    @property
-    def sections(self) -> list[Section]:
-        """Each section's source, status, confidence, plane and geometry."""
-        return self.record.sections
-
-    @property
-    def confidence(self) -> np.ndarray:
-        return np.array([section.confidence for section in self.sections])
-
-    @property
-    def flagged(self) -> list[int]:
-        """The indices of the sections that need a look."""
-        return [index for index, section in enumerate(self.sections) if section.flagged]
-
     def to_volume(self, sections: int | Sequence[int], pixels: ArrayLike) -> np.ndarray:
         """Physical points (n, 3) of the volume from (x, y) pixels (n, 2) of sections."""
         return to_aligned(self.record, sections, pixels)
@@ -84,11 +60,13 @@ class AlignedStack(ResampledResult):
 
     def grey(self) -> sitk.Image:
         """The tissue, bright on black, without dust, padding or marks."""
-        return self._grey(self._own()).image(mask=False)
+        series = self._input()
+        return self._grey(self.record, series).image(GreyVolume.grey)
 
     def mask(self) -> sitk.Image:
         """1 on the tissue."""
-        return self._grey(self._own()).image(mask=True)
+        series = self._input()
+        return self._grey(self.record, series).image(GreyVolume.mask)
 
     @check_choices
     def finish(
@@ -123,9 +101,12 @@ class AlignedStack(ResampledResult):
             fill: How blank, missing and excluded planes are made up.
             even: Whether to even out the staining. This changes the pixels' values.
             grey: Whether `save` also writes the grey volume and the mask.
+
+        Returns:
+            A result to save, or to finish further.
         """
         fine = isinstance(crop, str) or (self.record.settings.get("grey") if grey is None else grey)
-        series = read_once(self._own(), GREY_SIDE if fine else OVERVIEW)
+        series = read_once(self._input(), GREY_SIDE if fine else OVERVIEW)
         record, book = self.record, self._matches
         if orientation is not None:
             framing.oriented(record, orientation)  # refuse a slip before the work
@@ -133,40 +114,30 @@ class AlignedStack(ResampledResult):
         out, back, over = ({*map(self._index, _listed(each))} for each in (exclude, include, flip))
         if both := out & {*back, *placed, *over}:
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
-        located = cache(partial(self._located, series, progress))  # only if a change needs it
+        located = cache(partial(self._located, series, progress))  # if a change needs it
         needless = {k for k in back if self.sections[k].usable}
         record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
         if out or back - needless or placed or over:
-            clean, foregrounds = located()
-            given = {k: checked_transform(t, record, k, foregrounds[k]) for k, t in placed.items()}
-            out |= {k for k, s in enumerate(self.sections) if s.status == "excluded"}
-            book = book.scaled([np.eye(3)] * len(foregrounds))  # a copy
-            changes = Changes(out - {*back, *given}, back - needless, given, over)
-            record = revised(
-                record, series, clean, foregrounds, book, self._model, changes, progress
-            )
-            record = framing.widened(
-                replace(record, tissue=_tissue(record, self.sections, foregrounds))
-            )
+            from ..stack.revision import matcher_of, revise  # only these need torch, which is slow
+            from ..stack.sections import Sections
+
+            book = book.scaled([np.eye(3)] * len(series))  # a copy
+            matcher = cache(partial(matcher_of, record.settings, self._model))
+            search, full = record.settings["search"], None if record.deformable else series
+            sections = Sections(*located(), matcher, search, progress, book, full)
+            record = revise(record, sections, out, back - needless, placed, over)
 
         if spacing is not None:
             record, moves = framing.respaced(record, spacing)
             keeps_shape = np.allclose(np.linalg.cond(np.array(moves)[:, :2, :2]), 1)
             book = book.scaled(moves) if keeps_shape else book.emptied()
-            record = (
-                record if np.allclose(moves, moves[0], 1e-9, 0) else replace(record, tissue=None)
-            )
         record = framing.rotated(record, rotate) if rotate else record
         if rotate or not record.tissue:
-            record = replace(record, tissue=_tissue(record, self.sections, located()[1]))
+            record = framing.with_tissue_box(record, located()[1], [s.grid for s in self.sections])
         series = open_series(series, spacing=record.settings["spacing"])
-        if isinstance(crop, str):  # the survey leaves out small pieces, and the mask does not
-            box = AlignedStack(record, series)._grey(series, progress).box()
-            corners = np.array([*(record.tissue or []), *box]).reshape(-1, 2)
-            record = replace(
-                record,
-                tissue=[corners.min(0).tolist(), corners.max(0).tolist()] if box else record.tissue,
-            )
+        # The foregrounds leave out small pieces, and the mask does not.
+        if isinstance(crop, str) and (box := self._grey(record, series, progress).box()):
+            record = replace(record, tissue=framing.box_of(np.array((record.tissue or []) + box)))
         record = record if crop is None else framing.cropped(record, crop)
         record = record if orientation is None else framing.oriented(record, orientation)
 
@@ -179,40 +150,42 @@ class AlignedStack(ResampledResult):
         record = replace(record, filled=made_up(record))
         return AlignedStack(record, series, book, self._model)
 
-    def _for_saving(self) -> Series:
-        series = self._own()
-        return read_once(series, GREY_SIDE) if self.record.settings.get("grey") else series
-
-    def _write_more(self, folder: Path, series: Series, suffix: str, progress: Progress) -> None:
-        record = self.record
+    def _write(
+        self, folder: Path, suffix: str, series: Series, workers: Workers, progress: Progress
+    ) -> None:
+        record, with_grey = self.record, self.record.settings.get("grey")
+        series = read_once(series, GREY_SIDE) if with_grey else series
+        super()._write(folder, suffix, series, workers, progress)
         self._matches.write(folder / MATCHES)
         if self._model:
             self._model.save(folder / MODEL)
-        if record.settings.get("grey"):
-            volume, depth = self._grey(series, progress), record.output.size[2]
-            for name, dtype in (("grey", volume.dtype), ("mask", np.dtype(np.uint8))):
-                planes = counted(
-                    volume.planes(name == "mask"), f"Writing the {name}", depth, progress
-                )
-                path = folder / f"{name}{suffix}"
-                options = {"calibrated": record.calibrated, "labels": name == "mask"}
-                write_volume(path, planes, volume.output, dtype, 1, **options)
+        if not with_grey:
+            return
+        volume, depth, masks = self._grey(record, series, progress), record.output.size[2], []
 
-    def _grey(self, series: Series, progress: Progress = silent) -> GreyVolume:
+        def greys() -> Iterator[np.ndarray]:
+            """Each plane's mask is found along with it, and waits packed."""
+            for plane in counted(range(depth), "Writing the grey", depth, progress):
+                masks.append(Mask.of(volume.mask(plane)))
+                yield volume.grey(plane)
+
+        write = partial(
+            write_volume, grid=volume.output, components=1, calibrated=record.calibrated
+        )
+        write(folder / f"grey{suffix}", greys(), dtype=volume.dtype)
+        write(folder / f"mask{suffix}", map(Mask.pixels, masks), dtype=np.uint8, labels=True)
+
+    def _grey(self, record: Record, series: Series, progress: Progress = silent) -> GreyVolume:
         located = self._located(read_once(series, GREY_SIDE), progress, GREY_SIDE)
-        return GreyVolume(self.record, *located)
+        return GreyVolume(record, *located)
 
     def _located(
         self, series: Series, progress: Progress, side: int = OVERVIEW
     ) -> tuple[Series, list[Foreground]]:
-        channel = self.record.settings["channel"]
-        series = replace(
-            series, planes=[section.plane for section in self.sections]
-        ).in_usual_steps()
-        clean, _ = for_matching(series, channel, bool(self.record.settings.get("marks")), side)
-        return clean, find_foregrounds(
-            clean, channel, self._matches.masks if side == OVERVIEW else {}, progress
-        )
+        channel, marked = self.record.settings["channel"], bool(self.record.settings.get("marks"))
+        series = replace(series, planes=[section.plane for section in self.sections])
+        masks = self._matches.masks if side == OVERVIEW else {}
+        return locate_tissue(series.overview(side), channel, marked, masks, progress)[:2]
 
     def _index(self, key: int | str) -> int:
         names = [section.source.name for section in self.sections]
@@ -230,17 +203,3 @@ def _listed(keys: Any) -> list[Any]:
     if np.asarray(keys).dtype == bool:  # one for each section
         return np.flatnonzero(keys).tolist()
     return [keys] if np.ndim(keys) == 0 else list(keys)
-
-
-def _tissue(
-    record: Record, earlier: list[Section], foregrounds: list[Foreground]
-) -> list[list[float]] | None:
-    """The surveys have the spacing of the `earlier` sections."""
-    shown = [section.holds_tissue for section in record.sections]
-    poses = [
-        before.grid.frame @ np.linalg.inv(section.grid.frame) @ linear_part(transform)
-        for before, section, transform in zip(
-            earlier, record.sections, record.transforms, strict=True
-        )
-    ]
-    return find_tissue(list(compress(foregrounds, shown)), np.array(poses)[shown], record.canvas)

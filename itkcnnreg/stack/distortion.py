@@ -1,6 +1,13 @@
-"""From a rigidly placed series to the field that undoes each section's own distortion."""
+"""Undoing each section's own distortion, and not the change of anatomy along z.
+
+The field from one section to the next holds both. Distortion is independent from section to
+section, so its differences lie at high frequencies along z, and it is smooth within the plane.
+Anatomy persists along z. Their strengths are fitted to the stack, and only distortion's share is
+kept; in an undistorted stack that share is nearly nil.
+"""
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -8,25 +15,32 @@ from typing import NamedTuple
 import numpy as np
 import SimpleITK as sitk
 import torch
+from scipy.fft import dst, idct
+from scipy.optimize import nnls
 from torch import Tensor
 
 from ..core.displacement import chain
 from ..core.fields import integrate, sample, warp
-from ..core.filters import blur, gradient, halved, resize
-from ..core.foreground import Foreground
+from ..core.filters import blur, cosines, gradient, halved, resize
 from ..core.geometry import Grid
 from ..core.image import MaskedImage, points_on
 from ..core.models import to_linear
 from ..core.resample import resample
 from ..io.series import Series
-from ..progress import Progress, counted
+from ..progress import counted
 from ..stages.deformable import Deformable, export
-from .place import Placement
-from .wiener import section_distortions
+from .framing import find_focus
+from .placement import Placement
+from .sections import Sections
 
 _SIDE = 192  # the most pixels across the tissue
-_WIDEST_GAP = 4
+_WIDEST_GAP = 4  # planes: a wider gap between sections counts as this
 FEWEST = 3  # sections: between two, distortion cannot be told from anatomy
+_PERSISTENCES = (0.0, 0.6, 0.9)  # of anatomy's step, from one joint to the next
+_BENDS = 12  # across the field of view, at a stiffness of 1
+_MOST_WAVES = 28  # along an axis
+_NOISE = 0.2  # a node's variance beside that of a distortion
+_FEW = 5  # joints; below this, only one kind of anatomy can be fitted
 
 
 class Corrections(NamedTuple):
@@ -42,12 +56,11 @@ class Corrections(NamedTuple):
     def over(self, canvas: Grid) -> list[sitk.DisplacementFieldTransform]:
         return [export(field[None], self.grid, canvas) for field in self.fields]
 
-    def undone(self, series: Series, foregrounds: list[Foreground]) -> Series:
+    def undone(self, sections: Sections) -> Series:
         """Each section where it lies, without its distortion."""
-        rows = zip(self.poses, self.fields, foregrounds, strict=True)
-        return series.mapped(
-            partial(_undo, p, f.clone(), self.grid, s.background) for p, f, s in rows
-        )
+        rows = zip(self.poses, self.fields, sections.foregrounds, strict=True)
+        changes = (partial(_undo, p, f.clone(), self.grid, s.background) for p, f, s in rows)
+        return sections.series.mapped(changes)
 
     def before(self, poses: np.ndarray) -> "Corrections":
         """The same corrections of the sections, as fields that other poses follow."""
@@ -61,27 +74,23 @@ class Corrections(NamedTuple):
 
 @torch.inference_mode()
 def find_corrections(
-    series: Series,
-    foregrounds: list[Foreground],
-    placement: Placement,
-    grid: Grid,
-    stage: Deformable,
-    reference: int | None,
-    progress: Progress,
+    sections: Sections, placement: Placement, canvas: Grid, stage: Deformable, reference: int | None
 ) -> Corrections:
     """Match neighbours with the network; to refine, match them again, corrected and reversed.
 
     Optimising on each pair would only follow the anatomy more closely. Sections that were not
     placed get no field of their own.
     """
+    series, foregrounds = sections.series, sections.foregrounds
+    grid = _tissue_grid(canvas, find_focus(foregrounds, placement.poses))
     nodes = halved(grid.size[::-1], 2)
     fields = torch.zeros(len(series), 2, *nodes)
     order = np.flatnonzero(placement.placed).tolist()
 
     def views(doing: str) -> Iterator[Tensor]:
-        for index in counted(order, doing, len(order), progress):
-            copy = MaskedImage.of(series[index], foregrounds[index]).reduced(min(grid.spacing))
-            yield warp(copy.resampled(grid, placement.poses[index]).maps, fields[index, None])
+        for index in counted(order, doing, len(order), sections.progress):
+            small = MaskedImage.of(series[index], foregrounds[index]).reduced(min(grid.spacing))
+            yield warp(small.resampled(grid, placement.poses[index]).maps, fields[index, None])
 
     # Across a gap anatomy changes more, so share that step among the sections that are missing.
     spans = torch.from_numpy(np.diff(np.array(series.planes)[order]).clip(1, _WIDEST_GAP))
@@ -96,7 +105,7 @@ def find_corrections(
             weights.append(torch.minimum(_structure(first, nodes), _structure(second, nodes)))
         whole = (torch.cat(steps) + fields[order].diff(dim=0)) / spans.view(-1, 1, 1, 1)
         joints = (each.repeat_interleave(spans, 0) for each in (whole, torch.cat(weights)))
-        fields[order] = section_distortions(next(joints), next(joints), stage.stiffness)[present]
+        fields[order] = _own_fields(next(joints), next(joints), stage.stiffness)[present]
     fields = integrate(fields if reference is None else fields - fields[reference])
     return Corrections(fields, grid, placement.poses)
 
@@ -109,7 +118,7 @@ def _undo(
     return resample(image, Grid.of(image), transform, background=background)
 
 
-def tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:
+def _tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:
     """Square pixels over the tissue, along the canvas's axes."""
     half = max(1.1 * focus[2], float(canvas.extent.max()) / 10)
     reach, centre = half / np.array(canvas.spacing), canvas.to_index(focus[:2])
@@ -124,3 +133,67 @@ def _structure(view: Tensor, nodes: tuple[int, ...]) -> Tensor:
     edges = gradient(blur(view[:, :1], 1.0)).square().sum(1, keepdim=True).sqrt()
     edges = resize(edges * scanned, nodes, 4.0)
     return (3 * edges / (edges.max() + 1e-12)).clamp_max(1).square()
+
+
+def _own_fields(steps: Tensor, weights: Tensor, stiffness: float) -> Tensor:
+    """Fields (n, 2, *nodes) of n sections from the n - 1 `steps` between them.
+
+    `weights` (n - 1, 1, *nodes) is 1 where both sections of a joint show structure.
+    """
+    waves = _waves(steps, max(steps.shape[2:]) / _BENDS * stiffness)
+    shares = _shares(_smooth(steps, weights, waves) * weights)
+    spectrum = dst(steps.numpy(), 1, axis=0, norm="ortho")
+    spectrum *= (-shares / _differencing(len(steps)))[:, None, None, None]
+    own = torch.from_numpy(idct(np.r_[0 * spectrum[:1], spectrum], 2, axis=0, norm="ortho"))
+
+    # Where anatomy changes most, more of it leaks through, so lean on the rest of the section.
+    change = _at_sections(blur((steps - own.diff(dim=0)).square().sum(1, keepdim=True), 1.0))
+    weights = _at_sections(weights)
+    usual = change[weights >= weights.max() / 2].median() + 1e-12
+    return _smooth(own, 2 * weights / (1 + change / usual), waves)
+
+
+def _differencing(joints: int) -> np.ndarray:
+    """The gain of a difference along z at each frequency of the joints' sine transform."""
+    return 2 * np.sin(np.pi / 2 * np.arange(1, joints + 1) / (joints + 1))
+
+
+def _shares(steps: Tensor) -> np.ndarray:
+    """How much of each frequency along z is distortion."""
+    gains = _differencing(len(steps)) ** 2
+    kinds = _PERSISTENCES if len(steps) >= _FEW else _PERSISTENCES[:1]
+    shapes = np.transpose([gains, *(1 / ((1 - p) ** 2 + p * gains) for p in kinds)])
+    power = np.square(dst(steps.numpy(), 1, axis=0)).sum((1, 2, 3), dtype=float)
+    fitted = power = power / (power.max() + 1e-30) + 1e-9
+    for _ in range(4):  # least squares on relative errors, which tends to maximum likelihood
+        strengths = nnls(shapes / fitted[:, None], power / fitted)[0]
+        fitted = shapes @ strengths
+    # Wiener's filter, and again on what it leaves: the network has already erred towards zero.
+    return 1 - (1 - strengths[0] * gains / fitted) ** 2
+
+
+def _waves(like: Tensor, width: float) -> Tensor:
+    """(waves, nodes): cosines whose random sums have unit variance and are smooth over `width`."""
+    factors = []
+    for side in like.shape[2:]:
+        count = min(math.ceil(side / width) + 1, side, _MOST_WAVES)
+        heights = torch.exp(-((torch.pi * torch.arange(count) * width / side) ** 2) / 2)
+        factors.append(
+            cosines(side, like.device)[:count] * (heights / heights.norm())[:, None] * side**0.5
+        )
+    return torch.kron(*factors)
+
+
+def _smooth(fields: Tensor, weights: Tensor, waves: Tensor) -> Tensor:
+    """The likeliest smooth field behind each, which carries on across places of no weight."""
+    smooth = torch.empty_like(fields)
+    for index, (field, weight) in enumerate(zip(fields, weights, strict=True)):
+        weighted = waves * weight.flatten()
+        normal = weighted @ waves.T + _NOISE * torch.eye(len(waves))
+        amounts = torch.linalg.solve(normal, weighted @ field.flatten(1).T)
+        smooth[index] = (amounts.T @ waves).view(field.shape)
+    return smooth
+
+
+def _at_sections(joints: Tensor) -> Tensor:
+    return (torch.cat([joints[:1], joints]) + torch.cat([joints, joints[-1:]])) / 2

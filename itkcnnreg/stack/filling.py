@@ -12,6 +12,8 @@ Sources: TypeAlias = list[tuple[int, float]]  # sections, each with its weight
 
 def sources_of(record: Record, labels: bool = False) -> list[Sources]:
     """A plane with no section of its own has no source unless it is filled. Labels never blend."""
+    if record.kind != "stack":
+        return [[(0, 1.0)]]
     fill = record.settings.get("fill")
     left_out = ("excluded", "blank") if fill else ("excluded",)
     shown = {s.plane: k for k, s in enumerate(record.sections) if s.status not in left_out}
@@ -24,9 +26,8 @@ def sources_of(record: Record, labels: bool = False) -> list[Sources]:
         if labels or fill == "nearest":
             near = [min(near, key=lambda other: abs(other - plane))]
         weights = 1 / np.abs(np.subtract(near, plane))
-        sources.append(
-            list(zip(map(shown.__getitem__, near), (weights / weights.sum()).tolist(), strict=True))
-        )
+        shares = (weights / weights.sum()).tolist()
+        sources.append([(shown[other], share) for other, share in zip(near, shares, strict=True)])
     return sources
 
 

@@ -1,9 +1,9 @@
 """A series ready for matching. Each section is encoded once, and each pair is matched once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import ndimage as ndi
@@ -20,7 +20,8 @@ from ..workers import Workers, here
 
 Pair: TypeAlias = tuple[int, int] | np.ndarray
 
-_BATCH = 24
+NEAR = 3  # the solver gets every pair of sections up to this far apart
+_BATCH = 24  # pairs that go to the matcher, or to a worker, at a time
 _VIEWED = 1 / 64  # a pixel of the networks' views, over their half-width
 
 
@@ -30,10 +31,10 @@ class Sections:
 
     series: Series
     foregrounds: list[Foreground]
-    matcher: Matcher
+    matcher: Callable[[], Matcher]  # asked for only if the book lacks a pair
     search: bool
     progress: Progress
-    book: MatchBook = field(default_factory=MatchBook)
+    book: MatchBook
     full: Series | None = None  # the sections at full resolution
     workers: Workers = here
     chosen: list[Side] = field(default_factory=list)
@@ -57,10 +58,6 @@ class Sections:
         return np.array([index for index, _ in self.chosen], int)
 
     @property
-    def planes(self) -> np.ndarray:
-        return np.array(self.series.planes)[self.indices]
-
-    @property
     def views(self) -> list[Grid]:
         for side in set(self.chosen) - self._views.keys():
             self._views[side] = self.foreground(side).view(self._widths[side[0]])
@@ -68,10 +65,21 @@ class Sections:
 
     def foreground(self, side: Side) -> Foreground:
         found = self.foregrounds[side[0]]
-        return found.moved(mirror(found.grid, side[1])) if side[1] else found
+        return found.moved(self.mirror(side)) if side[1] else found
+
+    def mirror(self, side: Side) -> np.ndarray:
+        """The matrix that turns a section over, about the centre of its frame."""
+        frame, axis = self.series.grids[side[0]].frame, side[1]
+        signs = np.diag([-1 if axis == 1 else 1, -1 if axis == 2 else 1, 1])
+        return frame @ signs @ np.linalg.inv(frame) if axis else np.eye(3)
 
     def showing(self, chosen: Iterable[Side]) -> "Sections":
         return replace(self, chosen=list(chosen))
+
+    def anew(self, series: Series) -> "Sections":
+        """Other pixels for the same sections, on the same sides and not yet matched."""
+        book = self.book.emptied()
+        return replace(self, series=series, full=None, book=book, _widths={}, _prepared={})
 
     def only(self, kept: np.ndarray) -> "Sections":
         return self.showing(self.chosen[k] for k in np.flatnonzero(kept))
@@ -88,45 +96,40 @@ class Sections:
         return np.array(kept, int).reshape(-1, 2)
 
     def propose(self, pairs: np.ndarray, starts: np.ndarray | None = None) -> Proposals:
-        keys, book = [self._key(pair) for pair in pairs], self.book.proposals
-        if starts is not None:
-            return self._propose(keys, starts)
+        """Candidates for each pair. Those near given `starts` stay out of the book."""
+        keys, book = (
+            [self._key(pair) for pair in pairs],
+            self.book.proposals if starts is None else {},
+        )
         if new := [key for key in keys if key not in book]:
-            found = self._propose(new, None if self.search else self._as_laid(new))
-            book |= zip(new, zip(*found, strict=True), strict=True)
+            starts = self._as_laid(new) if starts is None and not self.search else starts
+            book |= zip(
+                new, self._rows("Matching", self.matcher().propose, new, starts), strict=True
+            )
         return Proposals(*map(np.stack, zip(*(book[key] for key in keys), strict=True)))
 
     def refine(self, pairs: np.ndarray, starts: np.ndarray) -> Matches:
         keys, book = [self._key(pair) for pair in pairs], self.book.refined
-        new = [
-            k
-            for k, key in enumerate(keys)
-            if key not in book or (book[key].start != starts[k]).any()
-        ]
-        self.prepare(side for k in new for side in keys[k])
-        calls = (
-            (self._items([keys[k] for k in new[b]]), starts[new[b]]) for b in _batches(len(new))
+        known = (
+            key in book and (book[key].start == s).all()
+            for key, s in zip(keys, starts, strict=True)
         )
-        found = (
-            row
-            for each in self.workers(self.matcher.refine, calls)
-            for row in zip(*each, strict=True)
-        )
-        for row, k in zip(counted(found, "Refining", len(new), self.progress), new, strict=True):
-            book[keys[k]] = Refined(starts[k], *row)
+        if new := [k for k, each in enumerate(known) if not each]:
+            rows = self._rows(
+                "Refining", self.matcher().refine, [keys[k] for k in new], starts[new]
+            )
+            book |= {keys[k]: Refined(starts[k], *row) for k, row in zip(new, rows, strict=True)}
         beside = np.flatnonzero(np.abs(np.diff(pairs)) == 1)
         self._sharpen([keys[k] for k in beside if not book[keys[k]].detail])
-        _, matrices, scores, information, _ = map(
-            np.stack, zip(*map(book.__getitem__, keys), strict=True)
-        )
+        columns = zip(*(book[key] for key in keys), strict=True)
+        _, matrices, scores, information, _ = map(np.stack, columns)
         return Matches(matrices, scores, information)
 
     def similarity(self, pairs: np.ndarray) -> np.ndarray:
         """Of each pair's finest detail, at its best proposal."""
         matrices, scores = self.propose(pairs)
         best, keys = matrices[np.arange(len(pairs)), scores.argmax(1)], [*map(self._key, pairs)]
-        calls = ((self._items(keys[b]), best[b]) for b in _batches(len(keys)))
-        return np.concatenate([*self.workers(self.matcher.similarity, calls)])
+        return np.concatenate([*self._batches(self.matcher().similarity, keys, best)])
 
     def detail(self, pairs: np.ndarray) -> float:
         """The usual `Refined.detail` between neighbours."""
@@ -140,58 +143,53 @@ class Sections:
         if not new:
             return
         step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 8))
-        calls = (
-            (
-                self.matcher,
-                [(self.series.take([s[0]]), self.foreground(s), self._widths[s[0]]) for s in some],
-            )
-            for some in (new[start : start + step] for start in range(0, len(new), step))
-        )
+        rows = [(self.series.take([s[0]]), self.foreground(s), self._widths[s[0]]) for s in new]
+        calls = ((self.matcher(), rows[start : start + step]) for start in range(0, len(new), step))
         found = chain.from_iterable(self.workers(_encode, calls))
         self._prepared |= zip(new, counted(found, "Encoding", len(new), self.progress), strict=True)
 
-    def _propose(self, keys: list[Key], starts: np.ndarray | None) -> Proposals:
-        self.prepare(side for key in keys for side in key)
-        batches = _batches(len(keys))
-        calls = ((self._items(keys[b]), None if starts is None else starts[b]) for b in batches)
-        found = counted(
-            self.workers(self.matcher.propose, calls), "Matching", len(batches), self.progress
+    def _batches(self, step: Callable, keys: list[Key], starts: np.ndarray | None) -> Iterable[Any]:
+        """What one of the matcher's steps gives for each batch of these pairs."""
+        items = self._items(keys)
+        parts = (slice(start, start + _BATCH) for start in range(0, len(keys), _BATCH))
+        return self.workers(
+            step, ((items[p], None if starts is None else starts[p]) for p in parts)
         )
-        return Proposals(*map(np.concatenate, zip(*found, strict=True)))
+
+    def _rows(self, doing: str, step: Callable, keys: list[Key], starts: np.ndarray | None) -> list:
+        """The same, pair by pair."""
+        rows = (
+            row for each in self._batches(step, keys, starts) for row in zip(*each, strict=True)
+        )
+        return list(counted(rows, doing, len(keys), self.progress))
 
     def _sharpen(self, keys: list[Key]) -> None:
         """Go on to full resolution, where that is much finer than the views."""
         if (full := self.full) is None:
             return
-        keys = [
-            k for k in keys if 2 * self._widths[k[0][0]] > LARGE * min(full.grids[k[0][0]].spacing)
-        ]
-        book = self.book.refined
-        mirrors = {
-            side: mirror(self.series.grids[side[0]], side[1]) for key in keys for side in key
-        }
+        book, mirror, widths = self.book.refined, self.mirror, self._widths
+        keys = [(a, b) for a, b in keys if 2 * widths[a[0]] > LARGE * min(full.grids[a[0]].spacing)]
 
-        def sheet(side: Side) -> Sheet:
-            return Sheet(
-                full.take([side[0]]), self.series.take([side[0]]), self.foregrounds[side[0]]
-            )
+        def sheet(index: int) -> Sheet:
+            return Sheet(full.take([index]), self.series.take([index]), self.foregrounds[index])
 
-        calls = ((sheet(a), sheet(b), mirrors[b] @ book[a, b].matrix @ mirrors[a]) for a, b in keys)
+        calls = (
+            (sheet(a[0]), sheet(b[0]), mirror(b) @ book[a, b].matrix @ mirror(a)) for a, b in keys
+        )
         found = counted(
             self.workers(refine_on_patches, calls), "Sharpening", len(keys), self.progress
         )
         for (matrix, pixel), (a, b) in zip(found, keys, strict=True):
             book[a, b] = book[a, b]._replace(detail=1.0)
-            if (detail := pixel / self._widths[a[0]]) < 1:
+            if (detail := pixel / widths[a[0]]) < 1:
                 book[a, b] = book[a, b]._replace(
-                    matrix=mirrors[b] @ matrix @ mirrors[a],
+                    matrix=mirror(b) @ matrix @ mirror(a),
                     information=book[a, b].information * max(_VIEWED / detail, 1) ** 2,
                     detail=detail,
                 )
 
     def _as_laid(self, keys: list[Key]) -> np.ndarray:
         """Tissue on tissue, and frame on frame."""
-        self.prepare(side for key in keys for side in key)
         first, second = (frames_of([self.series.grids[key[k][0]] for key in keys]) for k in (0, 1))
         centred = centred_starts(self._items(keys))[:, 0]
         return np.stack([centred, second @ np.linalg.inv(first)], 1)
@@ -200,11 +198,8 @@ class Sections:
         return self.chosen[pair[0]], self.chosen[pair[1]]
 
     def _items(self, keys: list[Key]) -> list[tuple[Prepared, Prepared]]:
+        self.prepare(side for key in keys for side in key)
         return [(self._prepared[first], self._prepared[second]) for first, second in keys]
-
-
-def _batches(count: int) -> list[slice]:
-    return [slice(start, start + _BATCH) for start in range(0, count, _BATCH)]
 
 
 def _encode(matcher: Matcher, sections: list[tuple[Series, Foreground, float]]) -> list[Prepared]:
@@ -212,10 +207,14 @@ def _encode(matcher: Matcher, sections: list[tuple[Series, Foreground, float]]) 
     return matcher.prepare(images, [width for *_, width in sections])
 
 
-def mirror(grid: Grid, side: int) -> np.ndarray:
-    """The matrix that turns a frame over, about its centre."""
-    signs = np.diag([-1 if side == 1 else 1, -1 if side == 2 else 1, 1])
-    return grid.frame @ signs @ np.linalg.inv(grid.frame) if side else np.eye(3)
+def near_pairs(count: int, apart: int = NEAR) -> np.ndarray:
+    pairs = [(j - step, j) for j in range(count) for step in range(1, min(j, apart) + 1)]
+    return np.array(pairs, int).reshape(-1, 2)
+
+
+def shares_of_usual(scores: np.ndarray) -> np.ndarray:
+    """Each joint's score over that of the good joints around it."""
+    return scores / ndi.percentile_filter(scores, 75, 9, mode="mirror").clip(0.01)
 
 
 def frames_of(grids: list[Grid]) -> np.ndarray:

@@ -353,6 +353,6 @@ def test_a_whole_stack_can_be_turned_over(specimen):
 
 def test_a_change_of_the_header_surveys_nothing(stack, monkeypatch):
     located = stack.finish(spacing=(0.004, 0.004, 0.02), rotate=360)
-    monkeypatch.setattr("itkcnnreg.results.stack.find_foregrounds", None)
+    monkeypatch.setattr("itkcnnreg.results.stack.locate_tissue", None)
     quick = stack.finish(spacing=(0.004, 0.004, 0.02), orientation="axial")
     assert tissue_extent(quick.record) == tissue_extent(located.record)

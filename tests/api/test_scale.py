@@ -28,7 +28,7 @@ def small_bands(monkeypatch):
     monkeypatch.setattr("itkcnnreg.io.stored.WHOLE_PLANE", 1000)
     monkeypatch.setattr("itkcnnreg.io.stored.BAND", 512)
     monkeypatch.setattr("itkcnnreg.results.resampler._TILE", 200)
-    monkeypatch.setattr("itkcnnreg.results.drawing.OVERVIEW", 100)
+    monkeypatch.setattr("itkcnnreg.results.resampler.OVERVIEW", 100)
 
 
 def joint_error(first, second, true_first, true_second, side):

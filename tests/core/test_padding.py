@@ -7,7 +7,7 @@ from PIL import Image
 
 from itkcnnreg.core.foreground import find_foreground
 from itkcnnreg.core.padding import find_scan
-from itkcnnreg.stack.finishing.tissue import density, outline_mask
+from itkcnnreg.stack.tissue import density, outline_mask
 
 
 def padded(pixels, fill, degrees):

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from itkcnnreg.core.geometry import Grid, gap, rigid
-from itkcnnreg.stack.choose import margins, most_consistent
-from itkcnnreg.stack.graph import Graph
-from itkcnnreg.stack.solve import solve
+from itkcnnreg.stack.chaining import solve
+from itkcnnreg.stack.graph import Graph, margins, most_consistent
 from itkcnnreg.stages.matcher import Matches, Proposals
 
 COUNT = 20

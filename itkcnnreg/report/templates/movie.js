@@ -1,13 +1,9 @@
-const data = JSON.parse(document.getElementById("data").textContent);
-const [slider, overlay, names, caption, plot] = ["slider", "overlay", "names", "caption", "plot"].map(
-  (id) => document.getElementById(id),
-);
+const [names, plot] = ["names", "plot"].map((id) => document.getElementById(id));
 const byLabel = new Map(data.lines.map((line) => [line.label, line]));
 const [LEFT, RIGHT, ROW] = [190, 170, 80];
 const step = (plot.width - LEFT - RIGHT) / data.rows.length;
 const across = (frame) => LEFT + (frame + 0.5) * step;
 const traces = drawTraces();
-let latest = 0;
 
 function drawTraces() {
   const canvas = new OffscreenCanvas(plot.width, plot.height);
@@ -40,13 +36,6 @@ function drawTraces() {
   return canvas;
 }
 
-async function decoded(source) {
-  const image = new Image();
-  image.src = source;
-  await image.decode();
-  return image;
-}
-
 function paint(id, image, alpha) {
   const canvas = document.getElementById(id);
   const pen = canvas.getContext("2d");
@@ -71,11 +60,7 @@ async function show() {
       pen.fillText(byLabel.get(label).name, x * zoom + 12, y * zoom - 12);
     }
   }
-  const row = data.rows[shown.frame];
-  caption.textContent =
-    `${shown.frame}: ${row.name} · ${row.status} · confidence ${row.confidence.toFixed(2)}` +
-    (byLabel.size ? ` · ${shown.centres.length} of ${byLabel.size} labels found` : "");
-  caption.classList.toggle("flag", row.status !== "ok");
+  describe(shown.frame, byLabel.size ? ` · ${shown.centres.length} of ${byLabel.size} labels found` : "");
   const lines = plot.getContext("2d");
   lines.clearRect(0, 0, plot.width, plot.height);
   lines.drawImage(traces, 0, 0);
@@ -88,8 +73,7 @@ function goTo(frame) {
   show();
 }
 
-slider.addEventListener("input", show);
-for (const box of [overlay, names]) box.addEventListener("change", show);
+names.addEventListener("change", show);
 document.addEventListener("click", (event) => {
   const place = ((event.offsetX * plot.width) / plot.clientWidth - LEFT) / step - 0.5;
   const frame = event.target === plot ? place : event.target.dataset.section;

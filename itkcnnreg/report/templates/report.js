@@ -1,16 +1,8 @@
-const data = JSON.parse(document.getElementById("data").textContent);
-const slider = document.getElementById("slider");
-const overlay = document.getElementById("overlay");
-const caption = document.getElementById("caption");
 const [width, height] = data.size;
-let latest = 0;
 
 async function pixelsOf(source) {
-  const image = new Image();
-  image.src = source;
-  await image.decode();
   const context = new OffscreenCanvas(width, height).getContext("2d");
-  context.drawImage(image, 0, 0);
+  context.drawImage(await decoded(source), 0, 0);
   return context.getImageData(0, 0, width, height);
 }
 
@@ -44,15 +36,10 @@ async function show() {
     document.getElementById(stage).getContext("2d").putImageData(pictures[k], 0, 0);
   });
   const row = data.rows[index];
-  caption.textContent =
-    `${index}: ${row.name} · ${row.status} · confidence ${row.confidence.toFixed(2)}` +
-    ` · turned ${row.angle.toFixed(1)}°`;
+  describe(index, ` · turned ${row.angle.toFixed(1)}°`);
   document.getElementById("field").textContent = row.field ?? "";
-  caption.classList.toggle("flag", Boolean(row.advice));
 }
 
-slider.addEventListener("input", show);
-overlay.addEventListener("change", show);
 document.addEventListener("click", (event) => {
   if (event.target.dataset.section === undefined) return;
   slider.value = event.target.dataset.section;

@@ -1,66 +1,104 @@
-"""Changes to a stack's space. Each is composed into the transforms, and none touches a pixel."""
+"""A stack's space. Each change to it is composed into the transforms, and touches no pixel."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 from nibabel.orientations import axcodes2ornt
 
-from ...core.displacement import linear_part, recast
-from ...core.geometry import Grid, affine, move, rigid
-from ...errors import InputError
-from ...io.record import Record
-from ...io.series import Spacing, check_spacing
+from ..core.displacement import linear_part, recast
+from ..core.foreground import Foreground
+from ..core.geometry import Grid, affine, move, move_back, rigid
+from ..errors import InputError
+from ..io.record import Record
+from ..io.series import Series, Spacing, check_spacing
 
 ORIENTATIONS = {"coronal": "LIP", "sagittal": "PIR", "axial": "LPS", "horizontal": "LPS"}
 _MARGIN = 0.05  # around the tissue, of its longer side
 
 
+def output_grids(
+    series: Series, poses: np.ndarray, reference: int | None, margin: float = 0.0
+) -> tuple[Grid, Grid]:
+    """A plane on one section's lattice that holds every pixel and `margin` more; its volume."""
+    finest = min(series.grids, key=lambda grid: np.prod(grid.spacing))
+    lattice = finest if reference is None else series.grids[reference]
+    unit_square = np.array(list(itertools.product((0, 1), repeat=2)))
+    corners = []
+    for pose, grid in zip(poses, series.grids, strict=True):
+        own = grid.to_physical(unit_square * np.subtract(grid.size, 1))
+        corners.append(lattice.to_index(move(np.linalg.inv(pose), own)))
+    low, high = (np.rint(extreme(corners, axis=(0, 1))).astype(int) for extreme in (np.min, np.max))
+    extra = np.rint(margin / np.array(lattice.spacing)).astype(int)
+    low, high = low - extra, high + extra
+    canvas = lattice.window(low, tuple((high - low + 1).tolist()))
+    size = (*canvas.size, series.planes[-1] + 1)
+    if series.frame:
+        return canvas, series.frame.window([*low, 0], size)
+    spacing, origin = (*canvas.spacing, series.thickness), (*canvas.origin, 0.0)
+    return canvas, Grid(size, spacing, origin, tuple(affine(canvas.axes, 0).ravel().tolist()))
+
+
+def find_focus(foregrounds: list[Foreground], poses: np.ndarray) -> tuple[float, float, float]:
+    """The middle of the aligned tissue, and the half-width of a square that holds nearly all."""
+    centres = move_back(poses, np.array([found.centre for found in foregrounds]))
+    areas = np.array([found.area for found in foregrounds]) + 1e-30
+    x, y = middle = np.quantile(centres, 0.5, 0, weights=areas, method="inverted_cdf")
+    reach = np.abs(centres - middle).max(1) + [found.half_width for found in foregrounds]
+    return float(x), float(y), float(np.quantile(reach, 0.9, weights=areas, method="inverted_cdf"))
+
+
+def with_tissue_box(record: Record, foregrounds: list[Foreground], grids: list[Grid]) -> Record:
+    """With the box around its tissue, which was found while the sections had these `grids`."""
+    points = [np.zeros((0, 2))]
+    for index, section in enumerate(record.sections):
+        if section.holds_tissue:
+            pose = linear_part(record.transforms[index])
+            back = np.linalg.inv(pose) @ section.grid.frame @ np.linalg.inv(grids[index].frame)
+            points.append(move(back, foregrounds[index].outline))
+    return replace(record, tissue=box_of(record.canvas.to_index(np.vstack(points))))
+
+
+def box_of(indices: np.ndarray) -> list[list[float]] | None:
+    """The first and the last pixel of a box around `indices` (n, 2), if there are any."""
+    return [indices.min(0).tolist(), indices.max(0).tolist()] if len(indices) else None
+
+
 def respaced(record: Record, spacing: Spacing) -> tuple[Record, list[np.ndarray]]:
     """As if the sections had been read with this spacing; and how each one's points have moved."""
     x, y, z = check_spacing(spacing)
-    given = [
-        new or old
-        for new, old in zip((x, y, z), record.settings["spacing"] or (None,) * 3, strict=True)
-    ]
-    grids = [
-        replace(s.grid, spacing=(float(x), float(y))) if x and y else s.grid
-        for s in record.sections
-    ]
-    changes = [
-        g.matrix @ np.linalg.inv(s.grid.matrix) for g, s in zip(grids, record.sections, strict=True)
-    ]
-    canvas = record.canvas.moved(
-        change := changes[np.argmin([s.grid.spacing[0] for s in record.sections])]
-    )
-    canvas = (
-        replace(canvas, spacing=grids[0].spacing, direction=record.canvas.direction)
-        if x
-        else record.canvas
-    )
+    given = zip((x, y, z), record.settings["spacing"] or (None,) * 3, strict=True)
+    sizes = [float(new) if new else old for new, old in given]
+    old = [section.grid for section in record.sections]
+    grids = [replace(grid, spacing=(float(x), float(y))) for grid in old] if x and y else old
+    changes = [a.matrix @ np.linalg.inv(b.matrix) for a, b in zip(grids, old, strict=True)]
+    change = changes[np.argmin([grid.spacing[0] for grid in old])]
+    canvas, transforms = record.canvas, record.transforms
+    if x:
+        canvas = replace(canvas, spacing=grids[0].spacing, origin=canvas.moved(change).origin)
+    back = record.canvas.matrix @ np.linalg.inv(canvas.matrix)
+    if x:
+        pairs = zip(transforms, changes, strict=True)
+        transforms = [recast(each, moved, back, canvas.centre) for each, moved in pairs]
     scale = float(np.sqrt(abs(np.linalg.det(change))))
     known = record.thickness_known or bool(z)
     thickness = float(z or record.output.spacing[2]) if known else canvas.spacing[0]
-    corner = record.output.to_physical([*record.canvas.to_index(canvas.origin), 0])
-    output = replace(
-        record.output, spacing=(*canvas.spacing, thickness), origin=tuple(corner.tolist())
-    )
-    back = record.canvas.matrix @ np.linalg.inv(canvas.matrix)
-    pairs = zip(record.transforms, changes, strict=True)
+    output = record.output.window([*record.canvas.to_index(canvas.origin), 0], record.output.size)
     return replace(
         record,
-        settings=record.settings | {"spacing": [s and float(s) for s in given]},
+        settings=record.settings | {"spacing": sizes},
         sections=[
             replace(section, grid=grid, kept_motion=section.kept_motion * scale)
             for section, grid in zip(record.sections, grids, strict=True)
         ],
-        transforms=[recast(t, c, back, canvas.centre) for t, c in pairs]
-        if x
-        else record.transforms,
+        transforms=transforms,
         canvas=canvas,
-        output=output,
+        output=replace(output, spacing=(*canvas.spacing, thickness)),
         focus=(*move(np.linalg.inv(back), record.focus[:2]).tolist(), record.focus[2] * scale),
         calibrated=record.calibrated or bool(x),
         thickness_known=known,
+        # The box no longer holds if the sections have changed by different factors.
+        tissue=record.tissue if np.allclose(changes, changes[0], 1e-9, 0) else None,
     ), changes
 
 
@@ -73,9 +111,8 @@ def rotated(record: Record, degrees: float) -> Record:
     pivot = canvas.to_physical(np.rint(canvas.to_index(record.focus[:2])))
     angle = np.radians(degrees) * (-1 if canvas.mirrored else 1)
     rotation = rigid(angle, pivot) @ rigid(0, -pivot)
-    transforms = [
-        recast(t, np.eye(3), np.linalg.inv(rotation), canvas.centre) for t in record.transforms
-    ]
+    back = np.linalg.inv(rotation)
+    transforms = [recast(each, np.eye(3), back, canvas.centre) for each in record.transforms]
     held = canvas.to_index(move(rotation, canvas.corners))
     frames = zip(transforms, record.sections, strict=True)
     used = np.vstack([move(np.linalg.inv(linear_part(t)), s.grid.corners) for t, s in frames])

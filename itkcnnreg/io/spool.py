@@ -1,57 +1,23 @@
-"""The first reading of a series: what must not steer the matching, and where the tissue lies."""
+"""Keeping reduced copies of sections in a temporary file, so that each is decoded only once."""
 
 import operator
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import repeat
 from threading import Lock
 from typing import IO, Any
 
 import numpy as np
 
-from ..core.foreground import Foreground, Mask, find_foreground
-from ..core.overlays import find_overlays
-from ..io.planes import Plane
-from ..io.series import OVERVIEW, Series
-from ..io.stored import Box
-from ..progress import Progress, counted
-from ..workers import Workers, here
+from .planes import Plane
+from .series import Series
+from .stored import Box
 
-_SAMPLES = 7
 _SPARE = 2**26  # bytes. A spool takes at most half of the room that is left beyond these.
-
-
-def for_matching(
-    series: Series, channel: int | None, ignore_marks: bool, side: int = OVERVIEW
-) -> tuple[Series, bool]:
-    """Reduced if it is large, and without hot pixels or marks; and whether it had any marks."""
-    series = series.overview(side)
-    chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * len(series) // 1)
-    overlays = find_overlays([series[int(index)] for index in chosen], channel)
-    if not overlays.masks and series.dtype.itemsize == 1:
-        return series, False
-    return series.mapped(repeat(overlays.removed)), bool(overlays.masks)
-
-
-def find_foregrounds(
-    series: Series,
-    channel: int | None,
-    masks: Mapping[int, Mask],
-    progress: Progress,
-    workers: Workers = here,
-) -> list[Foreground]:
-    calls = ((series.take([index]), channel, masks.get(index)) for index in range(len(series)))
-    return list(counted(workers(_foreground, calls), "Reading", len(series), progress))
-
-
-def _foreground(section: Series, channel: int | None, mask: Mask | None) -> Foreground:
-    return find_foreground(section[0], channel, mask)
 
 
 def read_once(series: Series, side: int) -> Series:

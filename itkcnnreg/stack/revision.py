@@ -1,56 +1,88 @@
 """Solving a stack again from its stored matches, after the user has overruled some sections."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
-from ...core.displacement import chain, field_of, last_field, linear_part, recast, to_transform
-from ...core.geometry import angle_of, gap, rigid
-from ...core.models import is_rigid, to_linear
-from ...io.record import Record
-from ..choose import margins
-from ..flips import with_sides
-from ..graph import Graph
-from ..joint import FAR, SURE
-from ..nearby import near_pairs
-from ..place import Placement, place_sections
-from ..sections import Sections, mirror
+from ..core.displacement import (
+    chain,
+    field_of,
+    last_field,
+    linear_part,
+    parts_of,
+    recast,
+    to_transform,
+)
+from ..core.foreground import Foreground
+from ..core.geometry import angle_of, gap, move, rigid
+from ..core.models import is_rigid, to_linear
+from ..errors import InputError
+from ..io.interop import as_transform
+from ..io.record import MODEL, Record
+from ..networks.model import Model
+from ..stages.matcher import Matcher
+from ..stages.pipeline import make_stages
+from .chaining import FAR, SURE
+from .framing import widened, with_tissue_box
+from .graph import Graph, margins
+from .placement import Placement, place_sections, with_sides
+from .sections import Sections, near_pairs
 
 _REFUTED = 5 * SURE  # log-odds against a joint, beyond which no section follows across it
+
+
+def matcher_of(settings: dict[str, Any], model: Model | None) -> Matcher:
+    """The one that made a result."""
+    try:
+        stages: list[Any] = make_stages(settings["method"], 2, models=model or settings["model"])
+        return stages[0].matcher(2)
+    except InputError as error:
+        raise InputError(
+            f"this needs new matches, by the model that made the result ({error}); "
+            f"save that in the result's folder as {MODEL}"
+        ) from error
 
 
 def revise(
     record: Record,
     sections: Sections,
-    excluded: Collection[int],
-    included: Collection[int],
-    given: Mapping[int, sitk.Transform],
-    flipped: Collection[int],
+    excluded: set[int],
+    included: set[int],
+    given: Mapping[int, Any],
+    flipped: set[int],
 ) -> Record:
-    """The space stays where it was, so `given` transforms are kept exactly."""
-    settings, count = record.settings, len(record.sections)
-    old = np.array([linear_part(transform) for transform in record.transforms])
-    earlier = {k for k, section in enumerate(record.sections) if section.status == "placed"}
-    given = {k: record.transforms[k] for k in earlier - {*excluded, *flipped}} | dict(given)
+    """Earlier rulings stand. The space stays put, so `given` transforms are kept exactly."""
+    settings, count, foregrounds = record.settings, len(record.sections), sections.foregrounds
+    statuses = [section.status for section in record.sections]
+    given = {k: _checked(each, record, k, foregrounds[k]) for k, each in given.items()}
+    excluded = excluded | {k for k in range(count) if statuses[k] == "excluded"} - {
+        *included,
+        *given,
+    }
+    if len(excluded) == count:
+        raise InputError("exclude: leaves no section")
+    earlier = {k for k in range(count) if statuses[k] == "placed"}
+    given = {k: record.transforms[k] for k in earlier - excluded - flipped} | given
+    settings = settings | {
+        "included": sorted({*settings.get("included", ()), *included} - excluded)
+    }
+
+    old, book = np.array([linear_part(each) for each in record.transforms]), sections.book
+    if not book.proposals:  # a result that kept no matches shows its sides in its transforms
+        book.sides = dict.fromkeys(np.flatnonzero(np.linalg.det(old) < 0).tolist(), 1) | book.sides
+    sections = sections.showing((k, book.sides.get(k, 0)) for k, _ in sections.chosen)
+    sections.settled = bool(book.proposals) and not flipped
     sections = with_sides(sections, np.isin(sections.indices, list(flipped)))
-    included = sorted({*settings.get("included", ()), *included} - {*excluded})
-    new = place_sections(
-        sections,
-        strategy=settings["strategy"],
-        keep_shape=settings["drift"] == "keep",
-        reference=None,
-        refine=settings["refine"],
-        flip=False,
-        without=excluded,
-        included=included,
-    )
+    new = place_sections(sections, settings | {"reference": None, "flip": False}, excluded)
+
     steady = [k for k in range(count) if new.placed[k] and k not in {*given, *flipped}]
     # What precedes a doubtful section that was placed by hand is what it was placed against.
     loose = [k for k in given if new.placed[k] and new.confidence[k] < 0.5]
     steady = next(filter(None, ([k for k in steady if k < j] for j in sorted(loose))), steady)
-    steady = [k for k in steady if record.sections[k].status in ("ok", "mirrored")] or steady
+    steady = [k for k in steady if statuses[k] in ("ok", "mirrored")] or steady
     steady = [settings["reference"]] if settings["reference"] in steady else steady
     poses = new.poses @ _common(np.linalg.inv(new.poses[steady]) @ old[steady], record.focus)
     poses, followed, doubts = _weighed(sections, new, poses, given, record.focus)
@@ -65,15 +97,11 @@ def revise(
             if given[k] is not transform:
                 transform = chain(given[k], _still(transform)) if record.deformable else given[k]
         else:
-            mirrored = np.linalg.det(poses[k]) < 0
-            sure = new.statuses[k] in ("ok", "mirrored")
-            section = replace(
-                section,
-                status=("mirrored" if mirrored else "ok") if sure else new.statuses[k],
-                confidence=float(new.confidence[k]),
-                similarity=float(new.similarity[k]),
-                kept_motion=float(new.kept_motion[k]),
-            )
+            section = replace(section, **new.figures(k))
+            if section.status in ("ok", "mirrored"):
+                section = replace(
+                    section, status="mirrored" if np.linalg.det(poses[k]) < 0 else "ok"
+                )
             if record.deformable and k in {*flipped, *earlier}:
                 transform = chain(to_linear(poses[k], record.canvas.centre), _still(transform))
             elif k != settings["reference"] or steady != [k]:
@@ -81,8 +109,30 @@ def revise(
                 transform = recast(transform, np.eye(3), change, record.canvas.centre)
         rows.append(section)
         transforms.append(transform)
-    settings = settings | {"included": included, "followed": followed}
-    return replace(record, settings=settings, sections=rows, transforms=transforms)
+    grids, settings = [section.grid for section in rows], settings | {"followed": followed}
+    record = replace(record, settings=settings, sections=rows, transforms=transforms)
+    return widened(with_tissue_box(record, foregrounds, grids))
+
+
+def _checked(transform: Any, record: Record, index: int, found: Foreground) -> sitk.Transform:
+    transform = as_transform(transform).Downcast()
+    if transform.GetDimension() != 2:
+        raise InputError("place: give a 2D transform, like those in transforms/")
+    for part in parts_of(transform):
+        if not (part.IsLinear() or isinstance(part, sitk.DisplacementFieldTransform)):
+            raise InputError(
+                f"place: a {part.GetName()} is neither linear nor a displacement field"
+            )
+    if not 1e-6 < abs(np.linalg.det(linear_part(transform))) < np.inf:
+        raise InputError("place: the transform has no inverse")
+    middle, canvas = move(np.linalg.inv(linear_part(transform)), found.centre), record.canvas
+    near = canvas.padded(np.array(canvas.size) // 2)
+    if not near.holds(near.to_index(middle)):
+        raise InputError(
+            f"place: section {index} would lie far off the volume; give the transform from the "
+            f"volume to the section, in {'millimetres' if record.calibrated else 'pixels'}"
+        )
+    return transform
 
 
 def _weighed(
@@ -104,7 +154,7 @@ def _weighed(
         return poses, [], {}
     pairs = sections.worth_matching(near_pairs(len(order), FAR))
     graph = Graph.of(pairs, sections.propose(pairs), sections.views).with_mounting_prior()
-    mirrors = np.array([mirror(sections.series.grids[k], side) for k, side in sections.chosen])
+    mirrors = np.array([sections.mirror(side) for side in sections.chosen])
 
     def support(poses: np.ndarray, chosen: np.ndarray) -> float:
         some, faced = graph.take(np.flatnonzero(chosen)), mirrors @ poses[order]

@@ -17,7 +17,7 @@ def searched(monkeypatch):
 def test_clear_joints_spare_most_searches_and_change_nothing(specimen, searched, monkeypatch):
     slides = mount(specimen, angle=180, shift=8)
     quick, few = itkcnnreg.align_stack(slides.images, flip=False), sum(searched)
-    monkeypatch.setattr("itkcnnreg.stack.joint.infer_across_joints", lambda sections: None)
+    monkeypatch.setattr("itkcnnreg.stack.chaining.infer_across_joints", lambda sections: None)
     thorough = itkcnnreg.align_stack(slides.images, flip=False)
     assert few < 0.6 * (sum(searched) - few)
     assert not quick.flagged

@@ -1,0 +1,205 @@
+"""Laying sections on one another as closely as they match: jointly, or from the middle out."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage as ndi
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+
+from ..core.geometry import TISSUE, Grid, affine, angle_of, gap, rigid
+from ..stages.matcher import Matches
+from .graph import AGREEMENT, Graph, margins, most_consistent
+from .sections import NEAR, Sections, near_pairs, shares_of_usual
+from .shape import Joints
+
+FAR = 7  # how far apart sections are matched across doubtful ones
+SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
+_LEAST_SCORE, _LEAST_SHARE = 0.15, 0.4  # of a match, and of the score that is usual around it
+_CLEAR, _USUAL = 0.12, 0.85  # a clear joint's lead in score, and its share of the score around it
+_REWEIGHTINGS = 6  # of the least squares
+_MOST_ROUNDS = 5  # of the middle-out strategy
+
+
+class Chain(NamedTuple):
+    """Sections laid on one another as closely as they match."""
+
+    poses: np.ndarray  # (n, 3, 3)
+    placed: np.ndarray  # (n,): false where nothing matched
+    confidence: np.ndarray  # (n,)
+    similarity: np.ndarray  # (n,): the score of each section's best match
+    joints: Joints | None  # between the placed sections; None keeps no anatomy
+
+
+def align_jointly(sections: Sections, refine: bool) -> Chain:
+    """Match near sections, choose among the candidates, and solve for all poses at once."""
+    count = len(sections)
+    if refine and sections.search and not sections.settled:
+        infer_across_joints(sections)
+    pairs = sections.worth_matching(near_pairs(count))
+    graph, poses, own, cuts = _choose(sections, pairs)
+    if len(far := sections.worth_matching(_bridges(own, cuts))):
+        graph, poses, own, cuts = _choose(sections, np.r_[pairs, far])
+
+    pairs, starts, scores = graph.agreeing(poses)
+    similarity = np.zeros(count)
+    np.maximum.at(similarity, pairs.ravel(), scores.repeat(2))
+    usual = ndi.median_filter(similarity, 15, mode="mirror")
+    placed = similarity > np.maximum(_LEAST_SCORE, _LEAST_SHARE * usual)
+    kept = placed[pairs].all(1) & (scores > _LEAST_SCORE)
+    pairs, starts, scores = pairs[kept], starts[kept], scores[kept]
+    placed = np.isin(np.arange(count), pairs)
+    if not placed.any():
+        return Chain(poses, placed, np.zeros(count), similarity, None)
+
+    matches = sections.refine(pairs, starts) if refine else Matches.by_score(starts, scores)
+    poses = solve(poses, pairs, matches, sections.views)
+
+    # A weak cut counts against the placed section that follows it.
+    order = np.flatnonzero(placed)
+    linked = _crossings(pairs, count)[order[:-1]] > 0
+    across = np.minimum.reduceat(cuts[: order[-1]], order[:-1]) * linked
+    margin = np.where(placed, own, 0)
+    margin[order[1:]] = np.minimum(margin[order[1:]], across)
+    # The best place for a damaged section can lead clearly and still be wrong.
+    similarity = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
+    confidence = 1 - 0.5 ** (margin.clip(0) * similarity**6 / SURE)
+    variances = _variances(pairs, matches, order)
+    variances *= np.diff(np.take(sections.series.planes, sections.indices[order]))[:, None]
+    variances[~linked] = np.inf
+    joints = Joints(variances[:, 0], variances[:, 1], across > 3 * SURE, sections.detail(pairs))
+    return Chain(poses, placed, confidence, similarity, joints)
+
+
+def infer_across_joints(sections: Sections) -> None:
+    """Answer the pairs that span only clear joints by refining the product of those joints.
+
+    A pair is left to be searched if it then strays, or scores less than the product of their
+    scores, which is what unrelated changes at each joint would leave.
+    """
+    joints, views = near_pairs(len(sections), 1), sections.views
+    centres, widths = np.array([v.centre for v in views]), np.array([v.half_width for v in views])
+    matrices, scores = sections.propose(joints)
+    best, score = matrices[joints[:, 0], scores.argmax(1)], scores.max(1)
+    apart = gap(matrices, best[:, None], centres[:-1, None], TISSUE * widths[:-1, None])
+    leads = score - (scores * (apart > AGREEMENT * widths[:-1, None])).max(1)
+    clear = (leads > _CLEAR) & (shares_of_usual(score) > _USUAL)
+    spanning = [(i, j) for i, j in near_pairs(len(sections)) if j - i > 1 and clear[i:j].all()]
+    pairs = np.array([pair for pair in spanning if not sections.knows(pair)])
+    if not len(pairs):
+        return
+    best[clear] = sections.refine(joints[clear], best[clear]).matrices
+    starts = np.array([reduce(np.matmul, best[i:j][::-1]) for i, j in pairs])
+    found, first = sections.refine(pairs, starts), pairs[:, 0]
+    strayed = gap(found.matrices, starts, centres[first], TISSUE * widths[first]) / widths[first]
+    for k, (i, j) in enumerate(pairs):
+        if strayed[k] < AGREEMENT and found.scores[k] > score[i:j].prod():
+            # It is as sure as its weakest joint, less so the more joints it spans.
+            behind = np.sign(np.arange(scores.shape[1])) * leads[i:j].min() / np.sqrt(j - i)
+            sections.accept((i, j), starts[k], found.scores[k] - behind)
+
+
+def _choose(
+    sections: Sections, pairs: np.ndarray
+) -> tuple[Graph, np.ndarray, np.ndarray, np.ndarray]:
+    """The candidates of these pairs, the poses that suit them best, and those poses' margins."""
+    graph = Graph.of(pairs, sections.propose(pairs), sections.views).with_mounting_prior()
+    poses = most_consistent(graph, len(sections))
+    return graph, poses, *margins(graph, poses)
+
+
+def _bridges(own: np.ndarray, cuts: np.ndarray) -> list[tuple[int, int]]:
+    """Longer pairs across every weak cut, and around every pair of doubtful sections."""
+    weak = (cuts < 2 * SURE) | ((own[1:] < SURE) & (own[:-1] < SURE))
+    return [
+        (j - step, j)
+        for j in range(len(own))
+        for step in range(NEAR + 1, min(j, FAR) + 1)
+        if weak[j - step : j].any() and min(own[j - step], own[j]) >= SURE
+    ]
+
+
+def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[Grid]) -> np.ndarray:
+    """Improve `poses` to fit the `matches` of `pairs` (n, 2), each as far as it is precise."""
+    first, second = pairs.T
+    frames = np.stack([affine(view.axes, view.centre) for view in views])
+    widths = np.array([view.half_width for view in views])
+    # Work in each view's own frame, where rotations and shifts are least entangled.
+    local = np.linalg.inv(frames) @ poses
+    measured = np.linalg.inv(frames[second]) @ matches.matrices @ frames[first]
+    units = np.c_[np.ones(len(pairs)), widths[first], widths[first]]
+    information = matches.information / np.median(matches.information[:, [1, 2], [1, 2]])
+    # Anatomy pulls a match further off the further apart its sections are, unseen in its residual.
+    trust = (second - first) ** -2.5
+    columns = (3 * pairs[:, :, None] + np.arange(3)).reshape(-1, 6)
+    places = np.repeat(columns, 6, 1).ravel(), np.tile(columns, 6).ravel()
+    size = 3 * len(poses)
+
+    for round_ in range(_REWEIGHTINGS):
+        implied = local[second] @ np.linalg.inv(local[first])
+        error = np.linalg.inv(implied) @ measured
+        residuals = np.c_[angle_of(error), error[:, :2, 2]] / units
+        squares = np.einsum("ni,nij,nj->n", residuals, information, residuals)
+        # Start lenient, or distant matches that share a bias would outvote a true near one.
+        scale = max(4 * np.median(squares), (0.5 / 3**round_) ** 2)
+        weighted = information * (trust / (1 + squares / scale))[:, None, None]
+
+        # Unknowns are a rotation and a shift of each section, in half-widths of its own view.
+        turned_back = implied[:, :2, :2].swapaxes(1, 2)
+        jacobian = np.zeros((len(pairs), 3, 6))
+        jacobian[:, :, :3], jacobian[:, 0, 3] = -np.eye(3), 1
+        lever = np.c_[-implied[:, 1, 2], implied[:, 0, 2]] / widths[first, None]
+        jacobian[:, 1:, 3] = np.einsum("nij,nj->ni", turned_back, lever)
+        jacobian[:, 1:, 4:] = turned_back * (widths[second] / widths[first])[:, None, None]
+        pulled = jacobian.swapaxes(1, 2) @ weighted
+        normal = sparse.csc_array(((pulled @ jacobian).ravel(), places), (size, size))
+        gradient = np.bincount(columns.ravel(), (pulled @ residuals[..., None]).ravel(), size)
+        step = spsolve(normal + 1e-9 * sparse.eye_array(size), gradient).reshape(-1, 3)
+        local = rigid(step[:, 0], step[:, 1:] * widths[:, None]) @ local
+    return frames @ local
+
+
+def _crossings(pairs: np.ndarray, count: int) -> np.ndarray:
+    """How many pairs span the cut after each section."""
+    return np.cumsum(np.bincount(pairs[:, 0], None, count) - np.bincount(pairs[:, 1], None, count))
+
+
+def _variances(pairs: np.ndarray, matches: Matches, order: np.ndarray) -> np.ndarray:
+    """Of rotation and of shift at each joint, relative to the usual: (joints, 2).
+
+    Where neighbours differ most, a match is least precise and takes up the most anatomy.
+    """
+    variances = np.linalg.inv(matches.information).diagonal(axis1=1, axis2=2)
+    variances = np.c_[variances[:, 0], variances[:, 1:].mean(1)]
+    first, second = np.searchsorted(order, pairs.T)
+    direct = second - first == 1
+    relative = np.full((len(order) - 1, 2), 10.0)
+    if direct.any():
+        relative[first[direct]] = variances[direct] / np.median(variances[direct], 0)
+    return relative.clip(0.3, 30)
+
+
+def align_middle_out(sections: Sections, refine: bool) -> Chain:
+    """Each section is matched to its inner neighbour alone, so every error is passed outward."""
+    count = len(sections)
+    middle = count // 2
+    pairs = np.array([(k - 1 if k > middle else k + 1, k) for k in range(count) if k != middle])
+    rows = np.arange(len(pairs))
+    candidates, similarity = sections.propose(pairs)
+    matrices, scores = candidates[rows, similarity.argmax(1)], similarity.max(1)
+    for _ in range(_MOST_ROUNDS - 1):
+        candidates, similarity = sections.propose(pairs, matrices[:, None])
+        if similarity.mean() <= scores.mean() + 1e-4:
+            break
+        matrices, scores = candidates[:, 0], similarity[:, 0]
+    if refine:
+        matrices, scores, _ = sections.refine(pairs, matrices)
+
+    poses, similarity = np.tile(np.eye(3), (count, 1, 1)), np.full(count, scores.max())
+    for row in np.argsort(np.abs(pairs[:, 1] - middle)):
+        inner, outer = pairs[row]
+        poses[outer], similarity[outer] = matrices[row] @ poses[inner], scores[row]
+    # With no rival matches to weigh, all that can be said is how a match compares with the rest.
+    share = similarity.clip(0) / max(np.median(scores), 0.3)
+    return Chain(poses, np.ones(count, bool), 1 - 0.5 ** ((share / 0.7) ** 4), similarity, None)

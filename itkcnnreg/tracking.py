@@ -1,6 +1,5 @@
 """Tracking labels through a movie."""
 
-from itertools import starmap
 from typing import Any, cast
 
 import numpy as np
@@ -8,21 +7,18 @@ import numpy as np
 from .core.foreground import SMALLEST_SIDE
 from .errors import InputError
 from .io.movies import Movie, MovieLike, open_movie
-from .io.record import Record, Section
-from .io.regions import LabelsLike, Region, Regions, read_labelling
+from .io.record import Record
+from .io.regions import LabelsLike, read_labelling
 from .io.series import Spacing, recorded
 from .io.transforms import Lazy
-from .movie.atlas import canvas_around, make_atlas
+from .movie.atlas import canvas_around, check_labels, choose_atlas, make_atlas, with_masks
 from .movie.frames import Frames
 from .movie.inspection import inspect
-from .movie.labelling import check_labels, choose_atlas, with_masks
-from .movie.measuring import Registrar, names_in
+from .movie.measuring import Registrar
 from .movie.placing import by_images, by_spots
-from .movie.sampling import lay_frames
-from .movie.store import Store
 from .movie.traces import columns_of
 from .movie.validation import Comparison, hold_out, summarise
-from .movie.warping import Warper
+from .movie.warping import Store, Warper
 from .networks.model import load_model, shipped_deformable
 from .options import MethodName, MovieLoss, check_choices
 from .progress import Progress, counted, silent
@@ -30,7 +26,8 @@ from .results.movie import Tracking
 from .stages.deformable import Deformable
 from .stages.linear import LinearStage
 from .stages.pipeline import Models, make_stages, models_by_kind, settings_of
-from .training.movie import Laid, fit_to_movie
+from .training.movie import Laid, fit_to_movie, spread_frames
+from .training.run import given
 
 DEFAULT_STEPS = 150
 
@@ -75,12 +72,22 @@ def track(
         crop: Whether the registered movie of large frames is cut down around the animal.
         spots: Whether to match the frames' spots, or the frames as images. By default the
             marker decides.
-        method: How frames are turned onto the atlas where they are matched as images.
+        method: How frames are rotated onto the atlas where they are matched as images.
         model: A deformable model, such as an earlier movie's, and perhaps a rigid one.
         steps: Of fitting the network to this movie; by default 150, or 0 with a deformable `model`.
         loss, smoothness: Of that fit, as in `train_deformable`.
         refine: Whether to improve on the network's field in each frame.
         progress: Called with a stage's name, how much is done and its total.
+
+    Returns:
+        The transform, labels and traces of each frame, which `save` writes with the movie.
+
+    Example:
+        >>> from itkcnnreg.synthetic.worm import Worm
+        >>> worm = Worm.crawling(4, 12, size=(72, 64), length=56)
+        >>> result = track(worm.movie(), atlas=0, labels=worm.labels(0), steps=0)
+        >>> result.trace(1).shape, result.flagged
+        ((4,), [])
     """
     opened = open_movie(movie, spacing=spacing)
     _check(opened, atlas, channel, activity)
@@ -88,57 +95,54 @@ def track(
         raise InputError("steps and smoothness cannot be negative")
     if activity is None:
         activity = next((k for k in range(opened.components) if k != channel), None)
-    frames = Frames(opened, channel, project and len(opened.grid.size) == 3)
-    grid, dimension = frames.grid, len(frames.grid.size)
-    given = models_by_kind(model, dimension)
-    (linear,) = stages = make_stages([method], dimension, models=given.get("rigid"))
-    labelling = read_labelling(labels, opened, atlas, frames.projected, units)
+    unread = Frames(opened, channel, project and len(opened.grid.size) == 3)
+    grid, dimension = unread.grid, len(unread.grid.size)
+    models = models_by_kind(model, dimension)
+    (linear,) = stages = make_stages([method], dimension, models=models.get("rigid"))
+    labelling = read_labelling(labels, opened, atlas, unread.projected, units)
     if labelling.frames and atlas is not None and atlas not in labelling.frames:
         some = ", ".join(map(str, sorted(labelling.frames)[:8]))
         raise InputError(f"atlas {atlas}: has no labels; counting from 0, frames {some} have")
 
-    seen = inspect(frames, atlas, progress)
-    labelled = {
-        index: with_masks(_flattened(regions) if frames.projected else regions, seen.width, grid)
-        for index, regions in labelling.frames.items()
-    }
-    mislabelled = check_labels(seen, labelled, atlas)
+    # Read the movie once, check the labels against it, and choose the atlas.
+    frames = inspect(unread, atlas, progress)
+    labelled = {index: with_masks(frames, regions) for index, regions in labelling.frames.items()}
+    mislabelled = check_labels(frames, labelled, atlas)
     labelled = {index: regions for index, regions in labelled.items() if index not in mislabelled}
-    if atlas is None:
-        usable = {k: regions for k, regions in labelled.items() if seen.statuses[k] == "ok"}
-        atlas = choose_atlas(usable or labelled, grid) if labelled else seen.typical
-    reference = make_atlas(seen, atlas, labelled.get(atlas, {}), spots)
+    names = sorted({name for regions in labelled.values() for name in regions})
+    atlas = choose_atlas(frames, labelled) if atlas is None else atlas
+    reference = make_atlas(frames, atlas, labelled.get(atlas, {}), spots)
     held_out = hold_out(list(labelled), atlas)
     taught = {k: regions for k, regions in labelled.items() if k not in {atlas, *held_out}}
-    spotted = bool(len(reference.spots.points))
-    if spotted:
-        poses = by_spots(seen, reference, taught, progress)
+
+    # Find each frame's rough pose.
+    if spotted := bool(len(reference.spots.points)):
+        poses = by_spots(frames, reference, taught, progress)
     else:
-        poses = by_images(seen, reference, cast(LinearStage, linear), progress)
+        poses = by_images(frames, reference, cast(LinearStage, linear), progress)
 
-    warper = Warper(reference, grid, seen.width)
-    network = given.get("deformable") or load_model(shipped_deformable(dimension))
-    steps = steps if steps is not None else 0 if "deformable" in given else DEFAULT_STEPS
+    # Fit the network to the frames whose pose is sound.
+    warper = Warper(frames, reference)
+    start = network = models.get("deformable") or load_model(shipped_deformable(dimension))
+    steps = steps if steps is not None else 0 if "deformable" in models else DEFAULT_STEPS
     sound = [k for k, pose in enumerate(poses) if pose.confidence >= 0.5 and k != atlas]
-    sound = [k for k in sound if seen.statuses[k] == "ok" and k not in held_out]
-    start = network
+    sound = [k for k in sound if frames.statuses[k] == "ok" and k not in held_out]
     if steps := steps * bool(sound):
-        laid = [*starmap(Laid, lay_frames(seen.frames, reference, warper, poses, sound, taught))]
-        options = {"steps": steps, "loss": loss} | (
-            {} if smoothness is None else {"smoothness": smoothness}
-        )
-        network = fit_to_movie(network, laid[0], laid[1:], options, progress)
-    # Pinning the spots does the work of the optimisation on the images, in a tenth of its time.
-    deformable = Deformable(network, refine=refine and not spotted)
-    registrar = Registrar(seen, reference, warper, deformable, refine, activity)
+        markers = frames.markers([atlas, *spread_frames(sound, taught)])
+        laid = (Laid(*warper.laid(marker, poses[k], labelled.get(k, {}))) for k, marker in markers)
+        options = given(steps=steps, loss=loss, smoothness=smoothness)
+        network = fit_to_movie(start, laid, options, progress)
 
+    # Give each frame its field, carry the labels into it and measure them. Pinning the spots does
+    # the work of the optimisation on the images, in a tenth of its time.
+    deformable = Deformable(network, refine=refine and not spotted)
+    registrar = Registrar(frames, reference, warper, poses, deformable, refine, activity)
     canvas = canvas_around(grid, reference.work) if crop else grid
     store, sections, regions, rows, comparisons = Store(canvas), [], [], [], dict[int, Comparison]()
-    registered = registrar.frames(poses, labelled, held_out)
-    for index, each in enumerate(counted(registered, "Registering", len(opened), progress)):
+    for index in counted(range(len(frames)), "Registering", len(frames), progress):
+        each = registrar.register(index, names, labelled.get(index, {}), index in held_out)
         store.add(each.warp)
-        figures = each.status, each.confidence, each.similarity, 0.0, each.background
-        sections.append(Section(opened.sources[index], grid, 0, *figures))
+        sections.append(each.section)
         regions.append(each.regions)
         rows.append(each.traces)
         comparisons |= {index: each.comparison} if each.comparison else {}
@@ -149,13 +153,13 @@ def track(
         "labels": list(labelling.files),
         "labelled": sorted(labelled),
         "mislabelled": mislabelled,
-        "untracked": sorted(set(names_in(labelled)) - set(reference.regions)),
+        "untracked": sorted(set(names) - set(reference.regions)),
         "channel": int(channel),
         "activity": None if activity is None else int(activity),
         "spacing": recorded(spacing),
         "project": frames.projected,
         "mask": bool(mask or frames.projected),
-        "dense": seen.frames.dense,
+        "dense": frames.dense,
         "spots": spotted,
         "steps": int(steps),
         "fitted": bool(steps) and network.training != start.training,
@@ -163,6 +167,7 @@ def track(
         "smoothness": smoothness,
         "refine": refine,
     }
+    stated = sorted({*labelling.files.values()})
     record = Record(
         kind="movie",
         settings=settings,
@@ -170,17 +175,14 @@ def track(
         transforms=Lazy(len(sections), store.transform),
         canvas=canvas,
         output=canvas,
-        focus=(*reference.work.centre.tolist(), float(reference.work.extent.max()) / 2),
+        focus=(*reference.work.centre.tolist(), reference.work.half_width),
         calibrated=opened.calibrated,
         thickness_known=opened.thickness_known,
         missing=opened.missing,
         skipped=opened.skipped,
-        assumptions=[
-            f"Read the labelled points in {u}." for u in sorted({*labelling.files.values()}) if u
-        ],
+        assumptions=[f"Read the labelled points in {unit}." for unit in stated if unit],
         validation=summarise(comparisons),
     )
-    names = names_in(labelled)
     traces = {"frame": np.arange(len(rows)).repeat(len(names)), "label": np.tile(names, len(rows))}
     if labelling.names:
         traces["name"] = np.tile([labelling.names.get(n, str(n)) for n in names], len(rows))
@@ -205,7 +207,3 @@ def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) 
             raise InputError(
                 f"{movie.name}: has no channel {each}, only 0 to {movie.components - 1}"
             )
-
-
-def _flattened(regions: Regions) -> Regions:
-    return {n: Region(r.centre[:2], np.unique(r.voxels[:, :2], axis=0)) for n, r in regions.items()}

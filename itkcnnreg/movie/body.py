@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from ..core.geometry import Grid
 from .spots import Spots
 
 _MODES = 36
@@ -28,10 +29,12 @@ class Body:
     flicker: float  # the variance of that
     seen: np.ndarray  # (n,): the chance that a spot in view is found
     width: float  # of a spot
+    view: Grid  # what a frame shows
 
     @classmethod
-    def guess(cls, spots: Spots, width: np.ndarray) -> Self:
-        """From one frame. `width` is a spot's along each physical axis."""
+    def guess(cls, spots: Spots, width: np.ndarray, view: Grid) -> Self:
+        """From one frame. `width` is a spot's along each axis of `view`, in pixels."""
+        width = np.sqrt(np.square(view.axes) @ np.square(width * view.spacing))
         points, (count, dimension) = spots.points, spots.points.shape
         spread = np.linalg.svd(points - points.mean(0), compute_uv=False)[0] / np.sqrt(count)
         squares = cdist(points, points, "sqeuclidean") / spread**2
@@ -45,21 +48,17 @@ class Body:
         strains = np.einsum("nk,de->ndke", arms, np.eye(dimension)).reshape(count, dimension, -1)
         modes = np.dstack([modes, strains])
         jitter = np.tile(np.square(0.7 * width), (count, 1))
-        level = brightness_of(spots)
-        return cls(
-            points, modes, jitter, level, _FLICKER**2, np.full(count, 0.85), float(width.mean())
-        )
+        level, seen = brightness_of(spots), np.full(count, 0.85)
+        return cls(points, modes, jitter, level, _FLICKER**2, seen, float(width.mean()), view)
 
     def learned(
         self, shapes: np.ndarray, brightness: np.ndarray, found: np.ndarray, shown: np.ndarray
     ) -> Self:
         """This guess, corrected by frames: `shapes` (frames, n, dimension) are their spots once
-        turned onto the mean, with estimates for those that are not `found`."""
+        rotated onto the mean, with estimates for those that are not `found`."""
         counts = found.sum(0)
         mean = (shapes.sum(0) + self.mean) / (len(shapes) + 1)
-        rows = np.concatenate(
-            [shapes - mean, np.sqrt(_PRIOR_FRAMES) * np.moveaxis(self.modes, 2, 0)]
-        )
+        rows = np.vstack([shapes - mean, np.sqrt(_PRIOR_FRAMES) * np.moveaxis(self.modes, 2, 0)])
         rows = rows.reshape(len(rows), -1) / np.sqrt(len(shapes) + _PRIOR_FRAMES)
         values, vectors = np.linalg.eigh(rows.T @ rows)
         kept = min(_MODES, len(values) // 2 + 1)
@@ -81,6 +80,9 @@ class Body:
             seen=seen.clip(0.1, 0.97),
         )
 
+    def in_view(self, points: np.ndarray) -> np.ndarray:
+        return self.view.holds(self.view.to_index(points))
+
     @cached_property
     def gap(self) -> float:
         """The usual distance from a spot to its nearest neighbour."""
@@ -88,7 +90,7 @@ class Body:
 
     @cached_property
     def freedoms(self) -> np.ndarray:
-        """(n × dimension, k): the modes, and then small turns and shifts."""
+        """(n × dimension, k): the modes, and then small rotations and shifts."""
         arms, dimension = self.mean - self.mean.mean(0), self.mean.shape[1]
         units, reach = np.eye(dimension), np.linalg.norm(arms, axis=1).mean()
         planes = [np.outer(a, b) - np.outer(b, a) for k, a in enumerate(units) for b in units[:k]]
@@ -103,10 +105,13 @@ def brightness_of(spots: Spots) -> np.ndarray:
 
 
 def fit_rigid(sources: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The turns and shifts with `sources @ turns + shifts` nearest to `targets` (..., n, d)."""
+    """The rotations and shifts with `sources @ rotations + shifts` nearest to `targets`.
+
+    Unlike `TransformModel.fit`, it takes batches (..., n, dimension) and points along a line.
+    """
     a, b = sources.mean(-2, keepdims=True), targets.mean(-2, keepdims=True)
     moments = np.swapaxes(sources - a, -1, -2) @ (targets - b)
-    # Points along a line leave the roll about it open; choose the one that keeps z upright.
+    # Such points leave the roll about their line open; choose the one that keeps z upright.
     moments[..., -1, -1] += 1e-3 * np.linalg.norm(moments, axis=(-2, -1))
     left, _, right = np.linalg.svd(moments)
     left[..., -1] *= np.sign(np.linalg.det(left @ right))[..., None]

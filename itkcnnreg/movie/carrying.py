@@ -27,13 +27,20 @@ class _Shape(NamedTuple):
     marker: np.ndarray  # at the probes; empty if it shows nothing there
 
 
+class _Claim(NamedTuple):
+    """Where a label would lie in a frame, if no other wanted its voxels."""
+
+    centre: np.ndarray
+    voxels: np.ndarray
+    depths: np.ndarray  # of each voxel within the label
+
+
 class Carrier:
     def __init__(self, atlas: Atlas, grid: Grid, poses: list[Pose]) -> None:
         self.atlas, self.grid = atlas, grid
         matched = [pose.posture.chances > FOUND for pose in poses if pose.posture]
-        self.usually = (
-            np.mean(matched, 0) if matched else np.zeros(0)
-        )  # the share of frames that match each spot
+        # The share of frames that match each spot.
+        self.usually = np.mean(matched, 0) if matched else np.zeros(0)
         self.shapes = {name: _shape(r, atlas.marker, grid) for name, r in atlas.regions.items()}
 
     def carry(
@@ -55,11 +62,8 @@ class Carrier:
             _, voxels, _ = claims[name] = self._by_field(name, warp)
             free = np.mean([tuple(v) not in taken for v in voxels]) if taken and len(voxels) else 1
             # A spot that is usually matched, and was not here, is most likely absent.
-            usual = (
-                self.usually[self.atlas.pinned[name]]
-                if posture and name in self.atlas.pinned
-                else 0
-            )
+            spot = self.atlas.pinned.get(name)
+            usual = self.usually[spot] if posture and spot is not None else 0
             chances[name] = (1 - 0.6 * usual) * free * self._similarity(name, marker, warp, gain)
         for name, (_, voxels, _) in claims.items():
             shown = self.grid.holds(voxels).mean() if len(voxels) else 0
@@ -67,32 +71,28 @@ class Carrier:
         regions = self._shared_out({n: c for n, c in claims.items() if chances[n] >= FOUND})
         return regions, {n: c if n in regions else min(c, FOUND - 0.01) for n, c in chances.items()}
 
-    def _on_spot(
-        self, name: int, target: np.ndarray, pose: Pose
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _on_spot(self, name: int, target: np.ndarray, pose: Pose) -> _Claim:
         """A nucleus keeps its shape and volume, whatever the tissue around it does."""
         shape, region = self.shapes[name], self.atlas.regions[name]
         spot, rotation = self.atlas.spots.points[self.atlas.pinned[name]], pose.matrix[:-1, :-1]
         voxels = _around(self.grid.to_index((shape.near - spot) @ rotation.T + target))
-        depths = self._depths(shape, (self.grid.to_physical(voxels) - target) @ rotation + spot)
+        indices = self._on(shape, (self.grid.to_physical(voxels) - target) @ rotation + spot)
+        depths = ndi.map_coordinates(shape.soft, indices, order=1)
         kept = np.argsort(-depths, kind="stable")[: len(region.voxels)]
         centre = (self.grid.to_physical(region.centre) - spot) @ rotation.T + target
-        return self.grid.to_index(centre), voxels[kept], depths[kept] + 1
+        return _Claim(self.grid.to_index(centre), voxels[kept], depths[kept] + 1)
 
-    def _by_field(self, name: int, warp: Warp) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _by_field(self, name: int, warp: Warp) -> _Claim:
         shape, region = self.shapes[name], self.atlas.regions[name]
         voxels = _around(self.grid.to_index(warp.forward(shape.near)))
-        sources = warp.back(self.grid.to_physical(voxels))
-        volume = ndi.map_coordinates(shape.soft > 0.5, self._on(shape, sources), float, 1).sum()
-        depths = self._depths(shape, sources)
+        indices = self._on(shape, warp.back(self.grid.to_physical(voxels)))
+        volume = ndi.map_coordinates(shape.soft > 0.5, indices, float, 1).sum()
+        depths = ndi.map_coordinates(shape.soft, indices, order=1)
         # A field that evens out brightness changes sizes too much; tissue itself barely does.
         count = max(round(np.sqrt(volume * len(region.voxels))), 1)
         kept = np.argsort(-depths, kind="stable")[:count]
         centre = warp.forward(self.grid.to_physical(region.centre[None]))[0]
-        return self.grid.to_index(centre), voxels[kept], depths[kept]
-
-    def _depths(self, shape: _Shape, points: np.ndarray) -> np.ndarray:
-        return ndi.map_coordinates(shape.soft, self._on(shape, points), order=1)
+        return _Claim(self.grid.to_index(centre), voxels[kept], depths[kept])
 
     def _on(self, shape: _Shape, points: np.ndarray) -> np.ndarray:
         return (self.grid.to_index(points) - shape.corner).T[::-1]
@@ -115,18 +115,18 @@ class Carrier:
         pattern = seen @ wanted / (np.linalg.norm(seen) * np.linalg.norm(wanted) + 1e-30)
         return float(np.clip(strength / 0.5, 0, 1) * np.clip((pattern - 0.3) / 0.6, 0, 1))
 
-    def _shared_out(self, claims: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Regions:
+    def _shared_out(self, claims: dict[int, _Claim]) -> Regions:
         """A voxel that several labels claim goes to the one that it lies deepest in."""
         if not claims:
             return {}
-        voxels, depths = (np.concatenate([claim[k] for claim in claims.values()]) for k in (1, 2))
-        owners = np.repeat(list(claims), [len(claim[1]) for claim in claims.values()])
+        _, voxels, depths = map(np.concatenate, zip(*claims.values(), strict=True))
+        owners = np.repeat(list(claims), [len(claim.voxels) for claim in claims.values()])
         order = np.argsort(-depths, kind="stable")
         order = order[self.grid.holds(voxels[order])]
         flat = np.ravel_multi_index(tuple(voxels[order].T), self.grid.size)
         won = order[np.unique(flat, return_index=True)[1]]
         parts = {name: voxels[won[owners[won] == name]] for name in claims}
-        return {name: Region(claims[name][0], part) for name, part in parts.items() if len(part)}
+        return {n: Region(claims[n].centre, part) for n, part in parts.items() if len(part)}
 
 
 def _shape(region: Region, marker: Marker, grid: Grid) -> _Shape:

@@ -46,11 +46,14 @@ class Frames:
         box = self.grid.window(start, marker.grid.size[:2])
         return Marker(marker.signal.max(0) - highest, box, 0.6 * marker.noise)
 
-    def markers(self, indices: Iterable[int]) -> Iterator[Marker]:
+    def marker(self, index: int) -> Marker:
+        return self.flatten(self.isolate(self.movie.read(index)))
+
+    def markers(self, indices: Iterable[int]) -> Iterator[tuple[int, Marker]]:
         remaining = iter(indices)
         while some := list(islice(remaining, _TOGETHER)):
-            found = {k: self.flatten(self.isolate(self.movie.read(k))) for k in sorted(some)}
-            yield from (found[index] for index in some)
+            found = {k: self.marker(k) for k in sorted(some)}
+            yield from ((index, found[index]) for index in some)
 
     def mask(self, marker: Marker) -> np.ndarray:
         """Of a whole frame, from what `isolate` gave."""

@@ -15,45 +15,47 @@ _EMPTY = 0.12  # of the usual peak
 _SMEARED = 0.55  # of the usual sharpness
 
 
-@dataclass(frozen=True)
-class Inspection:
-    frames: Frames
+@dataclass(frozen=True, kw_only=True)
+class Inspected(Frames):
+    """Frames that have been read once."""
+
     width: np.ndarray  # of a spot along each axis, in pixels
     spots: list[Spots]  # none in an empty frame
     statuses: list[str]
     typical: int
 
 
-def inspect(frames: Frames, atlas: int | None, progress: Progress) -> Inspection:
+def inspect(frames: Frames, atlas: int | None, progress: Progress) -> Inspected:
+    nothing = f"{frames.movie.name}: channel {frames.channel} shows nothing to follow"
     chosen = {*np.linspace(0, len(frames) - 1, _SAMPLES).astype(int).tolist(), atlas or 0}
     dense = [is_dense(frames.movie.read(k)[..., frames.channel]) for k in sorted(chosen)]
     frames = replace(frames, dense=bool(np.mean(dense) > 0.5))
-    samples = list(frames.markers(sorted(chosen)))
+    samples = [*map(frames.marker, sorted(chosen))]
     peaks = np.array([marker.signal.max() for marker in samples])
     if not peaks.max() > 0:
-        raise InputError(f"{frames.movie.name}: channel {frames.channel} shows nothing to follow")
+        raise InputError(nothing)
     usual = float(np.median(peaks[peaks > _EMPTY * np.sort(peaks)[-2:][0]]))
     widths = [spot_width(m) for m, peak in zip(samples, peaks, strict=True) if peak >= usual / 2]
     frames, width = replace(frames, ceiling=4 * usual), np.median(widths, 0)
 
     spots, figures = [], []
-    for marker in counted(frames.markers(range(len(frames))), "Reading", len(frames), progress):
-        finder = SpotFinder(marker, width)
+    for index in counted(range(len(frames)), "Reading", len(frames), progress):
+        finder = SpotFinder(frames.marker(index), width)
         spots.append(finder.find())
         figures.append(_figures(finder))
     peak, sharpness, *_ = table = np.transpose(figures)
     empty = peak <= _EMPTY * np.quantile(peak, 0.8, method="higher")
     if empty.all():
-        raise InputError(f"{frames.movie.name}: channel {frames.channel} shows nothing to follow")
+        raise InputError(nothing)
     smeared = ~empty & (sharpness < _SMEARED * np.median(sharpness[~empty]))
     logs = np.log(np.vstack([table[1:], [len(each.points) + 1 for each in spots]]) + 1e-30)
     oddness = np.abs(logs - np.median(logs[:, ~empty], 1, keepdims=True)).sum(0)
-    return Inspection(
-        frames,
-        width,
-        [Spots(s.points[:0], s.heights[:0]) if e else s for s, e in zip(spots, empty, strict=True)],
-        np.select([empty, smeared], ["empty", "smeared"], "ok").tolist(),
-        int(np.where(empty | smeared, np.inf, oddness).argmin()),
+    return Inspected(
+        **vars(frames),
+        width=width,
+        spots=[each.take([]) if none else each for each, none in zip(spots, empty, strict=True)],
+        statuses=np.select([empty, smeared], ["empty", "smeared"], "ok").tolist(),
+        typical=int(np.where(empty | smeared, np.inf, oddness).argmin()),
     )
 
 
@@ -64,7 +66,7 @@ def _figures(finder: SpotFinder) -> list[float]:
     if clear.sum() < 3 or min(smooth.shape[-2:]) < 2:
         return [0.0] * (2 + smooth.ndim)
     power, gradient = np.square(smooth[clear], dtype=float), np.gradient(smooth, axis=(-2, -1))
-    gradient = np.array([slope[clear] for slope in gradient], float)
+    gradient = np.array([part[clear] for part in gradient], float)
     points = np.argwhere(clear) * finder.grid.spacing[::-1]
     spreads = np.linalg.eigvalsh(np.cov(points.T, aweights=power, ddof=0)).clip(0)
     sharpness = np.linalg.eigvalsh(gradient @ gradient.T)[0] / power.sum()

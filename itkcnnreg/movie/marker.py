@@ -1,12 +1,13 @@
 """The marker channel of a fluorescence frame, freed of outliers, background and empty space."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy import ndimage as ndi
 
 from ..core.geometry import Grid
+from ..core.resample import block_means
 
 _BLOCKS = 32  # along a side of the copy on which the background is found
 _OPENING = 13  # of those blocks: anything wider is background
@@ -56,14 +57,15 @@ def isolate(values: np.ndarray, grid: Grid, *, dense: bool = False) -> Marker:
     above = (coarse - floor).reshape(-1, *coarse.shape[-2:]).max(0)
     rows, columns = np.nonzero(above > max(6 * noise / block, 0.02 * above.max()))
     if not len(rows):
-        return Marker(np.zeros_like(values[..., :8, :8]), _box(grid, [0, 0], [8, 8]), noise)
+        nothing = np.zeros_like(values[..., :8, :8])
+        return Marker(nothing, replace(grid, size=nothing.shape[::-1]), noise)
     low = np.maximum(np.array([columns.min(), rows.min()]) * block - block - 4, 0)
     high = np.minimum(np.array([columns.max(), rows.max()]) * block + 2 * block + 4, grid.size[:2])
     across, down = (
         _spreading(np.arange(low[k], high[k]), block, coarse.shape[-1 - k]) for k in (0, 1)
     )
     signal = values[..., low[1] : high[1], low[0] : high[0]] - down @ floor @ across.T
-    return Marker(signal, _box(grid, low.tolist(), high.tolist()), noise)
+    return Marker(signal, grid.window([*low, 0][: signal.ndim], signal.shape[::-1]), noise)
 
 
 def is_dense(values: np.ndarray) -> bool:
@@ -105,7 +107,8 @@ def _cleaned(values: np.ndarray) -> tuple[np.ndarray, float]:
 def _background(values: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
     """The side of a block, and the mean and the background of each."""
     block = -(-max(values.shape[-2:]) // _BLOCKS)
-    coarse = _block_means(values, block)
+    coarse = block_means(np.moveaxis(values, (-2, -1), (0, 1)), block)
+    coarse = np.moveaxis(coarse, (0, 1), (-2, -1))
     floor = ndi.grey_opening(coarse, (1,) * (values.ndim - 2) + (_OPENING,) * 2, mode="nearest")
     # An opening follows the troughs of the noise.
     return block, coarse, floor + np.quantile(coarse - floor, 0.25).astype(np.float32)
@@ -136,20 +139,7 @@ def _median(values: np.ndarray) -> np.ndarray:
     return result
 
 
-def _block_means(values: np.ndarray, block: int) -> np.ndarray:
-    def averaging(side: int) -> np.ndarray:
-        members = np.arange(side) // block == np.arange(-(-side // block))[:, None]
-        return (members / members.sum(1, keepdims=True)).astype(np.float32)
-
-    return averaging(values.shape[-2]) @ (values @ averaging(values.shape[-1]).T)
-
-
 def _spreading(pixels: np.ndarray, block: int, count: int) -> np.ndarray:
     """The matrix that interpolates blocks at these pixels."""
     places = ((pixels + 0.5) / block - 0.5).clip(0, count - 1)
     return (1 - np.abs(places[:, None] - np.arange(count))).clip(0).astype(np.float32)
-
-
-def _box(grid: Grid, low: list[int], high: list[int]) -> Grid:
-    size = (high[0] - low[0], high[1] - low[1], *grid.size[2:])
-    return grid.window([*low, 0][: len(size)], size)

@@ -10,7 +10,6 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from ..core.geometry import Grid
 from .body import Body, brightness_of, fit_rigid
 from .spots import Spots
 
@@ -30,6 +29,7 @@ class Posture(NamedTuple):
     matches: np.ndarray  # (n,): the index among the frame's spots, or -1
     chances: np.ndarray  # (n,): that each match is right
     log_odds: float  # the log odds of this posture against chance
+    certainty: float = 0.0  # the chance that it is no other, given the frames around it
 
 
 class _Fit(NamedTuple):
@@ -41,25 +41,17 @@ class _Fit(NamedTuple):
     cost: np.ndarray  # (s,): of the bends, in log odds
 
 
-def match(
-    body: Body, spots: Spots, frame: Grid, guesses: np.ndarray, *, near: bool = False
-) -> list[Posture]:
+def match(body: Body, spots: Spots, guesses: np.ndarray, *, near: bool = False) -> list[Posture]:
     """The few best postures that `guesses` (s, n, dimension) lead to, the best first."""
-    differences = brightness_of(spots) - body.brightness[:, None]
-    similarity = _similarity(differences, body.flicker)
+    similarity = _similarity(body, spots)
     rotations, shifts = fit_rigid(body.mean, guesses)
     bent = (guesses - shifts) @ rotations.mT - body.mean
-    predicted, variance = guesses, np.zeros_like(guesses)
-    smooth = guesses
+    smooth, predicted, variance = guesses, guesses, np.zeros_like(guesses)
     for number, blur in list(enumerate(_BLURS))[_FIRST_NEAR * near :]:
         rotations, shifts = fit_rigid(body.mean, smooth)
-        points, centres = (
-            (spots.points - shifts) @ rotations.mT,
-            (predicted - shifts) @ rotations.mT,
-        )
-        seen = _seen(body, predicted, frame)
+        points, centres = ((each - shifts) @ rotations.mT for each in (spots.points, predicted))
         spread = body.jitter + variance + (blur * body.gap) ** 2
-        odds = _odds(body, centres, spread, points, seen) * similarity
+        odds = _odds(body, centres, spread, points, _seen(body, predicted)) * similarity
         chances = _chances(odds, 3 if blur else 8)
         weights = chances.sum(2, keepdims=True) + 1e-9
         middle = points.mean(1, keepdims=True)
@@ -77,25 +69,19 @@ def match(
                 each[best] for each in (smooth, predicted, variance, bent)
             )
     postures = [
-        _settle(body, spots, frame, similarity, smooth[k], predicted[k], variance[k])
+        _settle(body, spots, smooth[k], predicted[k], variance[k])
         for k in _distinct(smooth, np.arange(len(smooth)), 0.05 * body.gap)
     ]
     return sorted(postures, key=lambda posture: -posture.log_odds)
 
 
 def _settle(
-    body: Body,
-    spots: Spots,
-    frame: Grid,
-    similarity: np.ndarray,
-    smooth: np.ndarray,
-    predicted: np.ndarray,
-    variance: np.ndarray,
+    body: Body, spots: Spots, smooth: np.ndarray, predicted: np.ndarray, variance: np.ndarray
 ) -> Posture:
     """One spot for each, or none."""
     rotation, shift = fit_rigid(body.mean, smooth)
-    points, seen = (spots.points - shift) @ rotation.T, _seen(body, predicted, frame)
-    centres = (predicted - shift) @ rotation.T
+    points, seen = (spots.points - shift) @ rotation.T, _seen(body, predicted)
+    centres, similarity = (predicted - shift) @ rotation.T, _similarity(body, spots)
     for _ in range(2):
         odds = _odds(body, centres, body.jitter + variance, points, seen) * similarity
         rows, columns = linear_sum_assignment(np.log(odds.clip(1)), maximize=True)
@@ -143,18 +129,17 @@ def _odds(
     middle = body.mean.mean(0)
     a, b = (((each - middle) / unit).astype(np.float32) for each in (centres, points))
     sharpness = (unit**2 / variance).astype(np.float32)
-    squares = (
-        np.concatenate([sharpness, -2 * a * sharpness], -1) @ np.concatenate([b * b, b], -1).mT
-    )
+    terms = np.concatenate([sharpness, -2 * a * sharpness], -1)
+    squares = terms @ np.concatenate([b * b, b], -1).mT
     squares += (a * a * sharpness).sum(-1, keepdims=True)
     peak = np.sqrt((sharpness / (2 * np.pi)).prod(-1)) * seen / (1 - seen) / _STRAYS
     falling = np.exp(np.log1p(squares.clip(0) / _TAILS) * (-(_TAILS + dimension) / 2))
     return falling * peak[..., None].astype(np.float32)
 
 
-def _similarity(differences: np.ndarray, flicker: float) -> np.ndarray:
+def _similarity(body: Body, spots: Spots) -> np.ndarray:
     """How much likelier each brightness is for this spot than for any."""
-    alike = (1 + differences**2 / flicker / 5) ** -3
+    alike = (1 + (brightness_of(spots) - body.brightness[:, None]) ** 2 / body.flicker / 5) ** -3
     return (0.98 * alike / alike.mean(0).clip(0.1) + 0.02).astype(np.float32)
 
 
@@ -169,12 +154,8 @@ def _chances(odds: np.ndarray, rounds: int) -> np.ndarray:
     return wishes / (1 + wishes.sum(-1, keepdims=True))
 
 
-def _seen(body: Body, points: np.ndarray, frame: Grid) -> np.ndarray:
-    return np.where(in_view(points, frame), body.seen, 0.3 * body.seen)
-
-
-def in_view(points: np.ndarray, frame: Grid) -> np.ndarray:
-    return frame.holds(frame.to_index(points))
+def _seen(body: Body, points: np.ndarray) -> np.ndarray:
+    return np.where(body.in_view(points), body.seen, 0.3 * body.seen)
 
 
 def _distinct(shapes: np.ndarray, order: np.ndarray, distance: float) -> list[int]:

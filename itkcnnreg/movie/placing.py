@@ -12,17 +12,14 @@ from ..io.regions import Regions
 from ..progress import Progress, counted
 from ..stages.linear import LinearStage
 from ..stages.stage import confidence_of
-from .atlas import Atlas
-from .body import fit_rigid
-from .inspection import Inspection
+from .atlas import Atlas, centres_of
+from .body import Body, fit_rigid
+from .inspection import Inspected
 from .marker import Marker
-from .matching import Posture, in_view
+from .matching import Posture
 from .postures import follow, outward
 
-_WEAK, _SHARE = (
-    0.8,
-    0.3,
-)  # evidence for a spot that is a toss-up: outright, and of the movie's usual
+_WEAK, _SHARE = 0.8, 0.3  # log odds a spot that are a toss-up: outright, and of the movie's usual
 _CLEARLY = 0.3  # the share by which a frame must score better to be turned end for end
 
 
@@ -33,44 +30,40 @@ class Pose(NamedTuple):
 
 
 def by_spots(
-    seen: Inspection, atlas: Atlas, labelled: dict[int, Regions], progress: Progress
+    frames: Inspected, atlas: Atlas, labelled: dict[int, Regions], progress: Progress
 ) -> list[Pose]:
     """The labels of other frames guide the search there, and so in the frames around them."""
-    grid, start = seen.frames.grid, atlas.spots.points
-    spots = [atlas.spots if k == atlas.index else each for k, each in enumerate(seen.spots)]
+    grid, start = frames.grid, atlas.spots.points
+    spots = [atlas.spots if k == atlas.index else each for k, each in enumerate(frames.spots)]
     hints = {}
     for index, regions in labelled.items():
         if len(shared := [name for name in atlas.regions if name in regions]) >= 3:
-            ends = (
-                grid.to_physical([m[n].centre for n in shared]) for m in (atlas.regions, regions)
-            )
+            ends = (centres_of(each, shared, grid) for each in (atlas.regions, regions))
             hints[index] = _carried(start, *ends)
-    width = np.sqrt(np.square(grid.axes) @ np.square(seen.width * grid.spacing))
-    postures, sure = follow(spots, grid, atlas.index, width, hints, progress)
+    body = Body.guess(atlas.spots, frames.width, grid)
+    postures = follow(body, spots, atlas.index, hints, progress)
 
+    poses = {atlas.index: Pose(np.eye(len(grid.size) + 1), 1.0, postures.pop(atlas.index))}
     strengths = {
-        index: each.log_odds / max(in_view(each.points, grid).sum(), len(start) / 3)
-        for index, each in enumerate(postures)
-        if each and index != atlas.index
+        index: each.log_odds / max(body.in_view(each.points).sum(), len(start) / 3)
+        for index, each in postures.items()
     }
     weak = max(_WEAK, _SHARE * float(np.median([*strengths.values()] or [0])))
-    poses = {atlas.index: Pose(np.eye(len(grid.size) + 1), 1.0, postures[atlas.index])}
-    for index, strength in strengths.items():
-        posture = postures[index]
-        assert posture
+    for index, posture in postures.items():
         rotation, shift = fit_rigid(start, posture.points)
-        confidence = sure[index] * (1 - 0.5 ** ((max(strength, 0) / weak) ** 3))
+        confidence = posture.certainty * (1 - 0.5 ** ((max(strengths[index], 0) / weak) ** 3))
         poses[index] = Pose(affine(rotation.T, shift[0]), float(confidence), posture)
     return _with_gaps_filled(poses, len(spots))
 
 
-def by_images(seen: Inspection, atlas: Atlas, stage: LinearStage, progress: Progress) -> list[Pose]:
+def by_images(
+    frames: Inspected, atlas: Atlas, stage: LinearStage, progress: Progress
+) -> list[Pose]:
     """Outward from the atlas. A search at all angles must clearly beat the last frame's pose."""
-    count, fixed = len(seen.frames), _image(atlas.marker)
+    count, fixed = len(frames), _image(atlas.marker)
     poses, scores = {atlas.index: Pose(np.eye(len(fixed.grid.size) + 1), 1.0)}, list[float]()
-    order = [k for k in outward(atlas.index, count, count) if seen.statuses[k] != "empty"]
-    markers = counted(seen.frames.markers(order), "Turning the frames", len(order), progress)
-    for index, marker in zip(order, markers, strict=True):
+    order = [k for k in outward(atlas.index, count, count) if frames.statuses[k] != "empty"]
+    for index, marker in counted(frames.markers(order), "Turning the frames", len(order), progress):
         trusted = [k for k, pose in poses.items() if pose.confidence >= 0.5]
         last = poses[min(trusted, key=lambda k: abs(k - index))].matrix
         if not (moving := _image(marker)).foreground.area or not fixed.foreground.area:
@@ -78,9 +71,7 @@ def by_images(seen: Inspection, atlas: Atlas, stage: LinearStage, progress: Prog
         found = replace(stage, search=False).match(fixed, moving, last, exact=False)
         if len(scores) < 8 or found.score < np.median(scores):
             other = replace(stage, search=True).match(fixed, moving, last, exact=False)
-            rotation = np.linalg.norm((other.matrix - last)[:-1, :-1]) / np.sqrt(
-                8
-            )  # 1 is end for end
+            rotation = np.linalg.norm((other.matrix - last)[:-1, :-1]) / 8**0.5  # 1 is end for end
             found = other if other.score > found.score * (1 + _CLEARLY * rotation**2) else found
         scores.append(found.score)
         poses[index] = Pose(found.matrix, confidence_of(found.score, found.rival or 0))

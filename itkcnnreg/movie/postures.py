@@ -1,6 +1,6 @@
 """The body's posture in every frame. What the first frames teach of it serves for the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 from ..core.geometry import Grid
 from ..progress import Progress
 from .body import Body, brightness_of, fit_rigid
-from .matching import Posture, in_view, match
+from .matching import Posture, match
 from .spots import Spots
 
 FEWEST = 3  # spots that make a posture
@@ -18,44 +18,35 @@ _REACHES = 8, 24, 72  # frames on each side of the atlas, in the sweeps that com
 _HEADINGS, _SHAKES = 12, 20
 _TAUGHT = 0.8  # the share of frames, the best matched, that the body is learned from
 _STEADY = 3  # how steeply the odds of a change between frames fall with its size
-_TEMPER = 0.5  # spots do not err independently, so their evidence counts for this much
+_TEMPER = 0.5  # spots do not err independently, so their log odds count for this much
 
 
 def follow(
-    spots: Sequence[Spots],
-    frame: Grid,
-    atlas: int,
-    width: np.ndarray,
-    hints: Mapping[int, np.ndarray],
-    progress: Progress,
-) -> tuple[list[Posture | None], np.ndarray]:
-    """Each frame's posture, and the chance that it is no other.
+    first: Body, spots: list[Spots], atlas: int, hints: dict[int, np.ndarray], progress: Progress
+) -> dict[int, Posture]:
+    """The posture in each frame that has spots, from the `first` guess of the body.
 
     `hints` say roughly where the atlas's spots lie in some frames. Lengths are physical.
     """
-    first = body = Body.guess(spots[atlas], width)
-    count, start = len(spots), spots[atlas].points
+    body, count, start = first, len(spots), first.mean
     known = Posture(start, start, np.arange(len(start)), np.ones(len(start)), 0.0)
-    postures: list[Posture | None] = [None] * count
-    postures[atlas], sure = known, np.zeros(count)
     reaches = [reach for reach in _REACHES if 3 * reach < count] + [count] * 2
     sweeps = [outward(atlas, count, reach) for reach in reaches]
-    done, total = 0, sum(map(len, sweeps))
+    postures, done, total = {atlas: known}, 0, sum(map(len, sweeps))
     for sweep in sweeps:
         options, usual = {atlas: [known]}, _usual(postures, atlas)
         for index in sweep:
             if len(spots[index].points) >= FEWEST:
-                near = _neighbours(postures, index)
+                near = _neighbours(postures, index, count)
                 given = [hints[index]] if index in hints else []
-                earlier = [each.smooth for each in postures[index : index + 1] if each]
-                found = _search(body, spots[index], frame, near, given + earlier, usual)
+                earlier = [postures[index].smooth] if index in postures else []
+                found = _search(body, spots[index], near, given + earlier, usual)
                 options[index] = _agreeing(found, given, body.gap)
                 postures[index] = options[index][0]
             progress("Following the spots", done := done + 1, total)
-        for index, (posture, chance) in _smoothest(body, options).items():
-            postures[index], sure[index] = posture, chance
-        body = _learn(first, body, spots, frame, postures, sure, atlas)
-    return postures, sure
+        postures = _smoothest(body, options)
+        body = _learn(first, body, spots, {k: p for k, p in postures.items() if k != atlas})
+    return postures
 
 
 def outward(atlas: int, count: int, reach: int) -> list[int]:
@@ -63,41 +54,36 @@ def outward(atlas: int, count: int, reach: int) -> list[int]:
     return [*later, *range(atlas - 1, max(atlas - reach - 1, -1), -1)]
 
 
-def _neighbours(postures: Sequence[Posture | None], index: int) -> list[Posture]:
+def _neighbours(postures: dict[int, Posture], index: int, count: int) -> list[Posture]:
     """The nearest on each side."""
-    sides = postures[:index][::-1], postures[index + 1 :]
-    return [found for side in sides if (found := next(filter(None, side), None))]
+    sides = range(index - 1, -1, -1), range(index + 1, count)
+    return [found for side in sides if (found := next(filter(None, map(postures.get, side)), None))]
 
 
-def _usual(postures: Sequence[Posture | None], atlas: int) -> float:
-    """The evidence below which a frame is searched widely."""
-    values = [each.log_odds for k, each in enumerate(postures) if each and k != atlas]
+def _usual(postures: dict[int, Posture], atlas: int) -> float:
+    """The log odds below which a frame is searched widely."""
+    values = [each.log_odds for k, each in postures.items() if k != atlas]
     return 0.6 * float(np.median(values)) if len(values) > 10 and np.median(values) > 0 else np.inf
 
 
 def _search(
-    body: Body,
-    spots: Spots,
-    frame: Grid,
-    neighbours: list[Posture],
-    given: list[np.ndarray],
-    usual: float,
+    body: Body, spots: Spots, neighbours: list[Posture], given: list[np.ndarray], usual: float
 ) -> list[Posture]:
     """From the neighbours' postures and end for end; failing that, from every side."""
     middle = np.average(spots.points, 0, np.minimum(spots.heights, np.median(spots.heights)))
     rotation, _ = fit_rigid(body.mean, neighbours[0].smooth)
     straight = (body.mean - body.mean.mean(0)) @ rotation
-    guesses = [*given, *(straight @ _rotations(frame, [0, np.pi]) + middle)]
+    guesses = [*given, *(straight @ _rotations(body.view, [0, np.pi]) + middle)]
     for near in neighbours:
         guesses += [near.smooth, near.smooth - near.smooth.mean(0) + middle]
-    found = match(body, spots, frame, np.array(guesses))
-    headings = _rotations(frame, np.arange(_HEADINGS) * 2 * np.pi / _HEADINGS)
+    found = match(body, spots, np.array(guesses))
+    headings = _rotations(body.view, np.arange(_HEADINGS) * 2 * np.pi / _HEADINGS)
     rng, (upright, *rolled) = np.random.default_rng(0), _rolled(straight)
     for start in [upright, None, *rolled, None, None]:
         if (best := max(found, key=lambda posture: posture.log_odds)).log_odds >= usual:
             break
         tries = _shaken(body, best, rng) if start is None else start @ headings + middle
-        found += match(body, spots, frame, tries, near=start is None)
+        found += match(body, spots, tries, near=start is None)
     return sorted(found, key=lambda posture: -posture.log_odds)[:6]
 
 
@@ -134,7 +120,7 @@ def _agreeing(found: list[Posture], given: list[np.ndarray], gap: float) -> list
     return near or found
 
 
-def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple[Posture, float]]:
+def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, Posture]:
     """Each frame's likeliest option and its chance, given that bodies seldom change at once."""
     frames = sorted(options)
     shapes = [np.array([each.smooth for each in options[k]]) for k in frames]
@@ -144,10 +130,7 @@ def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple
         2 * np.arcsin(np.minimum(np.linalg.norm(a[:, None] - b, axis=(2, 3)) / np.sqrt(8), 1))
         for a, b in pairwise(rotations)
     ]
-    bodies = [
-        (each - each.mean(1, keepdims=True)) @ t.mT
-        for each, t in zip(shapes, rotations, strict=True)
-    ]
+    bodies = [(s - s.mean(1, keepdims=True)) @ r.mT for s, r in zip(shapes, rotations, strict=True)]
     bends = [np.linalg.norm(a[:, None] - b, axis=3).mean(2) for a, b in pairwise(bodies)]
     steps = [a + b for a, b in zip(_costs(angles, 0.1), _costs(bends, body.width / 2), strict=True)]
     ahead, behind = [own[0]], [np.zeros_like(own[-1])]
@@ -162,7 +145,7 @@ def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, tuple
         posture = options[index][best]
         agreed = chances * alike @ [each.matches == posture.matches for each in options[index]]
         sure = float(chances[alike].sum())
-        chosen[index] = posture._replace(chances=posture.chances * agreed / sure), sure
+        chosen[index] = posture._replace(chances=posture.chances * agreed / sure, certainty=sure)
     return chosen
 
 
@@ -172,16 +155,8 @@ def _costs(changes: list[np.ndarray], least: float) -> list[np.ndarray]:
     return [-_STEADY * np.log1p(np.square(each / (2 * usual))) for each in changes]
 
 
-def _learn(
-    first: Body,
-    body: Body,
-    spots: Sequence[Spots],
-    frame: Grid,
-    postures: Sequence[Posture | None],
-    sure: np.ndarray,
-    atlas: int,
-) -> Body:
-    usable = {k: p for k, p in enumerate(postures) if p and k != atlas and sure[k] > 0.8}
+def _learn(first: Body, body: Body, spots: list[Spots], postures: dict[int, Posture]) -> Body:
+    usable = {k: posture for k, posture in postures.items() if posture.certainty > 0.8}
     ranked = sorted(usable, key=lambda k: -usable[k].log_odds)
     taught = {k: usable[k] for k in ranked[: int(_TAUGHT * len(ranked))]}
     if not taught:
@@ -191,6 +166,4 @@ def _learn(
     points = np.where(found[..., None], points, smooth)
     rotations, shifts = fit_rigid(body.mean, points)
     brightness = np.array([brightness_of(spots[k])[p.matches] for k, p in taught.items()])
-    return first.learned(
-        (points - shifts) @ rotations.mT, brightness, found, in_view(points, frame)
-    )
+    return first.learned((points - shifts) @ rotations.mT, brightness, found, body.in_view(points))

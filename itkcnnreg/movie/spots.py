@@ -1,6 +1,6 @@
 """Finding the round, bright spots of a frame, such as nuclei, to a fraction of a pixel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ _SAMPLED = 1.3  # pixels to a spot's width, below which frames are not reduced
 class Spots(NamedTuple):
     points: np.ndarray  # (n, dimension), physical
     heights: np.ndarray
+
+    def take(self, which: Any) -> "Spots":
+        return Spots(self.points[which], self.heights[which])
 
 
 def spot_width(marker: Marker) -> np.ndarray:
@@ -61,8 +64,7 @@ class SpotFinder:
             bright = min(np.average(strengths, weights=strengths**2), 2 * strengths[:3][-1])
             peaks = peaks[strengths > _FAINTEST * bright][:MOST]
         spots = self.fit(self.grid.to_physical(peaks[:, ::-1]))
-        kept = spots.heights > 3 * self.noise
-        return Spots(spots.points[kept], spots.heights[kept])
+        return spots.take(spots.heights > 3 * self.noise)
 
     def fit(self, points: np.ndarray, steps: int = 5) -> Spots:
         """Gaussians from these starts, fitted together so that neighbours do not pull."""
@@ -104,20 +106,23 @@ class SpotFinder:
 
     def _patches(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The voxels (n, k, dimension) around each centre, their flat indices, and which exist."""
-        reach = np.ceil(2.4 * self.width + 0.5).astype(int)
-        offsets = np.indices(tuple(2 * reach + 1)).reshape(len(reach), -1).T - reach
+        offsets = offsets_within(np.ceil(2.4 * self.width + 0.5))
         offsets = offsets[np.square(offsets / (2.4 * self.width + 0.7)).sum(1) <= 1]
         voxels = np.rint(centres).astype(int)[:, None] + offsets
         flat = np.ravel_multi_index(tuple(np.moveaxis(voxels, 2, 0)), self.signal.shape, "clip")
         return voxels, flat, ((voxels >= 0) & (voxels < self.signal.shape)).all(2)
 
 
+def offsets_within(reach: np.ndarray) -> np.ndarray:
+    """(n, dimension): the indices of a box that reaches this many pixels from zero."""
+    return np.argwhere(np.ones(2 * reach.astype(int) + 1)) - reach.astype(int)
+
+
 def _blurred(
     values: np.ndarray, sigmas: np.ndarray, shape: tuple[int, ...] | None = None
 ) -> np.ndarray:
-    return resize(
-        torch.from_numpy(values).float()[None, None], shape or values.shape, sigmas.tolist()
-    )[0, 0].numpy()
+    maps = torch.from_numpy(values).float()[None, None]
+    return resize(maps, shape or values.shape, sigmas.tolist())[0, 0].numpy()
 
 
 def _peaks(values: np.ndarray, least: float) -> np.ndarray:

@@ -23,7 +23,7 @@ def measure(
     marker: int,
     activity: int | None,
 ) -> np.ndarray:
-    """A row of `columns_of` for each label in `confidence`; NaN for those not among `marks`.
+    """A row of `columns_of` for each label in `confidence`; NaN for those not among `regions`.
 
     `mask` is the marker's. A 2D label on a volume takes the voxels of the mask beneath it.
     """

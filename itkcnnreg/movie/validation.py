@@ -26,16 +26,16 @@ def hold_out(labelled: list[int], atlas: int) -> set[int]:
 
 
 def compare(
-    atlas: Regions, given: Regions, found: Regions, matrix: np.ndarray, grid: Grid, ncc: list[float]
-) -> Comparison:
-    """A label that was lost scores 0."""
+    atlas: Regions, given: Regions, found: Regions, matrix: np.ndarray, grid: Grid
+) -> dict[int, list[float]]:
+    """The Dice of each label at each stage. One that was lost scores 0."""
     dice = {}
     for name in atlas.keys() & given.keys():
         wanted, start = given[name].voxels, atlas[name].voxels
         back = np.rint(grid.to_index(move(np.linalg.inv(matrix), grid.to_physical(wanted))))
         carried = _dice(found[name].voxels, wanted) if name in found else 0.0
         dice[name] = [_dice(start, wanted), _dice(start, back.astype(int)), carried]
-    return Comparison(dice, ncc)
+    return dice
 
 
 def summarise(comparisons: dict[int, Comparison]) -> dict[str, Any]:

@@ -1,18 +1,30 @@
-"""From a frame's pose to its field: the body's bend, the network, and each spot pinned in place."""
+"""A frame's field: the body's bend, the network, and each spot pinned in place; and its storage."""
+
+import tempfile
+import weakref
+import zlib
+from threading import Lock
+from typing import Any
 
 import numpy as np
+import SimpleITK as sitk
 import torch
+from scipy import ndimage as ndi
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
+from ..core.displacement import Warp, chain, rounding_step
 from ..core.fields import compose, lattice, moved, sample, targets
 from ..core.filters import blur, halved
-from ..core.geometry import Grid, move
+from ..core.geometry import Grid, move, to_image, to_vectors
 from ..core.image import MaskedImage
+from ..core.models import RIGID
 from ..core.similarity import ncc
+from ..io.regions import Regions, draw_regions
 from ..stages.deformable import Deformable
 from .atlas import Atlas
 from .carrying import FOUND
+from .inspection import Inspected
 from .marker import Marker
 from .placing import Pose
 
@@ -20,23 +32,23 @@ from .placing import Pose
 class Warper:
     """Fields and points are in the networks' coordinates on the atlas's working grid."""
 
-    def __init__(self, atlas: Atlas, frame: Grid, width: np.ndarray) -> None:
+    def __init__(self, frames: Inspected, atlas: Atlas) -> None:
+        frame, width = frames.grid, frames.width
         self.work, self.frame, self.shape = atlas.work, frame, atlas.work.size[::-1]
         self.nodes, self.dimension = halved(self.shape), len(frame.size)
         self.unbent = torch.zeros(1, self.dimension, *self.nodes)
-        self.fixed = self.view(self.copy(atlas.marker), np.eye(self.dimension + 1), self.unbent)
+        self.fixed = self.view(self.image(atlas.marker), np.eye(self.dimension + 1), self.unbent)
         self.spots = move(np.linalg.inv(self.work.frame), atlas.spots.points)
         self.reach = max(1.4 * float((width * frame.spacing).mean()), 2.4 * max(self.work.spacing))
         self._spreading = self._spread() if len(self.spots) else torch.zeros(0)
 
-    def copy(self, marker: Marker) -> MaskedImage:
+    def image(self, marker: Marker) -> MaskedImage:
         """With a rim of zeros, which goes on outward."""
         rim = [1, 1, 0][: self.dimension]
         signal = np.pad(marker.compressed, [(k, k) for k in rim[::-1]])
         maps = torch.from_numpy(signal / (np.abs(signal).max() or 1)).float()[None, None]
-        return MaskedImage(
-            torch.cat([maps, torch.ones_like(maps)], 1), marker.grid.padded(rim)
-        ).reduced(min(self.work.spacing))
+        whole = MaskedImage(torch.cat([maps, torch.ones_like(maps)], 1), marker.grid.padded(rim))
+        return whole.reduced(min(self.work.spacing))
 
     def bend(self, pose: Pose) -> Tensor:
         if pose.posture is None:
@@ -44,31 +56,33 @@ class Warper:
         moves = torch.from_numpy(self._on_work(pose.posture.smooth, pose) - self.spots).float()
         return (self._spreading @ moves).T.reshape(self.unbent.shape)
 
-    def view(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> Tensor:
+    def view(self, image: MaskedImage, matrix: np.ndarray, field: Tensor) -> Tensor:
         """(1, 2, *shape): a frame through a field and a matrix, and 1 where it reaches."""
         points = targets(field, self.shape)
-        seen = sample(copy.maps[:, :1], moved(points, copy.grid.seen_from(self.work, matrix)))
+        seen = sample(image.maps[:, :1], moved(points, image.grid.seen_from(self.work, matrix)))
         inside = moved(points, self.frame.seen_from(self.work, matrix)).abs().amax(1) < 1
         return torch.cat([seen, inside[:, None]], 1)
 
-    def labels(self, drawn: np.ndarray, matrix: np.ndarray, field: Tensor) -> np.ndarray:
-        """A frame's label image, as `view` shows the frame."""
-        points = targets(field, self.shape)[0].movedim(0, -1).numpy()
-        voxels = np.rint(self.frame.to_index(move(matrix @ self.work.frame, points))).astype(int)
-        nearest = np.moveaxis(voxels.clip(0, np.subtract(self.frame.size, 1)), -1, 0)
-        return drawn[tuple(nearest[::-1])] * self.frame.holds(voxels)
+    def laid(self, marker: Marker, pose: Pose, regions: Regions) -> tuple[Tensor, Any]:
+        """A frame's view as the network will meet it, and its label image there or None."""
+        bend, labels = self.bend(pose), None
+        if regions:
+            points = targets(bend, self.shape)[0].movedim(0, -1).numpy()
+            voxels = np.rint(self.frame.to_index(move(pose.matrix @ self.work.frame, points)))
+            drawn = draw_regions(regions, self.frame)
+            labels = ndi.map_coordinates(drawn, np.moveaxis(voxels, -1, 0)[::-1], order=0)
+        return self.view(self.image(marker), pose.matrix, bend), labels
 
     @torch.inference_mode()
-    def field(self, copy: MaskedImage, pose: Pose, deformable: Deformable, pin: bool) -> Tensor:
+    def field(self, image: MaskedImage, pose: Pose, deformable: Deformable, pin: bool) -> Tensor:
         bend = self.bend(pose)
-        field = compose(
-            bend, deformable.field(self.fixed, self.view(copy, pose.matrix, bend), alike=True)
-        )
+        seen = self.view(image, pose.matrix, bend)
+        field = compose(bend, deformable.field(self.fixed, seen, alike=True))
         return self._pinned(field, pose) if pin and pose.posture else field
 
-    def similarity(self, copy: MaskedImage, matrix: np.ndarray, field: Tensor) -> float:
+    def similarity(self, image: MaskedImage, matrix: np.ndarray, field: Tensor) -> float:
         """The correlation of a frame with the atlas, with pixel noise smoothed away."""
-        seen = self.view(copy, matrix, field)
+        seen = self.view(image, matrix, field)
         both = blur(torch.cat([self.fixed[:, :1], seen[:, :1]]), 0.7)
         return float(ncc(both[:1], both[1:], seen[:, 1:]))
 
@@ -88,11 +102,7 @@ class Warper:
         ]
         planes = torch.from_numpy(bumps[1][:, :, None] * bumps[0][:, None]).float().flatten(1)
         depths = bumps[2] if self.dimension == 3 else np.ones((len(spots), 1))
-        at = (
-            torch.from_numpy(spots.T)
-            .float()
-            .view(1, self.dimension, -1, *[1] * (self.dimension - 1))
-        )
+        at = torch.from_numpy(spots.T).float().view(1, self.dimension, -1, *[1] * (field.ndim - 3))
         for _ in range(3):
             sizes = solving @ (moves - sample(field, at)[0].flatten(1).T.numpy())
             columns = torch.from_numpy(sizes.T[:, None] * depths.T).float()
@@ -114,3 +124,33 @@ class Warper:
 
     def _on_work(self, points: np.ndarray, pose: Pose) -> np.ndarray:
         return move(np.linalg.inv(pose.matrix @ self.work.frame), points)
+
+
+class Store:
+    """The transforms of a movie, which wait on disk because they would fill the memory."""
+
+    def __init__(self, canvas: Grid) -> None:
+        self.canvas, self._file, self._lock = canvas, tempfile.TemporaryFile(), Lock()  # noqa: SIM115
+        self._entries: list[tuple[np.ndarray, Grid, int, int]] = []
+        weakref.finalize(self, self._file.close)
+
+    def add(self, warp: Warp) -> None:
+        steps = np.rint(to_vectors(warp.field, warp.nodes) / rounding_step(warp.nodes))
+        packed = zlib.compress(steps.astype(np.int16).tobytes(), 1)
+        self._entries.append((warp.matrix, warp.nodes, self._file.seek(0, 2), len(packed)))
+        self._file.write(packed)
+
+    def transform(self, index: int) -> sitk.Transform:
+        """With zeros added to the field until it reaches past the canvas."""
+        matrix, nodes, start, length = self._entries[index]
+        with self._lock:
+            self._file.seek(start)
+            steps = np.frombuffer(zlib.decompress(self._file.read(length)), np.int16)
+        corners = nodes.to_index(self.canvas.corners)
+        before = np.ceil(1 - corners.min(0)).clip(0).astype(int)
+        after = np.ceil(corners.max(0) + 2 - nodes.size).clip(0).astype(int)
+        widths = [*zip(before[::-1], after[::-1], strict=True), (0, 0)]
+        vectors = np.pad(steps.reshape(*nodes.size[::-1], -1), widths) * rounding_step(nodes)
+        grid = nodes.window(-before, vectors.shape[-2::-1])
+        field = sitk.DisplacementFieldTransform(to_image(vectors, grid))
+        return chain(RIGID.to_itk(matrix, self.canvas.centre), field)

@@ -5,7 +5,7 @@ Each pair is a piece of a specimen and a distorted copy of it.
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -48,9 +48,10 @@ class KnownFields(Task):
         super().__init__(model)
         self.dimension = dimension = model.dimension
         generated, seed = self.settings["generated"], self.settings["seed"]
+        scene = partial(_scene, dimension=dimension)
         parts = [[s for s in p if dimension == 2 or _is_volume(s)] for p in hold_out(specimens)]
         self.training, self.validation = (
-            Pool(part, generated, _SCENES[dimension], self._scene, (seed, k))
+            Pool(part, generated, _SCENES[dimension], scene, (seed, k))
             for k, part in enumerate(parts)
         )
         if not self.training.real and generated < 1:
@@ -92,9 +93,6 @@ class KnownFields(Task):
         drawn = [_distort(self._views(pool, rng), shape, rng) for _ in batch]
         return Distorted(*map(torch.cat, zip(*drawn, strict=True)))
 
-    def _scene(self, rng: np.random.Generator, _: int) -> Tensor:
-        return scenes.generate(rng, self.dimension).half()
-
     def _views(self, pool: Pool, rng: np.random.Generator) -> Sequence[Tensor]:
         """Two of one place, in 0 to 1."""
         specimen = pool.draw(rng)
@@ -119,6 +117,10 @@ def _error(field: Tensor, pairs: Distorted) -> Tensor:
     truth, weights = (resize(m, nodes, ratio // 2) for m in (pairs.truth, pairs.weights))
     squares = ((field - truth) / pixel(pairs.fixed)).square().sum(1, keepdim=True)
     return average((squares + 1e-3).sqrt(), weights)
+
+
+def _scene(rng: np.random.Generator, _: int, dimension: int) -> Tensor:
+    return scenes.generate(rng, dimension).half()
 
 
 def _is_volume(specimen: Specimen) -> bool:

@@ -1,6 +1,7 @@
 """Fitting a deformable model to one movie."""
 
 import copy
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .unsupervised import SMOOTHNESS, Batch, PairSampler, Unsupervised, masks_of
 _SETTINGS, _DICE = {"batch": 2, "rate": 1e-3, "schedule": "linear", "seed": 0}, 4.0
 _MOST_PIXELS = {2: 160**2, 3: 40**3}  # of a part of a pair
 _MOST_LABELS = 10  # of one part
+_MOST_FRAMES, _MOST_LABELLED = 48, 96  # which wait in memory
 
 
 class Laid(NamedTuple):
@@ -55,14 +57,22 @@ class _Pairs(PairSampler):
         return Batch(fixed, moving, [(a, b) if len(names) else None])
 
 
+def spread_frames(indices: list[int], labelled: Container[int]) -> list[int]:
+    """Those to fit on: from all through the movie, and more of those that have labels."""
+    groups = (indices, _MOST_FRAMES), ([k for k in indices if k in labelled], _MOST_LABELLED)
+    return sorted({k for group, most in groups for k in group[:: len(group) // most + 1]})
+
+
 def fit_to_movie(
-    start: Model, atlas: Laid, frames: list[Laid], settings: dict[str, Any], progress: Progress
+    start: Model, laid: Iterator[Laid], settings: dict[str, Any], progress: Progress
 ) -> Model:
-    """A copy of `start` that has been trained on these frames, and on any labels that they have.
+    """A copy of `start` that has been trained on the atlas, which comes first, and these frames.
 
     `settings` hold the steps, loss and smoothness. Without labels, it keeps the weights of `start`
     if those register frames that were held out better.
     """
+    atlas = next(laid)
+    frames = [Laid(maps.half(), labels) for maps, labels in laid]
     model, bare = copy.deepcopy(start), [frame for frame in frames if frame.labels is None]
     checks = bare[3::6][:8]
     training = [frame for frame in frames if not any(frame is each for each in checks)]

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -129,8 +129,9 @@ class RigidTask(Task):
         settings = self.settings
         motion = settings["window"], settings["motion"], math.radians(settings["max_angle"])
         self.recipe = Recipe(self.network.side, model.inputs, *motion, settings["damage"])
+        phantom = partial(_phantom, textures=0.35 * settings["damage"])
         self.training, self.validation = (
-            Pool(part, settings["generated"], _PHANTOMS, self._phantom, (settings["seed"], k))
+            Pool(part, settings["generated"], _PHANTOMS, phantom, (settings["seed"], k))
             for k, part in enumerate(hold_out(specimens))
         )
 
@@ -164,10 +165,6 @@ class RigidTask(Task):
 
     def _pairs(self, pool: Pool, count: int, rng: np.random.Generator) -> Pairs:
         return draw_pairs([pool.draw(rng) for _ in range(count)], self.recipe, rng)
-
-    def _phantom(self, rng: np.random.Generator, index: int) -> Specimen:
-        fills_frame = index < 0.35 * self.recipe.damage * _PHANTOMS
-        return Specimen(phantoms.generate(rng, fills_frame).half(), True, fills_frame)
 
     def _pose_loss(self, poses: Tensor, pairs: Pairs) -> Tensor:
         if self.settings["loss"] == "supervised":
@@ -228,6 +225,11 @@ class _Correlation(RigidTask):
         with _mixed_precision(pairs):
             features = self.network.encoder(torch.cat([pairs.fixed, pairs.moving]))
         return features.take(slice(len(pairs.poses))), features.take(slice(len(pairs.poses), None))
+
+
+def _phantom(rng: np.random.Generator, index: int, textures: float) -> Specimen:
+    fills_frame = index < textures * _PHANTOMS
+    return Specimen(phantoms.generate(rng, fills_frame).half(), True, fills_frame)
 
 
 def _mixed_precision(pairs: Pairs) -> torch.autocast:

@@ -1,4 +1,5 @@
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,9 +8,10 @@ import pytest
 import SimpleITK as sitk
 import tifffile
 from PIL import Image
-from support import bent_pair, oblique_volume, small_worm, tilted_grid, turn_about_slices
+from support import Scene, bent_pair, oblique_volume, small_worm, tilted_grid, turn_about_slices
 
 import itkcnnreg
+from itkcnnreg.cli.main import main
 from itkcnnreg.synthetic.sectioning import mount
 from itkcnnreg.synthetic.specimen import larva
 
@@ -20,6 +22,23 @@ def pytest_configure():
         os.environ.setdefault(name, "1")
 
 
+@pytest.fixture
+def run_command(monkeypatch, capsys):
+    """Run the program; return what it printed, or raise SystemExit with its message."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["itkcnnreg", *map(str, words)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        try:
+            main()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        return capsys.readouterr().out
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def shared() -> Path:
     """Public evaluation data, kept beside the checkout and not in it."""
@@ -27,6 +46,22 @@ def shared() -> Path:
     if not folder.is_dir():
         pytest.skip("no ../shared/data beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session", params=[2, 3], ids=["2D", "3D"])
+def dimension(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def scene(dimension):
+    return Scene(dimension)
+
+
+@pytest.fixture(scope="session")
+def filled(dimension):
+    """A scene whose tissue reaches every edge of the image."""
+    return Scene(dimension, filled=True)
 
 
 @pytest.fixture(scope="session")

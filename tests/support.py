@@ -1,15 +1,17 @@
 """Helpers for tests."""
 
+import itertools
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from scipy import ndimage as ndi
+from scipy.linalg import expm
 from scipy.spatial.transform import Rotation
 
-from itkcnnreg.core.displacement import displacements
-from itkcnnreg.core.geometry import Grid, affine, rigid
+from itkcnnreg.core.displacement import displacements, parts_of
+from itkcnnreg.core.geometry import Grid, affine, move, rigid
 from itkcnnreg.core.models import RIGID
 from itkcnnreg.errors import InputError
 from itkcnnreg.synthetic.sectioning import bend
@@ -153,3 +155,106 @@ def small_worm(frames, neurons=14, **options):
 
 def flat_worm(frames, neurons=12, **options):
     return Worm.crawling(frames, neurons, **{"size": (72, 64), "length": 56} | options)
+
+
+METHODS = ["learned", "mattes", "chamfer"]
+MODELS = ["translation", "rigid", "similarity", "affine"]
+
+
+def itk_name(model, dimension):
+    names = "Translation", f"Euler{dimension}D", f"Similarity{dimension}D", "Affine"
+    return f"{names[MODELS.index(model)]}Transform"
+
+
+def kinds_of(transform):
+    """The ITK type of a plain transform, or of each part of a composite of several."""
+    parts = parts_of(transform)
+    return [type(part).__name__ for part in (parts if len(parts) > 1 else [transform])]
+
+
+def carried(transform, points):
+    return np.array([transform.TransformPoint(point) for point in np.asarray(points).tolist()])
+
+
+def axis_orders(dimension):
+    """Every way to store an image: 8 in 2D and 48 in 3D."""
+    orders = itertools.permutations(range(dimension))
+    return list(itertools.product(orders, itertools.product((False, True), repeat=dimension)))
+
+
+def stored_as(image, order, flips):
+    """The same pixels at the same physical points, in another order."""
+    return sitk.Flip(sitk.PermuteAxes(image, order), flips)
+
+
+class Scene:
+    """A specimen that is known at every point, on a small oblique grid of unequal spacing.
+
+    `scene.image(truth)` is a fixed image whose transform to `scene.moving` is exactly `truth`.
+    With `filled`, the tissue reaches every edge. Lengths that go in or out are in mean pixels.
+    """
+
+    def __init__(self, dimension, size=None, *, filled=False, unit=1.0):
+        self.dimension, self.filled = dimension, filled
+        self.grid = (
+            tilted_grid(size or (69, 83), unit)
+            if dimension == 2
+            else oblique_volume(size or (35, 29, 21), unit)
+        )
+        self.pixel, self.centre = mean_pixel(self.grid), self.grid.centre
+        self.moving = self.image()
+        shares = np.random.default_rng(0).uniform(-0.45, 0.45, (60, dimension))
+        self.points = move(self.grid.frame, shares)
+
+    def image(self, transform=None, grid=None):
+        grid, rng = grid or self.grid, np.random.default_rng(1)
+        points = grid.points + (pixels(displacements(transform, grid)) if transform else 0)
+        waves = rng.normal(size=(24, self.dimension))
+        waves *= (np.linspace(0.15, 0.7, 24) / np.linalg.norm(waves, axis=1))[:, None]
+        phases = (points - self.centre) / self.pixel @ waves.T + rng.uniform(0, 7, 24)
+        values = 0.6 + 0.35 * np.tanh(np.sin(phases).sum(-1) / 3)
+        if not self.filled:
+            shares = move(np.linalg.inv(self.grid.frame), points)
+            x, y = shares[..., 0], shares[..., 1]
+            radius = np.sqrt((shares**2).sum(-1) + 0.5 * x * y + 0.5 * x * y * y)
+            values *= 0.5 + 0.5 * np.tanh((0.72 - radius) * min(self.grid.size) / 2)
+        return image_on(grid, values.astype(np.float32))
+
+    def linear(self, model="rigid", degrees=6.0, shift=1.0):
+        """A motion of about two pixels that needs every freedom of `model`."""
+        n, axes = self.dimension, self.grid.axes
+        spin = np.array([[0, -degrees, 2], [degrees, 0, -3], [-2, 3, 0]])[:n, :n]
+        stretch = np.array([[1.07, 0.04, 0], [0.04, 0.93, -0.03], [0, -0.03, 1.04]])[:n, :n]
+        shape = {"similarity": 1.07 * np.eye(n), "affine": stretch}.get(model, np.eye(n))
+        matrix = expm(np.radians(spin) * (model != "translation")) @ shape
+        offset = shift * self.pixel * np.array([1.6, -1.2, 0.9])[:n]
+        return sitk.AffineTransform((axes @ matrix @ axes.T).ravel(), offset, self.centre)
+
+    def spline(self, height=4.0):
+        """A B-spline over the image, as SimpleITK's users make one."""
+        spline = sitk.BSplineTransformInitializer(self.moving, [2] * self.dimension)
+        count, rng = spline.GetNumberOfParameters(), np.random.default_rng(2)
+        spline.SetParameters(rng.normal(0, height * self.pixel, count).tolist())
+        return spline
+
+    def start(self, kind, height=4.0):
+        """A transform of a kind that a user may bring as `initial`."""
+        if kind in MODELS:
+            return self.linear(kind)
+        if kind == "mirror":
+            scales = np.diag([-1, 1, 1][: self.dimension])
+            matrix = self.grid.axes @ scales @ self.grid.axes.T
+            return sitk.AffineTransform(matrix.ravel(), [0] * self.dimension, self.centre)
+        if kind == "B-spline":
+            return self.spline(height)
+        both = sitk.CompositeTransform([self.linear("affine"), self.spline(height)])
+        if kind == "field":
+            return sitk.DisplacementFieldTransform(displacements(both, self.grid))
+        assert kind == "composite"
+        return both
+
+    def error(self, found, truth, points=None):
+        """The mean distance between two transforms, by default over the middle of the tissue."""
+        points = self.points if points is None else points
+        gaps = carried(found, points) - carried(truth, points)
+        return np.linalg.norm(gaps, axis=1).mean() / self.pixel

@@ -1,0 +1,120 @@
+"""Masks choose which part of the images counts, for every method and for fields."""
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from support import METHODS, Scene, image_on, pixels, refused, stored_as
+
+from itkcnnreg import register
+from itkcnnreg.core.geometry import move
+
+
+class Torn:
+    """The smaller part of the tissue moves one way, and the larger the other."""
+
+    def __init__(self, dimension):
+        self.scene = scene = Scene(
+            dimension, {2: (90, 70), 3: (44, 26, 18)}[dimension], filled=True
+        )
+        self.grid, across = scene.grid, scene.grid.matrix[:-1, 1]
+        self.wanted, self.other = (
+            sitk.TranslationTransform(dimension, k * across) for k in (2, -2)
+        )
+        self.inside = self.holds(self.grid)
+        parts = (pixels(scene.image(each.GetInverse())) for each in (self.wanted, self.other))
+        self.fixed, self.moving = scene.moving, image_on(self.grid, np.where(self.inside, *parts))
+        shares = np.random.default_rng(0).uniform(-0.3, 0.3, (40, dimension))
+        self.points = move(self.grid.frame, shares - 0.6 * np.eye(dimension)[0])
+
+    def holds(self, grid):
+        return self.grid.to_index(grid.points)[..., 0] < 0.38 * self.grid.size[0]
+
+    def error(self, fixed=None, moving=None, **options):
+        options = {"transform": "translation"} | options
+        found = register(fixed or self.fixed, moving or self.moving, **options)
+        return self.scene.error(found.transform, self.wanted, self.points)
+
+
+@pytest.fixture(scope="module")
+def torn(dimension):
+    return Torn(dimension)
+
+
+def test_without_a_mask_the_larger_part_wins(torn):
+    assert torn.error() > 3
+
+
+@pytest.mark.parametrize("role", ["fixed_mask", "moving_mask"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_mask_chooses_the_part_to_follow(torn, method, role):
+    options = {"method": method, "transform": "rigid", "search": method == "learned"}
+    assert torn.error(**options, **{role: torn.inside}) < 0.3
+
+
+@pytest.mark.parametrize("role", ["fixed", "moving"])
+def test_pixels_that_are_nan_count_as_masked(torn, role):
+    image = image_on(torn.grid, np.where(torn.inside, pixels(getattr(torn, role)), np.nan))
+    assert torn.error(**{role: image}) < 0.1
+
+
+@pytest.mark.parametrize("role", ["fixed_mask", "moving_mask"])
+def test_a_simpleitk_method_is_given_the_masks_for_one_run(torn, role):
+    method = sitk.ImageRegistrationMethod()
+    method.SetMetricAsMeanSquares()
+    method.SetOptimizerAsRegularStepGradientDescent(0.5, 0.02, 40, gradientMagnitudeTolerance=1e-12)
+    method.SetInitialTransform(sitk.TranslationTransform(torn.scene.dimension))
+    assert torn.error(stages=[method], **{role: torn.inside}) < 0.3
+    assert torn.error(stages=[method]) > 1
+
+
+@pytest.mark.parametrize("role", ["fixed", "moving"])
+@pytest.mark.parametrize("nan", [False, True], ids=["mask", "NaN"])
+def test_a_field_does_not_follow_what_is_masked(scene, role, nan):
+    """A lesion in one image looks like tissue that has moved three pixels."""
+    lesion = np.linalg.norm(scene.grid.points - scene.centre, axis=-1) < 0.3 * min(
+        scene.grid.extent
+    )
+    shifted = pixels(scene.image(scene.linear("translation", shift=1.5)))
+    ill = image_on(scene.grid, np.where(lesion, shifted, pixels(scene.moving)))
+    images = {"fixed": scene.moving, "moving": scene.moving, role: ill}
+    hidden = {role: image_on(scene.grid, np.where(lesion, np.nan, pixels(ill)))}
+    plain, masked = (
+        np.linalg.norm(pixels(register(**each, stages="deformable").displacement()), axis=-1)[
+            lesion
+        ].mean()
+        for each in (images, images | (hidden if nan else {f"{role}_mask": ~lesion}))
+    )
+    assert masked < 0.4 * scene.pixel < 0.4 * plain
+
+
+def test_a_mask_may_come_in_any_form_and_on_any_grid(torn, tmp_path):
+    n, mask = torn.scene.dimension, image_on(torn.grid, torn.inside.astype(np.uint8))
+    other = torn.grid.with_pixel(1.7 * torn.scene.pixel).padded(3)
+    sitk.WriteImage(mask * 255, tmp_path / "mask.nii.gz")
+    forms = {
+        "labels": torn.inside * -7,
+        "float": torn.inside * 0.25,
+        "file": tmp_path / "mask.nii.gz",
+        "reordered": stored_as(mask, list(range(n))[::-1], [True] * n),
+        "cropped": mask[: torn.grid.size[0] // 2],
+        "other grid": image_on(other, torn.holds(other).astype(np.uint8)),
+        "coarser array": torn.inside[(slice(None, None, 2),) * n],
+    }
+    errors = {name: torn.error(fixed_mask=form) for name, form in forms.items()}
+    assert max(errors.values()) < 0.1, errors
+
+
+@pytest.mark.parametrize("role", ["fixed_mask", "moving_mask"])
+def test_masks_that_do_not_fit_are_named(torn, role, tmp_path):
+    n = torn.scene.dimension
+    afar = torn.grid.window([500] * n, torn.grid.size)
+    for pattern, mask in {
+        "the mask is empty": np.zeros_like(torn.inside),
+        "the mask is empty on its image": image_on(afar, torn.inside.astype(np.uint8)),
+        "is .* does not show the field of its image": torn.inside[..., :20],
+        f"is {5 - n}D, but its image is {n}D": np.ones((20,) * (5 - n), bool),
+    }.items():
+        with refused(f"{role}: {pattern}"):
+            torn.error(**{role: mask})
+    with refused("absent.png"):
+        torn.error(**{role: tmp_path / "absent.png"})

@@ -48,7 +48,10 @@ def test_the_field_reaches_past_the_canvas_and_never_folds_or_jumps(bent):
     nodes = Grid.of(bent.result.field.GetDisplacementField())
     corners = nodes.to_index(bent.grid.corners)
     assert (corners > 0).all() and (corners < np.array(nodes.size) - 1).all()
-    assert 0 < jacobian(bent.result.field, nodes.padded(3)).min() <= 1
+    assert jacobian(bent.result.field, nodes.padded(3)).min() > 0.2
+    vectors = pixels(bent.result.field.GetDisplacementField())
+    rim = max(np.abs(vectors.take([0, -1], axis)).max() for axis in range(vectors.ndim - 1))
+    assert rim < 0.01 * mean_pixel(bent.grid) < 0.01 * np.abs(vectors).max()
 
 
 def test_forward_then_inverse_returns(bent):
@@ -174,6 +177,8 @@ def test_the_same_image_stays_put_and_the_same_call_repeats(pair):
     first, second = (register(pair[0], pair[0], deformable=True).transform for _ in range(2))
     assert errors_on_tissue(first, sitk.Euler2DTransform(), pair[0]).mean() < 0.05
     assert first.GetParameters() == second.GetParameters()
+    first, second = (register(*pair[:2], deformable=True).transform for _ in range(2))
+    assert errors_on_tissue(first, second, pair[0]).max() == 0
 
 
 def test_an_initial_affine_stays_in_a_flat_composite(pair, tmp_path):

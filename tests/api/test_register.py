@@ -24,7 +24,7 @@ def test_any_turn_is_recovered(section, degrees):
     assert type(found.transform) is sitk.Euler2DTransform
     assert pixel_error(found.transform, truth, fixed) < 0.1
     assert found.status == "ok"
-    assert found.confidence > 0.5
+    assert found.confidence > 0.9
 
 
 @pytest.mark.parametrize("unit", [1, 0.00038])
@@ -94,7 +94,7 @@ def test_a_regressor_works_alone_and_better_with_refinement(section, model):
         )
         for refine in (False, True)
     ]
-    assert errors[1] < 0.1 < errors[0] + 0.09 < 3
+    assert errors[1] < 0.03 and 0.1 < errors[0] < 2
 
 
 @pytest.mark.parametrize("method", ["learned", "mattes", "chamfer"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from support import known_pair, pixel_error, pixels, tilted_grid
+from support import Scene, known_pair, pixel_error, pixels, tilted_grid
 
 import itkcnnreg
 
@@ -35,6 +35,23 @@ def pair(section, tmp_path):
 def test_methods_combine(run, pair, name):
     run(name, "fixed.mha", "moving.mha", "found.tfm")
     assert pixel_error(sitk.ReadTransform("found.tfm"), pair[1], pair[0]) < 0.3
+
+
+def test_the_mixed_pipeline(run, capsys):
+    scene = Scene(2)
+    truth = sitk.CompositeTransform([scene.linear("affine", degrees=140), scene.spline()])
+    sitk.WriteImage(scene.image(truth), "fixed.mha")
+    sitk.WriteImage(scene.moving, "moving.mha")
+    run("mixed_pipeline.py", "fixed.mha", "moving.mha", "out")
+    stages = itkcnnreg.load("out").stages
+    assert [each.name for each in stages] == [
+        "Learned(rigid)",
+        "ImageRegistrationMethod",
+        "Deformable",
+    ]
+    assert "Registration: ok" in capsys.readouterr().out
+    rigid, affine, field = (scene.error(each.transform, truth) for each in stages)
+    assert field < 0.2 < affine < 0.7 * rigid
 
 
 def test_the_itk_pipeline(run, pair):

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
-from support import pixels
+from support import kinds_of, pixels
 
 import itkcnnreg
+from itkcnnreg.io.matches import MatchBook
 from itkcnnreg.networks.pyramid import build_pyramid
 
 STORED = Path(__file__).parent / "stored"
@@ -68,3 +69,32 @@ def test_a_movie_of_format_2(monkeypatch):
     np.testing.assert_array_equal(pixels(result.resample(1)), saved[1, 0])
     x, y = (round(result.trace(3, axis)[1]) for axis in "xy")
     assert (result.labels(1)[x, y], result.model.dimension) == (3, 2)
+
+
+def test_a_stack_of_format_3_keeps_its_masks():
+    """The masked left parts lie 0, 3, -2 and 2 px down, and the rest as far up."""
+    stack = itkcnnreg.load(STORED / "result-3/stack")
+    saved = sitk.ReadImage(STORED / "result-3/stack/aligned.nii.gz")
+    np.testing.assert_array_equal(pixels(stack.resample()), pixels(saved))
+    for each in (stack, stack.finish(flip=[3]).finish(flip=[3])):
+        points = each.to_volume(range(4), [[15, 24 + shift] for shift in (0, 3, -2, 2)])
+        assert np.ptp(points[:, :2], axis=0).max() < 0.4
+    masks = MatchBook.read(STORED / "result-3/stack/matches.json").masks
+    assert [masks[k].pixels().sum() for k in range(4)] == [48 * (32 + k) for k in range(4)]
+
+
+def test_a_pair_of_format_3_keeps_its_stages():
+    result = itkcnnreg.load(STORED / "result-3/pair")
+    saved = sitk.ReadImage(STORED / "result-3/pair/aligned.nii.gz")
+    np.testing.assert_array_equal(pixels(result.resample()), pixels(saved))
+    assert [s.name for s in result.stages] == ["Learned(rigid)", "Mattes(affine)", "Deformable"]
+    assert [kinds_of(stage.transform) for stage in result.stages] == [
+        ["Euler2DTransform"],
+        ["AffineTransform"],
+        ["AffineTransform", "DisplacementFieldTransform"],
+    ]
+    assert result.stages[0].score < result.stages[1].score < result.stages[2].score
+    inverse = sitk.ReadTransform(STORED / "result-3/pair/inverses/0000.h5")
+    there = result.transform.TransformPoint((20, 18))
+    for back in (inverse, result.inverse):
+        np.testing.assert_allclose(back.TransformPoint(there), (20, 18), atol=0.1)

@@ -146,6 +146,5 @@ def align_stack(
         assumptions=series.assumptions,
     )
     record = with_tissue_box(record, foregrounds, series.grids)
-    return AlignedStack(
-        record, series, matching.book, stages[0].model if method == "learned" else None
-    )
+    own_model = stages[0].model if method == "learned" else None
+    return AlignedStack(record, series, matching.book, own_model)

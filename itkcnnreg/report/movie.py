@@ -76,9 +76,8 @@ def write_movie_page(
     sizes, bars = {}, {}
     for stage, grid in (("own", record.sections[0].grid), ("after", record.canvas)):
         sizes[stage] = _arranged(_views(np.zeros(grid.size[::-1]), grid), 0).shape
-        bars[stage] = scale_bar(
-            grid.extent[0] * sizes[stage][1] / _sides(grid)[0], record.calibrated
-        )
+        width = grid.extent[0] * sizes[stage][1] / _sides(grid)[0]
+        bars[stage] = scale_bar(width, record.calibrated)
     viewer = {"lines": lines, "pictures": pictures.pictures, "atlas": settings["atlas"]}
     render(path, record, rows, viewer, column=column, lines=lines, sizes=sizes, bars=bars)
 

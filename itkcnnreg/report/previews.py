@@ -22,7 +22,7 @@ STAGES = ("before", "after")
 _PIXELS = 30_000_000  # in all pictures of one stage, which keeps the page to some megabytes
 _GAP = 6  # pixels between the cuts of a volume
 _LINES = 22  # of a field's mesh, across the longer side
-_SHRUNK, _SAME, _GROWN = (31, 111, 178), (255, 255, 255), (196, 35, 47)
+_RAMP = np.array([(31, 111, 178), (255, 255, 255), (196, 35, 47)])  # blue, white and red
 
 
 class Previews:
@@ -73,11 +73,8 @@ class Previews:
             vectors = sitk.GetArrayFromImage(displacements(field, plane))
             determinants = jacobian(field, plane).reshape(picture.shape[:2])
             meshes.append(_mesh(picture, to_pixels(vectors, plane)))
-            doublings, ramps = (
-                np.log2(determinants.clip(1e-3)),
-                np.transpose([_SHRUNK, _SAME, _GROWN]),
-            )
-            changes.append(np.dstack([np.interp(doublings, (-1, 0, 1), each) for each in ramps]))
+            doublings = np.log2(determinants.clip(1e-3))
+            changes.append(np.dstack([np.interp(doublings, (-1, 0, 1), each) for each in _RAMP.T]))
             moves.append(float(np.linalg.norm(vectors, axis=-1).max()))
             jacobians += [float(determinants.min()), float(determinants.max())]
         self.pictures["mesh"].append(_side_by_side(meshes))

@@ -126,9 +126,8 @@ class Resampler:
             index = self._plan[shown[following]][0][0] if shown else 0
             layers = [self._layer(*source) for source in sources]
             layers = layers or [self._layer(index, 1.0)._replace(transform=None)]
-            grid = (self.canvases[index] if self.canvases else self.record.canvas).finer(
-                self._factors
-            )
+            canvas = self.canvases[index] if self.canvases else self.record.canvas
+            grid = canvas.finer(self._factors)
             if self.record.dimension == 3 or band_height(grid) == grid.size[1]:
                 yield layers, grid, self.labels
                 continue
@@ -193,9 +192,8 @@ def _reversed(record: Record) -> tuple[Record, list[Grid]]:
     aligned, sections = Source("the aligned image", None), []
     for index, each in enumerate(record.sections):
         status = "ok" if record.shows(each) and each.plane not in filled else "excluded"
-        sections.append(
-            replace(each, source=aligned, grid=record.canvas, plane=index, status=status)
-        )
+        shown = replace(each, source=aligned, grid=record.canvas)
+        sections.append(replace(shown, plane=index, status=status))
     settings, inverses = {"spacing": record.settings["spacing"]}, Lazy(count, record.inverse)
     back = replace(record, settings=settings, sections=sections, transforms=inverses, output=output)
     return back, canvases

@@ -129,11 +129,8 @@ class Result:
         self, folder: Path, suffix: str, moving: Any, workers: Workers, progress: Progress
     ) -> None:
         """The aligned image and the page, and any files that only one kind of result has."""
-        record, resampler, fixed = (
-            self.record,
-            Resampler(self.record, moving),
-            self._opened["fixed"],
-        )
+        record, fixed = self.record, self._opened["fixed"]
+        resampler = Resampler(record, moving)
         small, count = moving.overview(), resampler.count()
         previews = Previews(record, small, fixed and fixed.overview())
 
@@ -192,11 +189,8 @@ class Result:
         if record.dimension == 3:  # slices that were listed lie at equal distances
             series = (series if series.frame else series.take(range(len(series)))).as_volume()
         check_sizes(series.sources, series.grids, [record.canvas] if role == "fixed" else grids)
-        return (
-            series
-            if role == "fixed"
-            else replace(series, grids=grids, calibrated=record.calibrated)
-        )
+        own = replace(series, grids=grids, calibrated=record.calibrated)
+        return series if role == "fixed" else own
 
     def _check_pixels(self, moving: Any, volume: Path) -> None:
         for index, *pair in self._beside(moving, volume):

@@ -60,13 +60,11 @@ class AlignedStack(Result):
 
     def grey(self) -> sitk.Image:
         """The tissue, bright on black, without dust, padding or marks."""
-        series = self._input()
-        return self._grey(self.record, series).image(GreyVolume.grey)
+        return self._grey(self._input(), self.record).image(GreyVolume.grey)
 
     def mask(self) -> sitk.Image:
         """1 on the tissue."""
-        series = self._input()
-        return self._grey(self.record, series).image(GreyVolume.mask)
+        return self._grey(self._input(), self.record).image(GreyVolume.mask)
 
     @check_choices
     def finish(
@@ -136,7 +134,7 @@ class AlignedStack(Result):
             record = framing.with_tissue_box(record, located()[1], [s.grid for s in self.sections])
         series = open_series(series, spacing=record.settings["spacing"])
         # The foregrounds leave out small pieces, and the mask does not.
-        if isinstance(crop, str) and (box := self._grey(record, series, progress).box()):
+        if isinstance(crop, str) and (box := self._grey(series, record, progress).box()):
             record = replace(record, tissue=framing.box_of(np.array((record.tissue or []) + box)))
         record = record if crop is None else framing.cropped(record, crop)
         record = record if orientation is None else framing.oriented(record, orientation)
@@ -161,7 +159,7 @@ class AlignedStack(Result):
             self._model.save(folder / MODEL)
         if not with_grey:
             return
-        volume, depth, masks = self._grey(record, series, progress), record.output.size[2], []
+        volume, depth, masks = self._grey(series, record, progress), record.output.size[2], []
 
         def greys() -> Iterator[np.ndarray]:
             """Each plane's mask is found along with it, and waits packed."""
@@ -175,7 +173,7 @@ class AlignedStack(Result):
         write(folder / f"grey{suffix}", greys(), dtype=volume.dtype)
         write(folder / f"mask{suffix}", map(Mask.pixels, masks), dtype=np.uint8, labels=True)
 
-    def _grey(self, record: Record, series: Series, progress: Progress = silent) -> GreyVolume:
+    def _grey(self, series: Series, record: Record, progress: Progress = silent) -> GreyVolume:
         located = self._located(read_once(series, GREY_SIDE), progress, GREY_SIDE)
         return GreyVolume(record, *located)
 

@@ -53,10 +53,8 @@ def place_sections(
         kept = _holds_tissue(sections, faint[sections.indices])
         sections = sections.only(kept & ~np.isin(sections.indices, list(excluded)))
     if len(sections) > 1:
-        sections, filled = (
-            _turn_face_up(sections) if settings["flip"] else sections,
-            sections.indices,
-        )
+        filled = sections.indices
+        sections = _turn_face_up(sections) if settings["flip"] else sections
         align = align_jointly if settings["strategy"] == "joint" else align_middle_out
         chain = align(sections, settings["refine"])
         placed[filled], confidence[filled] = chain.placed, chain.confidence

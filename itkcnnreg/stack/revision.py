@@ -18,7 +18,7 @@ from ..core.displacement import (
 )
 from ..core.foreground import Foreground
 from ..core.geometry import angle_of, gap, move, rigid
-from ..core.models import is_rigid, to_linear
+from ..core.models import TransformModel, is_rigid, to_linear
 from ..errors import InputError
 from ..io.interop import as_transform
 from ..io.record import MODEL, Record
@@ -58,17 +58,14 @@ def revise(
     settings, count, foregrounds = record.settings, len(record.sections), sections.foregrounds
     statuses = [section.status for section in record.sections]
     given = {k: _checked(each, record, k, foregrounds[k]) for k, each in given.items()}
-    excluded = excluded | {k for k in range(count) if statuses[k] == "excluded"} - {
-        *included,
-        *given,
-    }
+    still_out = {k for k in range(count) if statuses[k] == "excluded"} - {*included, *given}
+    excluded = excluded | still_out
     if len(excluded) == count:
         raise InputError("exclude: leaves no section")
     earlier = {k for k in range(count) if statuses[k] == "placed"}
     given = {k: record.transforms[k] for k in earlier - excluded - flipped} | given
-    settings = settings | {
-        "included": sorted({*settings.get("included", ()), *included} - excluded)
-    }
+    kept = {*settings.get("included", ()), *included} - excluded
+    settings = settings | {"included": sorted(kept)}
 
     old, book = np.array([linear_part(each) for each in record.transforms]), sections.book
     if not book.proposals:  # a result that kept no matches shows its sides in its transforms
@@ -99,9 +96,8 @@ def revise(
         else:
             section = replace(section, **new.figures(k))
             if section.status in ("ok", "mirrored"):
-                section = replace(
-                    section, status="mirrored" if np.linalg.det(poses[k]) < 0 else "ok"
-                )
+                mirrored = np.linalg.det(poses[k]) < 0
+                section = replace(section, status="mirrored" if mirrored else "ok")
             if record.deformable and k in {*flipped, *earlier}:
                 transform = chain(to_linear(poses[k], record.canvas.centre), _still(transform))
             elif k != settings["reference"] or steady != [k]:
@@ -186,8 +182,8 @@ def _weighed(
 def _fitted(transform: sitk.Transform, focus: tuple[float, ...]) -> np.ndarray:
     """The matrix that is most like it over the tissue."""
     points = np.mgrid[-2:3, -2:3].reshape(2, -1).T * focus[2] / 6 + focus[:2]
-    moved = [(*transform.TransformPoint(point), 1) for point in points.tolist()]
-    return np.linalg.lstsq(np.c_[points, np.ones(len(points))], moved)[0].T
+    moved = [transform.TransformPoint(point) for point in points.tolist()]
+    return TransformModel.affine.fit(points, np.array(moved))
 
 
 def _common(changes: np.ndarray, focus: tuple[float, ...]) -> np.ndarray:

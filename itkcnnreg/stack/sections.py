@@ -97,27 +97,20 @@ class Sections:
 
     def propose(self, pairs: np.ndarray, starts: np.ndarray | None = None) -> Proposals:
         """Candidates for each pair. Those near given `starts` stay out of the book."""
-        keys, book = (
-            [self._key(pair) for pair in pairs],
-            self.book.proposals if starts is None else {},
-        )
+        keys = [self._key(pair) for pair in pairs]
+        book = self.book.proposals if starts is None else {}
         if new := [key for key in keys if key not in book]:
             starts = self._as_laid(new) if starts is None and not self.search else starts
-            book |= zip(
-                new, self._rows("Matching", self.matcher().propose, new, starts), strict=True
-            )
+            rows = self._rows("Matching", self.matcher().propose, new, starts)
+            book |= zip(new, rows, strict=True)
         return Proposals(*map(np.stack, zip(*(book[key] for key in keys), strict=True)))
 
     def refine(self, pairs: np.ndarray, starts: np.ndarray) -> Matches:
         keys, book = [self._key(pair) for pair in pairs], self.book.refined
-        known = (
-            key in book and (book[key].start == s).all()
-            for key, s in zip(keys, starts, strict=True)
-        )
-        if new := [k for k, each in enumerate(known) if not each]:
-            rows = self._rows(
-                "Refining", self.matcher().refine, [keys[k] for k in new], starts[new]
-            )
+        earlier = [book[key].start if key in book else () for key in keys]
+        if new := [k for k, start in enumerate(earlier) if not np.array_equal(start, starts[k])]:
+            step = self.matcher().refine
+            rows = self._rows("Refining", step, [keys[k] for k in new], starts[new])
             book |= {keys[k]: Refined(starts[k], *row) for k, row in zip(new, rows, strict=True)}
         beside = np.flatnonzero(np.abs(np.diff(pairs)) == 1)
         self._sharpen([keys[k] for k in beside if not book[keys[k]].detail])
@@ -152,15 +145,13 @@ class Sections:
         """What one of the matcher's steps gives for each batch of these pairs."""
         items = self._items(keys)
         parts = (slice(start, start + _BATCH) for start in range(0, len(keys), _BATCH))
-        return self.workers(
-            step, ((items[p], None if starts is None else starts[p]) for p in parts)
-        )
+        calls = ((items[part], None if starts is None else starts[part]) for part in parts)
+        return self.workers(step, calls)
 
     def _rows(self, doing: str, step: Callable, keys: list[Key], starts: np.ndarray | None) -> list:
         """The same, pair by pair."""
-        rows = (
-            row for each in self._batches(step, keys, starts) for row in zip(*each, strict=True)
-        )
+        batches = self._batches(step, keys, starts)
+        rows = (row for batch in batches for row in zip(*batch, strict=True))
         return list(counted(rows, doing, len(keys), self.progress))
 
     def _sharpen(self, keys: list[Key]) -> None:
@@ -170,16 +161,14 @@ class Sections:
         book, mirror, widths = self.book.refined, self.mirror, self._widths
         keys = [(a, b) for a, b in keys if 2 * widths[a[0]] > LARGE * min(full.grids[a[0]].spacing)]
 
-        def sheet(index: int) -> Sheet:
+        def sheet(side: Side) -> Sheet:
+            index = side[0]
             return Sheet(full.take([index]), self.series.take([index]), self.foregrounds[index])
 
-        calls = (
-            (sheet(a[0]), sheet(b[0]), mirror(b) @ book[a, b].matrix @ mirror(a)) for a, b in keys
-        )
-        found = counted(
-            self.workers(refine_on_patches, calls), "Sharpening", len(keys), self.progress
-        )
-        for (matrix, pixel), (a, b) in zip(found, keys, strict=True):
+        calls = ((sheet(a), sheet(b), mirror(b) @ book[a, b].matrix @ mirror(a)) for a, b in keys)
+        found = self.workers(refine_on_patches, calls)
+        for a, b in counted(keys, "Sharpening", len(keys), self.progress):
+            matrix, pixel = next(found)
             book[a, b] = book[a, b]._replace(detail=1.0)
             if (detail := pixel / widths[a[0]]) < 1:
                 book[a, b] = book[a, b]._replace(

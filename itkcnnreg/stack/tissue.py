@@ -102,12 +102,10 @@ def evened(
     # A channel in which the tissue barely shows says nothing of the stain's strength.
     floor = 0.02 * np.abs(trend).max(1, keepdims=True) * np.sign(trend) + 1e-30
     gains = ((trend + floor) / (contrast + floor)).clip(1 / _MOST, _MOST)
-    sections = [
-        replace(each, stain=((1.0,) * len(base), tuple((base - each.background).tolist())))
-        if not full
-        else each
-        for each in record.sections
-    ]
+    sections, unit = list(record.sections), (1.0,) * len(base)
+    if not full:  # those with no tissue get the usual background
+        for k, each in enumerate(record.sections):
+            sections[k] = replace(each, stain=(unit, tuple((base - each.background).tolist())))
     for k, gain, offset in zip(usable, gains, base - gains * low, strict=True):
         sections[k] = replace(sections[k], stain=(tuple(gain.tolist()), tuple(offset.tolist())))
     return replace(record, sections=sections)
@@ -119,9 +117,8 @@ def _levels(image: sitk.Image, found: Foreground, full: bool) -> np.ndarray:
     valid = scanned(found) & np.isfinite(pixels).all(2)
     tissue = outline_mask(density(image, found, found.dark), found) & valid
     if full or tissue.sum() < 20:
-        levels = np.quantile(
-            pixels[valid][:: valid.sum() // 100_000 | 1].astype(float), [0.1, 0.9], 0
-        )
+        some = pixels[valid][:: valid.sum() // 100_000 | 1]
+        levels = np.quantile(some.astype(float), [0.1, 0.9], 0)
         return levels if full else np.stack([found.background, levels[int(not found.dark)]])
     return np.stack([found.background, pixels[tissue].mean(0, dtype=float)])
 

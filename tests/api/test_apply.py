@@ -139,3 +139,12 @@ def test_points_in_the_wrong_space_are_refused(result, tmp_path):
         itkcnnreg.load(result).to_volume(0, np.zeros((2, 3)))
     with refused("from 0 to 23"):
         itkcnnreg.load(result).to_volume(-1, DOT)
+
+
+def test_a_movie_is_saved_with_the_options_of_any_result(tracked, tmp_path):
+    tracked.result.save(tmp_path / "out", fields=True, inverses=False)
+    saved = sitk.ReadImage(tmp_path / "out/fields/0003.nii.gz")
+    np.testing.assert_allclose(pixels(saved), pixels(tracked.result.displacement(3)), atol=1e-5)
+    assert not (tmp_path / "out/inverses").exists()
+    with refused("choose from nii.gz, nii, ome.tif"):
+        tracked.result.save(tmp_path / "other", format="mha")

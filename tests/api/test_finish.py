@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from itkcnnreg.core.models import RIGID, to_matrix
 from itkcnnreg.io.raw import RawPlanes
 from itkcnnreg.io.series import Series
 from itkcnnreg.report.wording import notes, tissue_extent
+from itkcnnreg.stack.tissue import GreyVolume
 from itkcnnreg.stages.learned import Correlation
 from itkcnnreg.synthetic.sectioning import mount
 
@@ -356,3 +359,23 @@ def test_a_change_of_the_header_surveys_nothing(stack, monkeypatch):
     monkeypatch.setattr("itkcnnreg.results.stack.locate_tissue", None)
     quick = stack.finish(spacing=(0.004, 0.004, 0.02), orientation="axial")
     assert tissue_extent(quick.record) == tissue_extent(located.record)
+
+
+def test_the_grey_of_each_section_is_made_once(stack, tmp_path, monkeypatch):
+    made, make = Counter(), GreyVolume._grey
+    monkeypatch.setattr(GreyVolume, "_grey", lambda s, k: made.update([k]) or make(s, k))
+    done = stack.finish(crop="tissue", fill="linear", grey=True)
+    done.save(tmp_path / "out")
+    assert set(made.values()) == {1}
+    for name, image in (("grey", done.grey()), ("mask", done.mask())):
+        saved = sitk.ReadImage(tmp_path / f"out/{name}.nii.gz")
+        np.testing.assert_array_equal(pixels(saved), pixels(image))
+
+
+def test_finishing_and_applying_load_no_torch(result, scans, tmp_path):
+    program = (
+        "import sys, itkcnnreg; _, result, scans, out = sys.argv;"
+        "itkcnnreg.load(result).finish(crop='tissue', even=True, grey=True).save(out);"
+        "itkcnnreg.apply(out, scans, out + '.mha'); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, result, scans, tmp_path / "out"], check=True)

@@ -63,7 +63,8 @@ class _Distances(Multiresolution):
         )
         maps = np.stack([sitk.GetArrayFromImage(distances).clip(0, max(shape)), known])
         points = lattice(shape, smooth)[:, :, torch.from_numpy(edges)]
-        points = points[..., :: points.shape[2] // _MOST_POINTS + 1].clone()
+        # With one far outside, so that there always is one.
+        points = F.pad(points[..., :: points.shape[2] // _MOST_POINTS + 1], (0, 1), value=1e3)
         return _Edges(level.grid, points, torch.from_numpy(maps)[None].half())
 
     def optimise(
@@ -117,7 +118,7 @@ def _both_ways(
     there = moved(own[:1, :, None] + nudges, matrices)
     looks = []
     for maps, points in ((other_maps, there), (own_maps, other[:, :, None] - nudges)):
-        flat = points.movedim(1, 0).reshape(1, dimension, *[1] * (dimension - 1), -1)
+        flat = points.movedim(1, 0).reshape(1, dimension, *[1] * (dimension - 1), points[:, 0].numel())
         distances, known = sample(maps, flat).view(2, n, 1 + dimension, points.shape[-1])
         looks.append((distances, (known[:, 0] > 0.99) & (points[:, :, 0].abs().amax(1) < 1)))
     distances, seen = (torch.cat(part, -1) for part in zip(*looks, strict=True))

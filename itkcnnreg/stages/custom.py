@@ -11,7 +11,7 @@ from ..core.displacement import as_field, chain, parts_of
 from ..core.geometry import Grid, to_image
 from ..core.grey import to_grey
 from ..errors import InputError
-from ..io.interop import as_transform
+from ..io.interop import checked_transform
 from .stage import Chain, Estimate, Pair, Stage
 
 
@@ -28,12 +28,8 @@ class Function(Stage):
 
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         fixed, moving = (series[0] for series in pair.originals)
-        whole = as_transform(self.function(fixed, moving, copy.deepcopy(so_far.transform)))
-        if whole.GetDimension() != pair.dimension:
-            raise InputError(
-                f"returned a {whole.GetDimension()}D transform for {pair.dimension}D images"
-            )
-        return Estimate(Chain(so_far.centre).then(whole))
+        whole = self.function(fixed, moving, copy.deepcopy(so_far.transform))
+        return Estimate(Chain(so_far.centre).then(checked_transform(whole, pair.dimension, "its answer")))
 
 
 @dataclass
@@ -66,8 +62,8 @@ class Method(Stage):
         ):
             image, found = series[0], working.foreground
             images.append(to_image(to_grey(image, found.channel), Grid.of(image)))
-            if not np.all(counts := found.counts(image)):
-                set_mask(to_image(counts.view(np.uint8), Grid.of(image)))
+            if found.mask:  # in place of any that the method has, which cannot be asked for
+                set_mask(to_image(found.counts(image).view(np.uint8), Grid.of(image)))
                 masked.append(set_mask)
         if before.GetTransformEnum() != sitk.sitkIdentity:
             so_far = so_far.then(before)
@@ -75,12 +71,17 @@ class Method(Stage):
         parts = [p if p.IsLinear() else as_field(p) for p in parts_of(so_far.transform)]
         method.SetMovingInitialTransform(chain(*parts))
         try:
-            return Estimate(so_far.then(copy.deepcopy(method.Execute(*images))))
+            so_far = so_far.then(copy.deepcopy(method.Execute(*images)))
+            if (first := method.GetFixedInitialTransform()).GetTransformEnum() != sitk.sitkIdentity:
+                so_far = so_far.then(first.GetInverse())
+            return Estimate(so_far)
         except RuntimeError as error:
             raise InputError(f"failed: {str(error).strip().splitlines()[-1]}") from error
         finally:
             method.SetMovingInitialTransform(before)
-            if method.GetInitialTransformInPlace() and own.IsLinear():
+            # A B-spline that was refined between levels cannot be put back with its schedule.
+            same = method.GetInitialTransform().GetNumberOfParameters() == own.GetNumberOfParameters()
+            if method.GetInitialTransformInPlace() and same:
                 method.SetInitialTransform(own, inPlace=True)
             for set_mask in masked:
                 set_mask(sitk.Image())

@@ -26,7 +26,7 @@ _SCORED = {
 
 
 @torch.inference_mode()
-def similarity_of(pair: Pair, transform: sitk.Transform) -> float:
+def similarity_of(pair: Pair, transform: sitk.Transform | np.ndarray) -> float:
     """The correlation of the detail that overlaps. It is the one score that every stage gets."""
     fixed = pair.fixed.cropped()
     (fixed,) = fixed.pyramid([fixed.grid.pixel_for(_SCORED[pair.dimension])])
@@ -37,23 +37,22 @@ def similarity_of(pair: Pair, transform: sitk.Transform) -> float:
 @torch.inference_mode()
 def refine_on_pyramid(
     fixed: MaskedImage, moving: MaskedImage, matrix: np.ndarray, model: TransformModel
-) -> np.ndarray:
-    """On ever finer levels, for as long as the two images agree on them."""
+) -> np.ndarray | None:
+    """On ever finer levels, for as long as the two images agree on them; None if they never do."""
     grid, found = fixed.cropped().grid, fixed.foreground
     coarsest, finest = (grid.pixel_for(count) for count in _PIXELS[len(grid.size)])
     pixels = finest * 2.0 ** np.arange(max(int(np.log2(coarsest / finest) + 0.3), 0), -1, -1)
+    refined = None
     for level in fixed.pyramid(pixels.tolist()):
         pixel = min(level.grid.spacing)
-        laid = Pair(fixed, moving).laid(
-            level.grid, TransformModel.affine.to_itk(matrix, grid.centre)
-        )
+        laid = Pair(fixed, moving).laid(level.grid, matrix)
         step = refine_laid(level.maps, laid.maps, 8, model, (level.grid.extent / pixel).tolist())
         tried = matrix @ to_physical(step.matrices, [(level.grid, level.grid)], model)[0]
         strayed = gap(tried, matrix, found.centre, TISSUE * found.half_width)
         if step.similarity < ALIKE or strayed > 3 * max(pixel, found.half_width / 64):
             break
-        matrix = tried
-    return matrix
+        refined = matrix = tried
+    return refined
 
 
 def refine_laid(

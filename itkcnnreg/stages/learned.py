@@ -32,6 +32,7 @@ from .matcher import (
     to_physical,
     to_tensor,
 )
+from .mattes import Mattes
 from .patches import Sheet, refine_on_patches
 from .search import Gradients
 from .stage import Chain, Estimate, Pair
@@ -67,7 +68,7 @@ class Learned(LinearStage):
 
     def matcher(self, dimension: int, exact: bool = True) -> Matcher:
         if dimension == 3:
-            return Gradients.of(self.kind, dimension, _FEATURES if exact else 0)
+            return Gradients.of(self.kind, dimension, _FEATURES if exact else 1)
         model = load_model(self.model) if self.model else shipped_model(DEFAULT)
         model.network.eval().to(device())
         return (Correlation if model.architecture == "correlation" else Regression)(
@@ -78,9 +79,12 @@ class Learned(LinearStage):
         self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, exact: bool
     ) -> Match:
         found, extent = super().match(fixed, moving, start, exact), fixed.grid.extent
-        if self.refine and (exact or extent.max() > _STRIP * extent.min()):
-            return found._replace(matrix=refine_on_pyramid(fixed, moving, found.matrix, self.kind))
-        return found
+        if not (self.refine and (exact or extent.max() > _STRIP * extent.min())):
+            return found
+        matrix = refine_on_pyramid(fixed, moving, found.matrix, self.kind)
+        if matrix is None and len(extent) == 3:  # two contrasts, whose edges need not coincide
+            matrix = Mattes(self.transform).match(fixed, moving, found.matrix, exact).matrix
+        return found if matrix is None else found._replace(matrix=matrix)
 
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         found = super().estimate(pair, so_far, exact)

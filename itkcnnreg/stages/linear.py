@@ -2,21 +2,27 @@
 
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator
+from functools import partial
+from itertools import repeat
 from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 
 from ..core.image import MaskedImage
-from ..core.models import TransformModel
+from ..core.models import RIGID, TransformModel
 from ..errors import InputError
 from ..options import TransformName
-from .matcher import Matcher, apart, centred_starts, distinct
-from .search import Gradients
-from .stage import Chain, Estimate, Pair, Stage
+from .matcher import Matcher, Multiresolution, Pairs, apart, centred_starts, distinct
+from .search import Gradients, all_rotations
+from .intensities import ALIKE, similarity_of
+from .stage import Chain, Estimate, Pair, Stage, confidence_of
 
 _START_BONUS = 0.03  # of score, which two answers for a symmetric specimen differ by: a start wins
-_CLOSE, _TRIED = 0.05, 3  # poses that score this near the best are refined too, up to so many
+_CLOSE = 0.05  # poses that score this near the best are refined too
+_DECISIVE = 0.8  # once no rival scores this share of the best, a volume is searched no further
+_SURE = 0.9  # the confidence from which a 2D answer needs no second opinion
 # Pixels of the finest level. In 3D, the second is enough where a field follows.
 MOST_PIXELS = {2: (384**2, 384**2), 3: (128**3, 32**3)}
 
@@ -70,50 +76,85 @@ class LinearStage(Stage):
         self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, exact: bool
     ) -> Match:
         """The best transform between two images with tissue, from any rigid `start`."""
-        images, dimension = [fixed, moving], len(fixed.grid.size)
-        search, unmoved = self.searches(start is not None), np.eye(dimension + 1)
-        matcher = proposer = self.matcher(dimension, exact)
-        pair = rough = [_prepared(matcher, images)]
+        dimension, search = len(fixed.grid.size), self.searches(start is not None)
+        matcher, gradients = self.matcher(dimension, exact), Gradients.of(self.kind, dimension)
+        whole = _Search(fixed, moving, start, search, self.refine)
         # No other matcher searches all rotations in 3D, or searches without rotating.
-        shifts = self.kind == TransformModel.translation
-        if (shifts or (search and dimension == 3)) and type(matcher) is not Gradients:
-            proposer = Gradients.of(self.kind, dimension, 0)
-            rough = [_prepared(proposer, images)]
+        if self.kind < RIGID or (search and dimension == 3):
+            return whole.best(gradients, matcher)
+        found = whole.best(matcher, matcher)
+        if not search or confidence_of(found.score, found.rival or 0) > _SURE:
+            return found
+        # The others see both images whole, where a small part or a shared corner is lost.
+        other = whole.best(gradients, matcher if isinstance(matcher, Multiresolution) else gradients)
+        before, after = (similarity_of(Pair(fixed, moving), each.matrix) for each in (found, other))
+        if after < ALIKE or after < before - 0.1:
+            return found
+        same = not whole.apart(found.matrix, other.matrix)
+        return other._replace(matrix=found.matrix) if same else other if after > before + 0.1 else found
 
-        tries = [unmoved if start is None else start]  # as the headers lay them
-        if start is None:
-            tries.append(centred_starts(rough)[0, 0])
-        found = (
-            [proposer.propose(rough, np.array([tries]))]
-            if start is not None or not search or dimension == 3
-            else []
-        )
-        if search and shifts:
-            assert isinstance(proposer, Gradients)
-            found.append(
-                proposer.propose(rough, proposer.shifts(rough[0][0], rough[0][1], tries[0])[None])
-            )
-        elif search:
-            found.append(proposer.propose(rough))
-        matrices, scores = (np.concatenate(part, 1)[0] for part in zip(*found, strict=True))
 
-        view = rough[0][0].view
-        ranks = scores.copy()
-        if start is not None or dimension == 3:
-            ranks += _START_BONUS * ~apart(matrices, tries[0], view)
-        best = int(ranks.argmax())
-        matrix = matrices[best]
+class _Search:
+    """The poses of one pair, at each scale that may be needed."""
+
+    def __init__(self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, search: bool, refine: bool) -> None:
+        self.fixed, self.moving, self.start, self.search, self.refine = fixed, moving, start, search, refine
+        self.view = fixed.foreground.view(fixed.foreground.half_width)
+        self.dimension, self._kept = len(fixed.grid.size), dict[tuple[int, float], Pairs]()
+        self.apart = partial(apart, view=self.view)
+
+    def best(self, proposer: Matcher, matcher: Matcher) -> Match:
+        # The headers of two volumes mean something; those of two pictures seldom do.
+        usual = self._zoom(1) if self.start is None and self.dimension == 3 else self.start
+        rows: list[tuple[np.ndarray, float, float]] = []
+        for scale, starts in self._starts(proposer):
+            (matrices,), (scores,) = proposer.propose(self._prepared(proposer, scale), starts)
+            rows += zip(self._zoom(scale) @ matrices, scores, repeat(scale))
+            matrices, scores, scales = map(np.array, zip(*rows, strict=True))
+            ranks = scores + (0 if usual is None else _START_BONUS * ~self.apart(matrices, usual))
+            best = int(ranks.argmax())
+            rival = scores[self.apart(matrices, matrices[best])].max(initial=0)
+            if self.dimension == 3 and 0 < rival < _DECISIVE * scores[best]:
+                break
         if self.refine:
-            tried = [
-                *dict.fromkeys(distinct(matrices, ranks, view, _TRIED if dimension == 2 else 1))
-            ]
-            tried = [k for k in tried if ranks[k] > ranks[best] - _CLOSE]
-            matches = matcher.refine(pair * len(tried), matrices[tried])
-            winner = int((matches.scores + ranks[tried]).argmax())
-            best, matrix = tried[winner], matcher.balance(pair, matches.matrices[winner, None])[0]
-        rival = float(scores[apart(matrices, matrices[best], view)].max(initial=0))
-        return Match(matrix, float(scores[best]), rival if len(scores) > 1 else None)
+            # A network's proposals keep their scale, so they say less of how well each will fit.
+            rough = matcher.model > RIGID and not isinstance(proposer, Multiresolution)
+            count, margin = (6, 0.15) if rough else (3 if self.dimension == 2 else 1, _CLOSE)
+            merits = {}
+            for k in distinct(matrices, ranks, self.view, count):
+                if ranks[k] > ranks[best] - margin:
+                    pair, zoom = self._prepared(matcher, scales[k]), self._zoom(scales[k])
+                    found = matcher.refine(pair, np.linalg.solve(zoom, matrices[k, None]))
+                    merits[k] = found.scores[0] + ranks[k] - rough * scores[k]
+                    matrices[k] = zoom @ matcher.balance(pair, found.matrices)[0]
+                    scores[k] = found.scores[0] if rough else scores[k]
+            best = max(merits, key=merits.__getitem__)
+        rival = scores[self.apart(matrices, matrices[best])].max(initial=0)
+        return Match(matrices[best], float(scores[best]), float(rival) if len(rows) > 1 else None)
 
+    def _starts(self, proposer: Matcher) -> Iterator[tuple[float, np.ndarray | None]]:
+        """Each scale with its starts, or None for a search at all rotations; the likeliest first."""
+        pair, start = self._prepared(proposer, 1), self._zoom(1) if self.start is None else self.start
+        tries = [start] if self.start is not None else [start, centred_starts(pair)[0, 0]]
+        if self.search and isinstance(proposer, Gradients):  # with quarter turns, as its rivals
+            square = all_rotations(self.dimension)[0][: 1 if proposer.model < RIGID else None]
+            tries = [start, *proposer.starts(pair, (square, start[None, :-1, :-1]))[0]]
+        if not self.search or self.start is not None or isinstance(proposer, Multiresolution):
+            yield 1, np.array([tries])
+        if self.search and proposer.model == RIGID:
+            yield 1, None
+        elif self.search and proposer.model > RIGID:
+            # The radii give the scale only if both show the same extent. A search bears a tenth.
+            ratio = np.log2(self.moving.foreground.radius / self.fixed.foreground.radius).clip(-1, 1)
+            steps = sorted(np.linspace(-1, 1, 13 - 2 * self.dimension) - ratio, key=abs)
+            yield from ((2 ** (ratio + step), None) for step in [0, *steps[1:]])
 
-def _prepared(matcher: Matcher, images: list[MaskedImage]) -> tuple:
-    return tuple(matcher.prepare(images, [matcher.width(images)] * 2))
+    def _prepared(self, matcher: Matcher, scale: float) -> Pairs:
+        if (key := (id(matcher), scale)) not in self._kept:
+            images = [self.fixed, self.moving.scaled(1 / scale) if scale != 1 else self.moving]
+            first, second = matcher.prepare(images, [matcher.width(images)] * 2)
+            self._kept[key] = [(first, second)]
+        return self._kept[key]
+
+    def _zoom(self, scale: float) -> np.ndarray:
+        return np.diag([*[scale] * self.dimension, 1.0])

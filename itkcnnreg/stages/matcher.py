@@ -51,7 +51,7 @@ class Matches(NamedTuple):
 
 
 class Matcher(ABC):
-    """Proposals are rigid at most; refinement is of the whole `model`."""
+    """Finds transforms of one `model`. A search keeps the scale, and refinement may change it."""
 
     model: TransformModel
 
@@ -105,7 +105,7 @@ class Multiresolution(Matcher):
     def width(self, images: Sequence[MaskedImage]) -> float:
         """A part must still show in the coarsest level, and the whole still be quick to search."""
         narrow, wide = sorted(image.foreground.half_width for image in images)
-        return max(narrow, wide / 2)
+        return max(narrow, wide / (6 - len(images[0].grid.size)))
 
     def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
         finest, prepared = max(image.cropped().grid.pixel_for(self.most) for image in images), []
@@ -117,16 +117,17 @@ class Multiresolution(Matcher):
         return prepared
 
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
-        model, found = min(self.model, RIGID), []
-        for (fixed, moving), tries in zip(
-            pairs, self.starts(pairs) if starts is None else starts, strict=True
-        ):
-            for levels in zip(fixed.levels[:2], moving.levels, strict=False):
-                tries = self.optimise(*levels, tries, model, False)
-                scores = self.score(*levels, tries)
-                if len(tries) > CANDIDATES:
-                    tries = tries[distinct(tries, scores, fixed.view, CANDIDATES)]
-            found.append((tries, scores))
+        found = []
+        for (fixed, moving), tries in zip(pairs, self.starts(pairs) if starts is None else starts, strict=True):
+            count, (coarse, middling, *_) = min(len(tries), CANDIDATES), zip(fixed.levels, moving.levels, strict=False)
+            tries = self.optimise(*coarse, tries, min(self.model, RIGID), False)
+            scores = self.score(*coarse, tries)
+            # The next level costs more, and overturns only a narrow lead; one rival always goes on.
+            kept = distinct(tries, scores, fixed.view, count)
+            kept = kept[:2] + [k for k in kept[2:] if scores[k] > scores.max() - 0.1]
+            tries = self.optimise(*middling, tries[kept], self.model, False)
+            padded = np.arange(count).clip(0, len(kept) - 1)
+            found.append((tries[padded], self.score(*middling, tries)[padded]))
         return Proposals(*map(np.stack, zip(*found, strict=True)))
 
     def starts(self, pairs: Pairs) -> np.ndarray:
@@ -137,7 +138,7 @@ class Multiresolution(Matcher):
         found = []
         for (fixed, moving), matrices in zip(pairs, starts[:, None], strict=True):
             levels = [*zip(fixed.levels, moving.levels, strict=False)]
-            for level in levels[self.model <= RIGID :]:
+            for level in levels[1:]:
                 matrices = self.optimise(*level, matrices, self.model, level is levels[-1])
             found.append((matrices, self.score(*levels[1], matrices)))
         return Matches.by_score(*map(np.concatenate, zip(*found, strict=True)))
@@ -158,11 +159,11 @@ def apart(first: np.ndarray, second: np.ndarray, view: Grid) -> np.ndarray:
 
 
 def distinct(matrices: np.ndarray, scores: np.ndarray, view: Grid, count: int) -> list[int]:
-    """The indices of the best different answers and, if they are too few, of repeats."""
-    scores, kept = scores.copy(), []
-    for _ in range(count):
-        kept.append(int(scores.argmax()))
-        scores -= 10 * ~apart(matrices, matrices[kept[-1]], view)
+    """The indices of the best different answers, up to `count`."""
+    open_, kept = np.ones(len(scores), bool), list[int]()
+    while open_.any() and len(kept) < count:
+        kept.append(int(np.where(open_, scores, -np.inf).argmax()))
+        open_ &= apart(matrices, matrices[kept[-1]], view)
     return kept
 
 

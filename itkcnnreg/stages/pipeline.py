@@ -57,6 +57,7 @@ def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) 
         if skipped or (worse and stage.automatic):
             so_far, score = stage.unmoved(pair, so_far), max(score, 0)
         else:  # the last search answers for the result, until a stage of the user's spoils it
+            found = found._replace(rival=score) if worse else found
             so_far, score = found.chain, reached
             judged = found if worse or judged.score is None or found.rival is not None else judged
         results.append(
@@ -78,7 +79,7 @@ def make_stages(
 ) -> list[Stage]:
     """The options are for stages that are given by name, such as "mattes:affine"."""
     chosen, stages = models_by_kind(models, dimension), list[Stage]()
-    unused = {*chosen, *["stiffness"] * (stiffness != 1)}
+    unused = {*chosen, *["stiffness"] * (stiffness != 1), *["transform"] * (transform != "rigid")}
     given = given.split(",") if isinstance(given, str) else given
     if not (isinstance(given, Sequence) and given):
         raise InputError("stages: give a list of at least one, such as [Learned(), Deformable()]")
@@ -94,7 +95,7 @@ def make_stages(
             elif name in _LINEAR:
                 options |= {"model": chosen.get("rigid")} if name == "learned" else {}
                 each = _LINEAR[name](kind or transform, **options)  # type: ignore[arg-type]
-                unused -= {"rigid"} if name == "learned" else set()
+                unused -= {"rigid" * (name == "learned"), "transform" * (not kind)}
             else:
                 raise InputError(
                     f"stage {number + 1} is {each!r}; choose from {', '.join(_LINEAR)} or "
@@ -103,6 +104,8 @@ def make_stages(
         stages.append(_as_stage(each, number))
         with _named(number, stages[-1]):
             stages[-1].check(dimension)
+    if "transform" in unused:
+        raise InputError(f'transform: no stage takes it; give it to one, as in "mattes:{transform}"')
     if "rigid" in unused:
         raise InputError(f"{chosen['rigid'].name}: a rigid model is for the learned method")
     if unused:
@@ -151,7 +154,8 @@ def _as_stage(given: Any, number: int) -> Stage:
         return Function(given)
     else:
         advice = "give a stage, a sitk.ImageRegistrationMethod or a function"
-    raise InputError(f"stage {number + 1} is a {type(given).__name__}; {advice}")
+    kind = "class" if isinstance(given, type) else type(given).__name__
+    raise InputError(f"stage {number + 1} is a {kind}; {advice}")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Matching by gradients and grey levels, with no network: any shift, and in 3D any rotation."""
+"""Matching by the direction of edges, which ignores contrast, at any rotation and shift."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,23 +12,26 @@ from scipy.fft import next_fast_len
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from ..core.fields import resampled
-from ..core.filters import band_pass, gradient, smoothed
-from ..core.geometry import Grid, affine
+from ..core.fields import inside, lattice, moved, sample
+from ..core.filters import blur, gradient
+from ..core.geometry import Grid, affine, rigid
 from ..core.image import MaskedImage
 from ..core.models import TransformModel
 from ..core.optimiser import match_maps
 from ..core.similarity import average, standardise
 from .matcher import Multiresolution, Pairs, Prepared, distinct, to_array, to_physical, to_tensor
 
-_COARSEST = {2: 48, 3: 16}  # pixels across the view; a search costs their number for each rotation
-_STARTS = 12  # poses of a search that are optimised
+# Edges above this share of the usual gradient all count alike. Were it higher, a brain's outline
+# would settle on the stronger one of a scalp.
+_FAINTEST = 0.25
+_GREYS = 0.3  # the weight of grey levels, which tell like ends apart but mislead between contrasts
+_STARTS = 10  # poses of a search that are optimised
 
 
 class Gradients(Multiresolution):
     @classmethod
-    def of(cls, model: TransformModel, dimension: int, most: int) -> Self:
-        return cls(model, max(most, 1), _COARSEST[dimension])
+    def of(cls, model: TransformModel, dimension: int, most: int = 1) -> Self:
+        return cls(model, most, {2: 32, 3: 16}[dimension])  # each rotation costs a level's pixels
 
     def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
         """Tissue is made bright, unless it fills a frame, where no background shows."""
@@ -37,16 +40,12 @@ class Gradients(Multiresolution):
         return super().prepare(images, widths)
 
     def features(self, level: MaskedImage) -> MaskedImage:
-        """Band-passed grey levels, and edge strength, which ignores contrast."""
-        values, mask = standardise(*level.maps.split(1, 1), bright=False), level.maps[:, 1:]
-        smooth = smoothed(torch.cat([values, mask], 1), values.shape[2:], 0.5)[:, :1]
-        edges = gradient(smooth).square().sum(1, keepdim=True).pow(0.25)
-        maps = band_pass(torch.cat([values, edges, mask], 1), 0.6, 2)
-        height = average(
-            maps[:, :2].abs(), maps[:, :2].square() / maps[:, :2].square().mean().clamp_min(1e-20)
-        )
-        maps[:, :2] = (maps[:, :2] / (height + 1e-9)).tanh()
-        return replace(level, maps=maps)
+        """Grey levels in units of the tissue's usual gradient."""
+        values, mask = level.maps.split(1, 1)
+        values = standardise(values, torch.ones_like(mask), bright=False)
+        slopes = gradient(values).square().sum(1, keepdim=True).sqrt()
+        usual = average(slopes, slopes.sqrt() * mask) + 1e-9
+        return replace(level, maps=torch.cat([values / usual, mask], 1))
 
     def optimise(
         self,
@@ -56,76 +55,117 @@ class Gradients(Multiresolution):
         model: TransformModel,
         precise: bool,
     ) -> np.ndarray:
+        if _larger(fixed, moving):
+            return np.linalg.inv(
+                self.optimise(moving, fixed, np.linalg.inv(starts), model, precise)
+            )
         grids, extent = [(fixed.grid, moving.grid)], fixed.grid.extent / min(fixed.grid.spacing)
-        options = {"model": model, "extent": extent.tolist(), "tolerance": 0.02 if precise else 0.1}
-        matrices = to_tensor(starts, grids, fixed.maps)
-        found = match_maps(
-            fixed.maps, moving.maps, matrices, 8 if len(starts) > 1 else 20, **options
-        )
-        return to_physical(found.matrices, grids, model)
+        matrices, wanted = to_tensor(starts, grids, fixed.maps), _described(fixed.maps)
+        unmoved = torch.eye(len(extent) + 1).expand_as(matrices)
+        for _ in range(2):  # directions turn with the image, so it is described again on the way
+            seen = _described(_laid(moving.maps, matrices, wanted.shape[2:]))
+            options = {
+                "model": model,
+                "extent": extent.tolist(),
+                "tolerance": 0.03 if precise else 0.1,
+            }
+            step = match_maps(wanted, seen, unmoved, 4, **options).matrices
+            matrices = matrices @ step
+            if (step - unmoved).abs().max() * extent.max() < 0.6:
+                break
+        return to_physical(matrices, grids, model)
 
     def score(self, fixed: MaskedImage, moving: MaskedImage, matrices: np.ndarray) -> np.ndarray:
         """The correlation in the overlap, lowered as far as the smaller image lies outside."""
-        between = to_tensor(matrices, [(fixed.grid, moving.grid)], fixed.maps)
-        seen = resampled(moving.maps, between, fixed.maps.shape[2:])
-        first, second = fixed.maps[:, :-1] * seen[:, -1:], seen[:, :-1] * fixed.maps[:, -1:]
-        products = (first * second, first.square(), second.square())
-        both, own, other = (to_array(each.flatten(1).sum(1)) + 1e-9 for each in products)
-        scale = np.abs(np.linalg.det(matrices)) * np.prod(
-            np.divide(fixed.grid.spacing, moving.grid.spacing)
+        if _larger(fixed, moving):
+            return self.score(moving, fixed, np.linalg.inv(matrices))
+        between, wanted = (
+            to_tensor(matrices, [(fixed.grid, moving.grid)], fixed.maps),
+            _described(fixed.maps),
         )
-        totals = (float(each.maps[:, :-1].square().sum()) + 1e-9 for each in (fixed, moving))
-        share = np.maximum(own / next(totals), other * scale / next(totals))
-        return both / np.sqrt(own * other) * np.sqrt(share.clip(0, 1))
+        seen = _described(_laid(moving.maps, between, wanted.shape[2:]))
+        first, second = wanted[:, :-1] * seen[:, -1:], seen[:, :-1] * wanted[:, -1:]
+        both, other = (to_array((each * second).flatten(1).sum(1)) for each in (first, second))
+        return both / np.sqrt(other * float(wanted[:, :-1].square().sum()) + 1e-9)
 
-    def starts(self, pairs: Pairs) -> np.ndarray:
-        """The best shift at each of 1,128 rotations, which leave none more than 17° away."""
+    def starts(
+        self, pairs: Pairs, rotations: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> np.ndarray:
+        """The best shifts for products of two sets of rotations; first, that of the first two."""
         rows = []
         for fixed, moving in pairs:
-            matrices, scores = _correlate(fixed.levels[0], moving.levels[0], *_rotations(), 0.3)
-            rows.append(matrices[[0, *distinct(matrices, scores, fixed.view, _STARTS - 1)]])
+            sets = rotations or all_rotations(len(fixed.view.size))
+            matrices, scores = _correlate(fixed.levels[0], moving.levels[0], *sets)
+            count = min(_STARTS, len(scores) // 8 + 1)
+            rows.append(matrices[[0, *distinct(matrices, scores, fixed.view, count)]])
         return np.array(rows)
-
-    def shifts(self, fixed: Prepared, moving: Prepared, start: np.ndarray) -> np.ndarray:
-        """(1, ...): `start` with its best shift."""
-        rotations = np.eye(len(start) - 1)[None], start[None, :-1, :-1]
-        return _correlate(fixed.levels[1], moving.levels[1], *rotations, 1.0)[0]
 
 
 @cache
-def _rotations() -> tuple[np.ndarray, np.ndarray]:
-    """The 24 of a cube, and a body-centred lattice of those between. Each set begins with none.
+def all_rotations(dimension: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those of a square or a cube, and a lattice of those between. Each set begins with none.
 
-    Their products cover all rotations, so 71 resamplings serve 1,128 of them.
+    Their products leave no rotation more than 3° away in 2D, or 17° in 3D, where 71 resamplings
+    serve 1,128 of them.
     """
+    if dimension == 2:
+        return rigid(np.arange(4) * np.pi / 2)[:, :2, :2], rigid(np.arange(16) * np.pi / 32)[
+            :, :2, :2
+        ]
     corners = [*itertools.product((0, -30, 30), repeat=3)]
     centres = [p for p in itertools.product((-15, 15, 45), repeat=3) if p.count(45) < 2]
     cube = sorted(Rotation.create_group("O").as_matrix(), key=np.trace, reverse=True)
     return np.array(cube), Rotation.from_rotvec(corners + centres, degrees=True).as_matrix()
 
 
-def _correlate(
-    fixed: MaskedImage, moving: MaskedImage, first: np.ndarray, second: np.ndarray, room: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each rotation of each image, the matrix of their best shift, and its correlation.
+def _larger(first: MaskedImage, second: MaskedImage) -> bool:
+    return bool(first.grid.extent.prod() > 1.3 * second.grid.extent.prod())
 
-    The shifts wrap around, once the smaller image lies the share `room` outside the larger.
+
+def _laid(maps: Tensor, matrices: Tensor, shape: Sequence[int]) -> Tensor:
+    """Edge values go on outward, so that the frame makes no gradient."""
+    points = moved(lattice(shape, maps), matrices)
+    seen = sample(maps.expand(len(points), *maps.shape[1:]), points)
+    seen[:, -1:] *= inside(points, maps)
+    return seen
+
+
+def _described(maps: Tensor) -> Tensor:
+    """The traceless tensor of each normalised gradient, and the band-passed grey; then the mask.
+
+    Two such tensors' product is the squared cosine between the gradients, less its chance value.
     """
+    values, mask = maps.split(1, 1)
+    slopes = gradient(values)
+    slopes = slopes * (slopes.square().sum(1, keepdim=True) + _FAINTEST**2).rsqrt()
+    x, y, *z = slopes.square().unbind(1)
+    parts = [(x - y) / 2, *((x + y - 2 * each) / 12**0.5 for each in z)]
+    parts += [a * b for a, b in itertools.combinations(slopes.unbind(1), 2)]
+    parts.append(_GREYS * (values - blur(values, 1.5))[:, 0].tanh())
+    return torch.cat([torch.stack(parts, 1) * mask, mask], 1)
+
+
+def _correlate(
+    fixed: MaskedImage, moving: MaskedImage, first: np.ndarray, second: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each rotation of each image, the matrix of their best shift, and its correlation."""
     n, pixel = len(fixed.grid.size), min(fixed.grid.spacing)
     narrow, wide = sorted(image.grid.extent.max() / pixel for image in (fixed, moving))
-    side = next_fast_len(int(np.ceil(wide + room * narrow)), real=True)
-    box, axes = Grid.plain((side,) * n, (pixel,) * n), [*range(2, 2 + n)]
+    # Shifts that leave the two mostly apart may wrap around; they score little either way.
+    side = next_fast_len(round(wide + narrow * (0.7 if n == 2 else 0.15)), real=True)
+    box = Grid.plain((side,) * n, (pixel,) * n)
 
     def spectra(image: MaskedImage, rotations: np.ndarray) -> tuple[np.ndarray, Tensor]:
         placed = np.array([affine(r, image.grid.centre - r @ box.centre) for r in rotations])
-        maps = image.maps[:, :-1] / (image.maps[:, :-1].norm() + 1e-9)
-        maps = resampled(maps, to_tensor(placed, [(box, image.grid)], maps), box.size)
-        return placed, torch.fft.rfftn(maps, dim=axes)
+        laid = _laid(image.maps, to_tensor(placed, [(box, image.grid)], image.maps), box.size)
+        return placed, torch.fft.rfftn(_described(laid)[:, :-1], box.size)
 
     (here, wanted), (there, offered) = spectra(fixed, first), spectra(moving, second)
     matrices, scores = [], []
     for placed, spectrum in zip(here, wanted.conj_physical(), strict=True):
-        product = offered[:, 0] * spectrum[0] + offered[:, 1] * spectrum[1]
+        product = offered[:, 0] * spectrum[0]
+        for channel in range(1, len(spectrum)):
+            product.addcmul_(offered[:, channel], spectrum[channel])
         heights, peaks = torch.fft.irfftn(product, box.size).flatten(1).max(1)
         shifts = np.tile(np.eye(n + 1), (len(there), 1, 1))
         indices = np.transpose(np.unravel_index(peaks.numpy(), box.size)[::-1])

@@ -67,9 +67,10 @@ class Pair:
     def blank(self) -> bool:
         return not (self.fixed.foreground.area and self.moving.foreground.area)
 
-    def laid(self, grid: Grid, transform: sitk.Transform) -> MaskedImage:
+    def laid(self, grid: Grid, transform: sitk.Transform | np.ndarray) -> MaskedImage:
         """The moving image on a grid of the fixed space."""
-        scale = abs(np.linalg.det(linear_part(transform))) ** (1 / self.dimension)
+        matrix = transform if isinstance(transform, np.ndarray) else linear_part(transform)
+        scale = abs(np.linalg.det(matrix)) ** (1 / self.dimension)
         return self.moving.reduced(min(grid.spacing) * scale).resampled(grid, transform)
 
     def remaining(self, so_far: Chain) -> tuple[MaskedImage, np.ndarray]:

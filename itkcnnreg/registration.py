@@ -8,7 +8,7 @@ from .core.image import MaskedImage
 from .core.overlays import find_overlays
 from .errors import InputError
 from .io.images import ImageLike
-from .io.interop import as_transform
+from .io.interop import checked_transform
 from .io.masks import read_mask
 from .io.record import Record, Section
 from .io.series import Series, Spacing, check_scales, open_series, recorded
@@ -69,10 +69,7 @@ def register(
     originals, slices = _open_pair(fixed, moving, spacing)
     grid = originals[0].grids[0]
     dimension = len(grid.size)
-    if initial is not None and (initial := as_transform(initial)).GetDimension() != dimension:
-        raise InputError(
-            f"initial: is a {initial.GetDimension()}D transform, but the images are {dimension}D"
-        )
+    initial = None if initial is None else checked_transform(initial, dimension, "initial")
     if stages is None:
         stages = [method, *["deformable"] * deformable]
     elif deformable or method != "learned":

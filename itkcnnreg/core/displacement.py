@@ -69,7 +69,7 @@ def as_field(part: sitk.Transform) -> sitk.DisplacementFieldTransform:
     if _is_field(part):
         return part
     mesh = np.array(part.GetTransformDomainMeshSize())
-    cells = np.clip(int((_MOST_NODES / mesh.prod()) ** (1 / len(mesh))), 2, 24) * mesh
+    cells = np.clip(int((_MOST_NODES / mesh.prod()) ** (1 / len(mesh))), 2, 48 // len(mesh)) * mesh
     # Just inside the domain, at whose edge the displacement jumps to zero.
     steps = (1 - 1e-9) * np.divide(part.GetTransformDomainPhysicalDimensions(), cells)
     layout = part.GetTransformDomainOrigin(), part.GetTransformDomainDirection()
@@ -168,11 +168,12 @@ def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:
     """The inverse, over all that `canvas` shows. A RuntimeError says that there is none."""
     inverses: list[sitk.Transform] = []
     for part in parts_of(transform)[::-1]:
-        if not part.IsLinear():  # one that others precede may be met anywhere on its grid
-            part = as_field(part)
-            inverses.append(_invert_field(part, field_of(part)[1] if inverses else canvas))
-        else:
+        if part.IsLinear():
             inverses.append(part.GetInverse().Downcast())
+            canvas = canvas.moved(to_matrix(part))
+        else:
+            inverses.append(_invert_field(as_field(part), canvas))
+            canvas = canvas.padded(np.array(canvas.size) // 8)  # for where the field takes it
     return chain(*inverses) if len(inverses) > 1 else inverses[0]
 
 
@@ -215,7 +216,8 @@ def _invert_field(transform: sitk.DisplacementFieldTransform, canvas: Grid) -> s
     probes = grid.to_index(move(canvas.frame, probes)).T
     moved = probes + _at(field, probes)
     low, high = np.floor(np.c_[probes, moved].min(1)) - 2, np.ceil(np.c_[probes, moved].max(1)) + 2
-    most = max(_MOST_NODES, 1.5 * np.prod(canvas.size)) if dimension == 3 else _MOST_NODES
+    count = np.prod(canvas.size)
+    most = np.clip(_MOST_NODES, 1.5 * count, 27 * count) if dimension == 3 else _MOST_NODES
     finest = min(
         int((min(most, 6 * _MOST_NODES) / np.prod(high - low)) ** (1 / dimension)), _FINEST
     )

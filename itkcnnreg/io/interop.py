@@ -8,6 +8,7 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from ..core.displacement import as_field, field_of, linear_part, parts_of
 from ..core.geometry import Grid, affine, to_image
 from ..errors import InputError
 from .stored import itk_dtype
@@ -45,6 +46,19 @@ def as_transform(transform: Any) -> sitk.Transform:
         return sitk.ReadTransform(path).Downcast()
 
 
+def checked_transform(given: Any, dimension: int, name: str) -> sitk.Transform:
+    """A user's transform, of either package, that images can be resampled with."""
+    transform = as_transform(given).Downcast()
+    if (found := transform.GetDimension()) != dimension:
+        raise InputError(f"{name}: is a {found}D transform, but the images are {dimension}D")
+    fields = (field_of(as_field(p))[0] for p in parts_of(transform) if not p.IsLinear())
+    if not all(np.isfinite(each).all() for each in (linear_part(transform), *fields)):
+        raise InputError(f"{name}: the transform is not finite")
+    if abs(np.linalg.det(linear_part(transform))) < 1e-9:
+        raise InputError(f"{name}: the transform has no inverse")
+    return transform
+
+
 def as_image(source: Any) -> Any:
     """A nibabel image or a MONAI MetaTensor as SimpleITK would read its file; else `source`."""
     if not hasattr(source, "affine"):
@@ -53,8 +67,7 @@ def as_image(source: Any) -> Any:
     if hasattr(source, "dataobj"):  # (x, y, z, time, channel)
         pixels, matrix = np.asarray(source.dataobj), source.header.get_best_affine()
         matrix = matrix if source.affine is None else source.affine
-        unit = source.header.get_xyzt_units()[0] if hasattr(source.header, "get_xyzt_units") else ""
-        world *= {"meter": 1e3, "micron": 1e-3}.get(unit, 1)
+        units = source.header.get("xyzt_units", 0) if hasattr(source.header, "get") else 0
         if pixels.dtype.names:
             pixels = structured_to_unstructured(pixels)[..., :3]
         elif pixels.ndim < 5:
@@ -63,6 +76,7 @@ def as_image(source: Any) -> Any:
             pixels = pixels[..., 0, :]
     else:  # ([channel,] x, y[, z]), or with channels last as it was loaded
         pixels, matrix = source.detach().cpu().numpy(), source.affine.cpu().numpy()
+        units = source.meta.get("xyzt_units", 0)
         last = source.meta.get("original_channel_dim") == -1 and pixels.shape[-1] < pixels.shape[0]
         first = pixels.ndim > 3 or (pixels.ndim == 3 and len(pixels) <= 4)
         pixels = pixels if last else np.moveaxis(pixels, 0, -1) if first else pixels[..., None]
@@ -70,6 +84,7 @@ def as_image(source: Any) -> Any:
             pixels.ndim == 3 and (matrix == np.eye(len(matrix))).all()
         ):
             world = abs(world)
+    world *= {1: 1e3, 3: 1e-3}.get(int(units) & 7, 1)  # NIfTI's codes for metres and micrometres
     n, count = min(pixels.ndim - 1, 3), pixels.ndim - 1
     if count not in (2, 3, 4) or matrix.ndim != 2 or len(matrix) <= n:
         raise InputError(

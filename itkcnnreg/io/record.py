@@ -65,7 +65,8 @@ class StageResult(NamedTuple):
     seconds: float  # which a result folder does not keep, so that the same command repeats it
 
     def __repr__(self) -> str:
-        return f"<{self.name}: score {self.score:.3f} after {self.seconds:.2f} s>"
+        took = "" if math.isnan(self.seconds) else f" after {self.seconds:.2f} s"
+        return f"<{self.name}: score {self.score:.3f}{took}>"
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,9 @@ def _both_ways(
     there = moved(own[:1, :, None] + nudges, matrices)
     looks = []
     for maps, points in ((other_maps, there), (own_maps, other[:, :, None] - nudges)):
-        flat = points.movedim(1, 0).reshape(1, dimension, *[1] * (dimension - 1), points[:, 0].numel())
+        flat = points.movedim(1, 0).reshape(
+            1, dimension, *[1] * (dimension - 1), points[:, 0].numel()
+        )
         distances, known = sample(maps, flat).view(2, n, 1 + dimension, points.shape[-1])
         looks.append((distances, (known[:, 0] > 0.99) & (points[:, :, 0].abs().amax(1) < 1)))
     distances, seen = (torch.cat(part, -1) for part in zip(*looks, strict=True))

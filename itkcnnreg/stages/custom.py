@@ -29,7 +29,9 @@ class Function(Stage):
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         fixed, moving = (series[0] for series in pair.originals)
         whole = self.function(fixed, moving, copy.deepcopy(so_far.transform))
-        return Estimate(Chain(so_far.centre).then(checked_transform(whole, pair.dimension, "its answer")))
+        return Estimate(
+            Chain(so_far.centre).then(checked_transform(whole, pair.dimension, "its answer"))
+        )
 
 
 @dataclass
@@ -80,7 +82,9 @@ class Method(Stage):
         finally:
             method.SetMovingInitialTransform(before)
             # A B-spline that was refined between levels cannot be put back with its schedule.
-            same = method.GetInitialTransform().GetNumberOfParameters() == own.GetNumberOfParameters()
+            same = (
+                method.GetInitialTransform().GetNumberOfParameters() == own.GetNumberOfParameters()
+            )
             if method.GetInitialTransformInPlace() and same:
                 method.SetInitialTransform(own, inPlace=True)
             for set_mask in masked:

@@ -1,8 +1,8 @@
 """What the linear stages share: search, choose among the poses found, and refine the best."""
 
 from abc import abstractmethod
-from dataclasses import KW_ONLY, dataclass
 from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import repeat
 from typing import NamedTuple, get_args
@@ -14,9 +14,9 @@ from ..core.image import MaskedImage
 from ..core.models import RIGID, TransformModel
 from ..errors import InputError
 from ..options import TransformName
+from .intensities import ALIKE, similarity_of
 from .matcher import Matcher, Multiresolution, Pairs, apart, centred_starts, distinct
 from .search import Gradients, all_rotations
-from .intensities import ALIKE, similarity_of
 from .stage import Chain, Estimate, Pair, Stage, confidence_of
 
 _START_BONUS = 0.03  # of score, which two answers for a symmetric specimen differ by: a start wins
@@ -86,19 +86,40 @@ class LinearStage(Stage):
         if not search or confidence_of(found.score, found.rival or 0) > _SURE:
             return found
         # The others see both images whole, where a small part or a shared corner is lost.
-        other = whole.best(gradients, matcher if isinstance(matcher, Multiresolution) else gradients)
+        other = whole.best(
+            gradients, matcher if isinstance(matcher, Multiresolution) else gradients
+        )
         before, after = (similarity_of(Pair(fixed, moving), each.matrix) for each in (found, other))
         if after < ALIKE or after < before - 0.1:
             return found
         same = not whole.apart(found.matrix, other.matrix)
-        return other._replace(matrix=found.matrix) if same else other if after > before + 0.1 else found
+        return (
+            other._replace(matrix=found.matrix)
+            if same
+            else other
+            if after > before + 0.1
+            else found
+        )
 
 
 class _Search:
     """The poses of one pair, at each scale that may be needed."""
 
-    def __init__(self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, search: bool, refine: bool) -> None:
-        self.fixed, self.moving, self.start, self.search, self.refine = fixed, moving, start, search, refine
+    def __init__(
+        self,
+        fixed: MaskedImage,
+        moving: MaskedImage,
+        start: np.ndarray | None,
+        search: bool,
+        refine: bool,
+    ) -> None:
+        self.fixed, self.moving, self.start, self.search, self.refine = (
+            fixed,
+            moving,
+            start,
+            search,
+            refine,
+        )
         self.view = fixed.foreground.view(fixed.foreground.half_width)
         self.dimension, self._kept = len(fixed.grid.size), dict[tuple[int, float], Pairs]()
         self.apart = partial(apart, view=self.view)
@@ -133,8 +154,11 @@ class _Search:
         return Match(matrices[best], float(scores[best]), float(rival) if len(rows) > 1 else None)
 
     def _starts(self, proposer: Matcher) -> Iterator[tuple[float, np.ndarray | None]]:
-        """Each scale with its starts, or None for a search at all rotations; the likeliest first."""
-        pair, start = self._prepared(proposer, 1), self._zoom(1) if self.start is None else self.start
+        """Each scale with its starts, or None to search all rotations; the likeliest first."""
+        pair, start = (
+            self._prepared(proposer, 1),
+            self._zoom(1) if self.start is None else self.start,
+        )
         tries = [start] if self.start is not None else [start, centred_starts(pair)[0, 0]]
         if self.search and isinstance(proposer, Gradients):  # with quarter turns, as its rivals
             square = all_rotations(self.dimension)[0][: 1 if proposer.model < RIGID else None]
@@ -145,7 +169,9 @@ class _Search:
             yield 1, None
         elif self.search and proposer.model > RIGID:
             # The radii give the scale only if both show the same extent. A search bears a tenth.
-            ratio = np.log2(self.moving.foreground.radius / self.fixed.foreground.radius).clip(-1, 1)
+            ratio = np.log2(self.moving.foreground.radius / self.fixed.foreground.radius).clip(
+                -1, 1
+            )
             steps = sorted(np.linspace(-1, 1, 13 - 2 * self.dimension) - ratio, key=abs)
             yield from ((2 ** (ratio + step), None) for step in [0, *steps[1:]])
 

@@ -118,8 +118,13 @@ class Multiresolution(Matcher):
 
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
         found = []
-        for (fixed, moving), tries in zip(pairs, self.starts(pairs) if starts is None else starts, strict=True):
-            count, (coarse, middling, *_) = min(len(tries), CANDIDATES), zip(fixed.levels, moving.levels, strict=False)
+        for (fixed, moving), tries in zip(
+            pairs, self.starts(pairs) if starts is None else starts, strict=True
+        ):
+            count, (coarse, middling, *_) = (
+                min(len(tries), CANDIDATES),
+                zip(fixed.levels, moving.levels, strict=False),
+            )
             tries = self.optimise(*coarse, tries, min(self.model, RIGID), False)
             scores = self.score(*coarse, tries)
             # The next level costs more, and overturns only a narrow lead; one rival always goes on.

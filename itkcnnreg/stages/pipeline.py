@@ -105,7 +105,9 @@ def make_stages(
         with _named(number, stages[-1]):
             stages[-1].check(dimension)
     if "transform" in unused:
-        raise InputError(f'transform: no stage takes it; give it to one, as in "mattes:{transform}"')
+        raise InputError(
+            f'transform: no stage takes it; give it to one, as in "mattes:{transform}"'
+        )
     if "rigid" in unused:
         raise InputError(f"{chosen['rigid'].name}: a rigid model is for the learned method")
     if unused:

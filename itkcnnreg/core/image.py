@@ -35,16 +35,15 @@ class MaskedImage:
 
     @classmethod
     def of(cls, image: sitk.Image, found: Foreground) -> Self:
-        """Less its background, and stored along the world's axes, however its file orders them.
+        """Less its background level, and stored along the world's axes, however its file orders them.
 
         Padding, pixels that are not finite and those off the foreground's mask do not count.
         """
         grid = Grid.of(image)
         maps = np.empty((2, *grid.size[::-1]), np.float32)
         maps[0], maps[1] = to_grey(image, found.channel), found.valid(image)
-        maps[0] -= found.background_at(*map(np.arange, grid.size))
+        maps[0] -= found.shading.flat[0]
         maps[0] *= maps[1]
-        maps[0] /= max(maps[0].max(), -maps[0].min()) or 1
         whole = cls(torch.from_numpy(grid.reordered(maps, grid.upright))[None], grid.upright, found)
         return whole.reduced(grid.pixel_for(_MOST_PIXELS[len(grid.size)], coarser=False))
 
@@ -54,6 +53,20 @@ class MaskedImage:
             return self.found
         values, mask = self.maps[0].numpy()
         return find_foreground(to_image(values * mask, self.grid), None, Mask.of(mask > 0.5))
+
+    def flattened(self) -> Self:
+        """At most 1, and without the slope of the light in 2D. It must not have been resampled.
+
+        Fields do without this: where tissue fills a frame, the slope is partly anatomy.
+        """
+        found, maps = self.foreground, self.maps.clone()
+        if found.shading.flat[1:].any():
+            light = found.background_at(*map(np.arange, found.grid.size)) - found.shading.flat[0]
+            maps[0, 0] -= (
+                torch.from_numpy(found.grid.reordered(light[None], self.grid)[0]) * maps[0, 1]
+            )
+        maps[0, 0] /= maps[0, 0].abs().max().clamp_min(1e-30)
+        return type(self)(maps, self.grid, found)
 
     def located(self) -> Self:
         """With its foreground found once and for all."""

@@ -86,7 +86,12 @@ def as_image(source: Any) -> Any:
             world = abs(world)
     world *= {1: 1e3, 3: 1e-3}.get(int(units) & 7, 1)  # NIfTI's codes for metres and micrometres
     n, count = min(pixels.ndim - 1, 3), pixels.ndim - 1
-    if count not in (2, 3, 4) or matrix.ndim != 2 or len(matrix) <= n:
+    if (
+        count not in (2, 3, 3 + hasattr(source, "dataobj"))
+        or (count == 3 and len(pixels) == 1)
+        or matrix.ndim != 2
+        or len(matrix) <= n
+    ):
         raise InputError(
             f"an image of shape {source.shape}: expected one 2D or 3D image, not a batch"
         )

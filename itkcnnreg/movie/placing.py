@@ -11,7 +11,6 @@ from ..core.image import MaskedImage
 from ..io.regions import Regions
 from ..progress import Progress, counted
 from ..stages.linear import LinearStage
-from ..stages.stage import confidence_of
 from .atlas import Atlas, centres_of
 from .body import Body, fit_rigid
 from .inspection import Inspected
@@ -74,7 +73,7 @@ def by_images(
             rotation = np.linalg.norm((other.matrix - last)[:-1, :-1]) / 8**0.5  # 1 is end for end
             found = other if other.score > found.score * (1 + _CLEARLY * rotation**2) else found
         scores.append(found.score)
-        poses[index] = Pose(found.matrix, confidence_of(found.score, found.rival or 0))
+        poses[index] = Pose(found.matrix, found.confidence)
     return _with_gaps_filled(poses, count)
 
 

@@ -192,7 +192,9 @@ class Sections:
 
 
 def _encode(matcher: Matcher, sections: list[tuple[Series, Foreground, float]]) -> list[Prepared]:
-    images = [MaskedImage.of(found.grid.place(one[0]), found) for one, found, _ in sections]
+    images = [
+        MaskedImage.of(found.grid.place(one[0]), found).flattened() for one, found, _ in sections
+    ]
     return matcher.prepare(images, [width for *_, width in sections])
 
 

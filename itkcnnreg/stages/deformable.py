@@ -1,6 +1,6 @@
 """The deformable stage: a field between two images that have been laid on one another."""
 
-import inspect
+import itertools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -123,33 +123,27 @@ def _predict_with(module: torch.nn.Module, pair: Pair, so_far: sitk.Transform) -
     both = torch.from_numpy(np.stack(shown[::-1]))[None].to(
         next(module.parameters(), torch.zeros(()))
     )
-    parameters = inspect.signature(module.forward).parameters.values()
-    separate = (
-        sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
-    )
-    shape, modes = both.shape[2:], [(each, each.training) for each in module.modules()]
+    shape, modes, faults = both.shape[2:], [(each, each.training) for each in module.modules()], []
+    # A U-Net does not say which sizes it can halve, nor a wrapper how many inputs it takes.
+    sizes = dict.fromkeys(tuple(-(-n // m) * m for n in shape) for m in (1, 16, 32, 64))
     try:
         module.eval()
-        # A U-Net does not say which sizes it can halve, so pad to ever rounder ones until it can.
-        for sides in dict.fromkeys(tuple(-(-n // m) * m for n in shape) for m in (1, 16, 32, 64)):
-            padded = F.pad(
-                both,
-                [k for n, s in zip(shape[::-1], sides[::-1], strict=True) for k in (0, s - n)],
-                "replicate",
-            )
+        for sides, inputs in itertools.product(sizes, (1, 2)):
+            widths = [k for n, s in zip(shape[::-1], sides[::-1], strict=True) for k in (0, s - n)]
             try:
-                found = module(*padded.split(1, 1)) if separate else module(padded)
-            except (RuntimeError, ValueError, AssertionError) as error:
-                fault = (
-                    f"failed on {len(shape)}D images: {str(error).strip().partition(chr(10))[0]}"
+                found = module(*F.pad(both, widths, "replicate").chunk(inputs, 1))
+            except (RuntimeError, ValueError, AssertionError, TypeError) as error:
+                cause = str(error).strip().partition("\n")[0]
+                faults.append(
+                    (isinstance(error, TypeError), f"failed on {len(shape)}D images: {cause}")
                 )
                 continue
             field = found[-1] if isinstance(found, tuple | list) else found
             if (given := tuple(np.shape(field))) == (wanted := (1, len(shape), *sides)):
                 break
-            fault = f"gave a field of shape {given}, where {wanted} is needed"
+            faults.append((False, f"gave a field of shape {given}, where {wanted} is needed"))
         else:
-            raise InputError(f"{type(module).__name__} {fault}")
+            raise InputError(f"{type(module).__name__} {min(faults[::-1], key=lambda f: f[0])[1]}")
     finally:
         for each, training in modes:
             each.training = training

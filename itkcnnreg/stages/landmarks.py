@@ -38,7 +38,14 @@ class Landmarks(Stage):
 
     def __post_init__(self) -> None:
         self.kind = model_named(self.transform.replace("spline", "affine"), "Landmarks")
-        self.points = [np.array(each, float) for each in (self.fixed_points, self.moving_points)]
+        try:
+            self.points = [
+                np.array(each, float) for each in (self.fixed_points, self.moving_points)
+            ]
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                "Landmarks: give each set of points as rows of equally many numbers"
+            ) from error
 
     @property
     def name(self) -> str:

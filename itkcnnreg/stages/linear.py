@@ -10,18 +10,19 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 
+from ..core.geometry import TISSUE, gap
 from ..core.image import MaskedImage
 from ..core.models import RIGID, TransformModel
 from ..errors import InputError
 from ..options import TransformName
 from .intensities import ALIKE, similarity_of
-from .matcher import Matcher, Multiresolution, Pairs, apart, centred_starts, distinct
+from .matcher import RIVAL, Matcher, Multiresolution, Pairs, apart, centred_starts, distinct
 from .search import Gradients, all_rotations
 from .stage import Chain, Estimate, Pair, Stage, confidence_of
 
-_START_BONUS = 0.03  # of score, which two answers for a symmetric specimen differ by: a start wins
+_START_BONUS = 0.05  # of score, which two answers for a symmetric specimen differ by: a start wins
 _CLOSE = 0.05  # poses that score this near the best are refined too
-_DECISIVE = 0.8  # once no rival scores this share of the best, a volume is searched no further
+_DECISIVE = 0.1  # a lead in score from which a volume is searched no further
 _SURE = 0.9  # the confidence from which a 2D answer needs no second opinion
 # Pixels of the finest level. In 3D, the second is enough where a field follows.
 MOST_PIXELS = {2: (384**2, 384**2), 3: (128**3, 32**3)}
@@ -31,6 +32,10 @@ class Match(NamedTuple):
     matrix: np.ndarray
     score: float
     rival: float | None  # the score of the best pose that lies elsewhere, if any was tried
+
+    @property
+    def confidence(self) -> float:
+        return confidence_of(self.score, self.rival or 0)
 
 
 def model_named(name: str, stage: str) -> TransformModel:
@@ -78,19 +83,19 @@ class LinearStage(Stage):
         """The best transform between two images with tissue, from any rigid `start`."""
         dimension, search = len(fixed.grid.size), self.searches(start is not None)
         matcher, gradients = self.matcher(dimension, exact), Gradients.of(self.kind, dimension)
-        whole = _Search(fixed, moving, start, search, self.refine)
+        whole = _Search(fixed.flattened(), moving.flattened(), start, search, self.refine)
         # No other matcher searches all rotations in 3D, or searches without rotating.
         if self.kind < RIGID or (search and dimension == 3):
             return whole.best(gradients, matcher)
         found = whole.best(matcher, matcher)
-        if not search or confidence_of(found.score, found.rival or 0) > _SURE:
+        if not search or found.confidence > _SURE:
             return found
         # The others see both images whole, where a small part or a shared corner is lost.
         other = whole.best(
             gradients, matcher if isinstance(matcher, Multiresolution) else gradients
         )
         before, after = (similarity_of(Pair(fixed, moving), each.matrix) for each in (found, other))
-        if after < ALIKE or after < before - 0.1:
+        if other.confidence < 0.5 or after < max(ALIKE, before - 0.1):
             return found
         same = not whole.apart(found.matrix, other.matrix)
         return (
@@ -132,14 +137,21 @@ class _Search:
             (matrices,), (scores,) = proposer.propose(self._prepared(proposer, scale), starts)
             rows += zip(self._zoom(scale) @ matrices, scores, repeat(scale))
             matrices, scores, scales = map(np.array, zip(*rows, strict=True))
-            ranks = scores + (0 if usual is None else _START_BONUS * ~self.apart(matrices, usual))
+            far = (
+                0
+                if usual is None
+                else gap(matrices, usual, self.view.centre, TISSUE * self.view.half_width)
+            )
+            ranks = scores + _START_BONUS / (1 + far / (2 * RIVAL * self.view.half_width))
             best = int(ranks.argmax())
             rival = scores[self.apart(matrices, matrices[best])].max(initial=0)
-            if self.dimension == 3 and 0 < rival < _DECISIVE * scores[best]:
+            searched = starts is None or proposer.model == RIGID
+            if self.dimension == 3 and searched and 0 < rival < scores[best] - _DECISIVE:
                 break
+        proposed = matrices.copy()
         if self.refine:
-            # A network's proposals keep their scale, so they say less of how well each will fit.
-            rough = matcher.model > RIGID and not isinstance(proposer, Multiresolution)
+            # A proposal of the wrong scale says less of how well it will fit.
+            rough = matcher.model > RIGID and matcher is proposer
             count, margin = (6, 0.15) if rough else (3 if self.dimension == 2 else 1, _CLOSE)
             merits = {}
             for k in distinct(matrices, ranks, self.view, count):
@@ -150,8 +162,9 @@ class _Search:
                     matrices[k] = zoom @ matcher.balance(pair, found.matrices)[0]
                     scores[k] = found.scores[0] if rough else scores[k]
             best = max(merits, key=merits.__getitem__)
-        rival = scores[self.apart(matrices, matrices[best])].max(initial=0)
-        return Match(matrices[best], float(scores[best]), float(rival) if len(rows) > 1 else None)
+        rivals = self.apart(matrices, matrices[best]) & self.apart(proposed, proposed[best])
+        rival = float(scores[rivals].max(initial=0)) if len(rows) > 1 else None
+        return Match(matrices[best], float(scores[best]), rival)
 
     def _starts(self, proposer: Matcher) -> Iterator[tuple[float, np.ndarray | None]]:
         """Each scale with its starts, or None to search all rotations; the likeliest first."""

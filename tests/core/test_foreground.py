@@ -38,7 +38,9 @@ def test_white_padding_is_neither_tissue_nor_background():
     found = find_foreground(image)
     np.testing.assert_allclose(found.centre, (70, 80), atol=1)
     assert found.background[0] == pytest.approx(216, abs=2)
-    signal, valid = MaskedImage.of(image, found).cut(found.view(95).resized((64, 64)))[0].numpy()
+    signal, valid = (
+        MaskedImage.of(image, found).flattened().cut(found.view(95).resized((64, 64)))[0].numpy()
+    )
     assert signal.max() < 0.04 * -signal.min()
     assert 0.8 < valid.mean() / (150 * 125 / 190**2) < 1
 

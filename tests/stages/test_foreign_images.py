@@ -66,3 +66,18 @@ def test_a_batch_and_sheared_axes_are_refused():
     sheared = np.eye(4) + 0.3 * np.eye(4, k=1)
     with refused("axes are sheared"):
         as_given(nib.Nifti1Image(np.ones((9, 9, 9)), sheared))
+
+
+def test_monai_keeps_micrometres(scene, tmp_path):
+    sitk.WriteImage(scene.moving, tmp_path / "a.nii")
+    image = nib.load(tmp_path / "a.nii")
+    image.header.set_xyzt_units("micron")
+    nib.save(image, tmp_path / "b.nii")
+    found = as_given(LoadImage()(tmp_path / "b.nii"))
+    np.testing.assert_allclose(found.GetSpacing(), np.divide(scene.grid.spacing, 1000), 1e-5)
+
+
+def test_a_batch_of_one_is_called_a_batch(scene, tmp_path):
+    sitk.WriteImage(scene.moving, tmp_path / "a.nii")
+    with refused("batch"):
+        as_given(LoadImage(ensure_channel_first=True)(tmp_path / "a.nii")[None])

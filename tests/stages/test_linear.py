@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage as ndi
+from scipy.linalg import expm
 from support import MODELS, Scene, carried, itk_name, kinds_of
 
 from itkcnnreg import register
+from itkcnnreg.core.geometry import affine
+from itkcnnreg.core.models import TransformModel
 from itkcnnreg.stages import Chamfer, Landmarks, Learned, Mattes
 
 BOUNDS = {Learned: 0.1, Mattes: 0.3, Chamfer: 0.3}  # pixels, from over 2
@@ -70,3 +74,21 @@ def test_a_rigid_start_merges_with_a_translation(scene):
     assert kinds_of(found.transform) == [itk_name("rigid", scene.dimension)]
     np.testing.assert_allclose(found.transform.GetMatrix(), start.GetMatrix(), atol=1e-9)
     assert scene.error(found.transform, truth) < 0.1
+
+
+@pytest.mark.parametrize("scale", [0.6, 1.7])
+def test_another_scale_is_found_at_any_rotation(scene, scale):
+    n, rng = scene.dimension, np.random.default_rng(3)
+    rotation = expm((spin := rng.normal(0, 2, (n, n))) - spin.T)
+    matrix = affine(scale * rotation, rng.normal(0, 9, n))
+    moving = scene.grid.moved(matrix).place(sitk.Image(scene.moving))
+    found = register(scene.moving, moving, transform="similarity")
+    assert scene.error(found.transform, TransformModel.affine.to_itk(matrix, [0] * n)) < 0.1
+
+
+@pytest.mark.parametrize("method", ["learned", "mattes", "chamfer"])
+def test_a_part_a_quarter_as_wide_is_found_in_the_whole(method):
+    whole = ndi.gaussian_filter(np.random.default_rng(1).normal(size=(260, 300)), 2.5)
+    found = register(whole, np.rot90(whole[170:240, 20:95]), method=method)
+    np.testing.assert_allclose(found.transform.TransformPoint((50, 200)), (30, 44), atol=0.3)
+    assert found.status == "ok"

@@ -30,9 +30,17 @@ class Torn:
         return self.grid.to_index(grid.points)[..., 0] < 0.38 * self.grid.size[0]
 
     def error(self, fixed=None, moving=None, **options):
-        options = {"transform": "translation"} | options
+        options = options if "stages" in options else {"transform": "translation"} | options
         found = register(fixed or self.fixed, moving or self.moving, **options)
         return self.scene.error(found.transform, self.wanted, self.points)
+
+
+def own_method(torn):
+    method = sitk.ImageRegistrationMethod()
+    method.SetMetricAsMeanSquares()
+    method.SetOptimizerAsRegularStepGradientDescent(0.5, 0.02, 40, gradientMagnitudeTolerance=1e-12)
+    method.SetInitialTransform(sitk.TranslationTransform(torn.scene.dimension))
+    return method
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +55,7 @@ def test_without_a_mask_the_larger_part_wins(torn):
 @pytest.mark.parametrize("role", ["fixed_mask", "moving_mask"])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_mask_chooses_the_part_to_follow(torn, method, role):
-    options = {"method": method, "transform": "rigid", "search": method == "learned"}
+    options = {"method": method, "transform": "rigid"}
     assert torn.error(**options, **{role: torn.inside}) < 0.3
 
 
@@ -59,10 +67,7 @@ def test_pixels_that_are_nan_count_as_masked(torn, role):
 
 @pytest.mark.parametrize("role", ["fixed_mask", "moving_mask"])
 def test_a_simpleitk_method_is_given_the_masks_for_one_run(torn, role):
-    method = sitk.ImageRegistrationMethod()
-    method.SetMetricAsMeanSquares()
-    method.SetOptimizerAsRegularStepGradientDescent(0.5, 0.02, 40, gradientMagnitudeTolerance=1e-12)
-    method.SetInitialTransform(sitk.TranslationTransform(torn.scene.dimension))
+    method = own_method(torn)
     assert torn.error(stages=[method], **{role: torn.inside}) < 0.3
     assert torn.error(stages=[method]) > 1
 
@@ -118,3 +123,19 @@ def test_masks_that_do_not_fit_are_named(torn, role, tmp_path):
             torn.error(**{role: mask})
     with refused("absent.png"):
         torn.error(**{role: tmp_path / "absent.png"})
+
+
+def test_a_methods_own_mask_outlasts_a_nan(torn):
+    method = own_method(torn)
+    method.SetMetricFixedMask(image_on(torn.grid, torn.inside.astype(np.uint8)))
+    fixed = sitk.Image(torn.fixed)
+    fixed[(0,) * torn.scene.dimension] = np.nan
+    assert torn.error(fixed=fixed, stages=[method]) < 0.1
+    assert torn.error(stages=[method]) < 0.1
+
+
+def test_a_mask_without_edges_is_not_ok(scene):
+    mask = np.zeros(scene.grid.size[::-1], bool)
+    mask[(10,) * scene.dimension] = True
+    found = register(scene.moving, scene.moving, fixed_mask=mask, method="chamfer", search=False)
+    assert found.status != "ok"

@@ -183,7 +183,7 @@ def test_own_stages_that_do_not_fit_are_named(scene):
     for pattern, stage in {
         f"{method}: has no transform": sitk.ImageRegistrationMethod(),
         f"{method}: has a {other}D transform": method_for(sitk.AffineTransform(other), scene),
-        f"<lambda>: returned a {other}D transform": lambda *_: sitk.AffineTransform(other),
+        f"<lambda>: its answer: is a {other}D transform": lambda *_: sitk.AffineTransform(other),
         "<lambda>: a NoneType is not a SimpleITK": lambda *_: None,
         f"Deformable: VoxelMorph failed on {n}D images": Deformable(voxelmorph(other)),
         "Deformable: Conv.d gave a field of shape": Deformable(
@@ -193,3 +193,36 @@ def test_own_stages_that_do_not_fit_are_named(scene):
     }.items():
         with refused(f"stage 2, {pattern}"):
             register(scene.moving, scene.moving, stages=[lambda *given: given[2], stage])
+
+
+def test_a_methods_fixed_initial_transform_counts(scene):
+    n, truth = scene.dimension, scene.linear("translation")
+    method = method_for(sitk.TranslationTransform(n), scene)
+    method.SetFixedInitialTransform(sitk.TranslationTransform(n, [0.5] * n))
+    found = register(scene.image(truth), scene.moving, stages=[method])
+    assert scene.error(found.transform, truth) < 0.1
+
+
+def test_a_b_spline_method_repeats_in_place(scene):
+    method, fixed = method_for(scene.spline(0), scene, steps=2), scene.image(scene.linear())
+    first, second = (register(fixed, scene.moving, stages=[method]).transform for _ in range(2))
+    assert scene.error(first, second) < 1e-6
+
+
+def test_a_wrong_answer_of_the_users_is_flagged(scene):
+    stages = [Learned(search=False), lambda *_: scene.linear(degrees=70, shift=3)]
+    assert register(scene.moving, scene.moving, stages=stages).status == "doubtful"
+
+
+@pytest.mark.parametrize("wrap", ["DataParallel", "trace"])
+def test_a_wrapped_network_is_called_as_the_network_is(scene, wrap):
+    n = scene.dimension
+    network, example = Constant(*[1.0] * n), (torch.ones(1, 1, *[8] * n),) * 2
+    wrapped = (
+        torch.jit.trace(network, example) if wrap == "trace" else torch.nn.DataParallel(network)
+    )
+    first, second = (
+        register(scene.moving, scene.moving, stages=[Deformable(each, refine=False)]).transform
+        for each in (network, wrapped)
+    )
+    assert scene.error(first, second) < 1e-6

@@ -122,3 +122,31 @@ def test_the_command_takes_stages_a_model_a_mask_and_inverses(run_command, tmp_p
     assert not (tmp_path / "b/inverses").exists()
     with pytest.raises(SystemExit, match="stage 2 is 'sift'"):
         run_command(*words, tmp_path / "c", "--stages", "learned,sift")
+
+
+def test_transforms_that_are_not_finite_or_singular_are_named(scene):
+    n, pair = scene.dimension, (scene.moving, scene.moving)
+    for bad in (
+        sitk.TranslationTransform(n, [np.nan] * n),
+        sitk.AffineTransform([0] * n * n, [0] * n),
+    ):
+        with refused("initial"):
+            register(*pair, initial=bad, stages="mattes")
+        with refused("stage 1"):
+            register(*pair, stages=[lambda *_, bad=bad: bad, "mattes"])
+
+
+def test_a_loaded_result_shows_no_nan(tmp_path):
+    image = Scene(2).moving
+    register(image, image).save(tmp_path / "out")
+    assert "nan" not in repr(itkcnnreg.load(tmp_path / "out"))
+
+
+def test_a_class_is_called_a_class():
+    with refused("stage 1 is (a|the) (class|type)"):
+        register(Scene(2).moving, Scene(2).moving, stages=[Mattes])
+
+
+def test_a_transform_that_no_stage_uses_is_refused():
+    with refused("transform"):
+        register(Scene(2).moving, Scene(2).moving, transform="affine", stages=[Mattes()])

@@ -35,7 +35,7 @@ class MaskedImage:
 
     @classmethod
     def of(cls, image: sitk.Image, found: Foreground) -> Self:
-        """Less its background level, and stored along the world's axes, however its file orders them.
+        """Less its background level, and along the world's axes, however its file orders them.
 
         Padding, pixels that are not finite and those off the foreground's mask do not count.
         """

@@ -4,7 +4,7 @@ import itertools
 import zlib
 from base64 import b64decode, b64encode
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,9 +120,7 @@ def find_foreground(
     finite = finite if fill is None else finite & _unfilled(grey, fill)
     known = valid if finite is True else valid & (_shares(finite, small.size) > 0.5)
     valid = valid if finite is True or not known.any() else ndi.binary_fill_holes(known)
-    # The faces of a volume often cut the specimen, so only their edges count.
-    outer = sum(~ndi.minimum_filter1d(valid, 5, axis, mode="constant") for axis in range(n))
-    rim = valid & (outer >= n - 1)
+    rim = _rim(valid.tobytes(), valid.shape)
 
     powers = [*map(_powers, indices, grid.size)][::-1]
     shading = _fit_shading(thumbnail, rim, powers, order=2 if n == 2 else 0)  # a volume is not lit
@@ -182,6 +180,14 @@ def _shares(flags: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     return resize(flags.astype(np.float32), size)
 
 
+@lru_cache(4)  # most sections have no padding
+def _rim(flags: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    """The faces of a volume often cut the specimen, so only their edges count."""
+    valid, axes = np.frombuffer(flags, bool).reshape(shape), range(len(shape))
+    outer = sum(~ndi.minimum_filter1d(valid, 5, axis, mode="constant") for axis in axes)
+    return valid & (outer >= len(shape) - 1)
+
+
 @cache
 def _compass(dimension: int) -> np.ndarray:
     """(dimension, n): directions all round."""
@@ -196,7 +202,9 @@ def _powers(indices: np.ndarray, length: int) -> np.ndarray:
 
 
 def _polynomial(shading: np.ndarray, powers: list[np.ndarray]) -> np.ndarray:
-    return reduce(lambda total, line: np.tensordot(total, line, (0, 1)), powers, shading)
+    for line in powers:  # each turns the first axis into the last
+        shading = (shading.reshape(3, -1).T @ line.T).reshape(*shading.shape[1:], -1)
+    return shading
 
 
 def _fit_shading(
@@ -204,8 +212,10 @@ def _fit_shading(
 ) -> np.ndarray:
     """A polynomial through the pixels that look like the rim, which is taken to be background."""
     orders = np.nonzero(np.indices((3,) * rim.ndim).sum(0) <= order)
-    factors = [line[at][:, k] for line, at, k in zip(powers, np.nonzero(rim), orders, strict=True)]
-    terms, values = np.prod(factors, 0, float), thumbnail[rim]
+    factors = [
+        line[:, k].take(at, 0) for line, at, k in zip(powers, np.nonzero(rim), orders, strict=True)
+    ]
+    terms, values = reduce(np.multiply, factors).astype(float), thumbnail[rim]
     level = float(median(values))
     values = values.astype(float) - level
     fitted = np.zeros(terms.shape[1])

@@ -36,9 +36,12 @@ class Grid:
         return cls(size, spacing or (1.0,) * n, (0.0,) * n, tuple(np.eye(n).ravel().tolist()))
 
     @property
+    @lru_cache(64)  # noqa: B019
     def matrix(self) -> np.ndarray:
         """From index to physical point."""
-        return _matrix(self.spacing, self.origin, self.direction)
+        matrix = affine(self.axes * self.spacing, self.origin)
+        matrix.flags.writeable = False
+        return matrix
 
     @cached_property
     def centre(self) -> np.ndarray:
@@ -81,7 +84,12 @@ class Grid:
         return move(self.matrix, indices)
 
     def to_index(self, points: ArrayLike) -> np.ndarray:
-        return move(np.linalg.inv(self.matrix), points)
+        return move(self._inverse, points)
+
+    @property
+    @lru_cache(64)  # noqa: B019
+    def _inverse(self) -> np.ndarray:
+        return np.linalg.inv(self.matrix)
 
     def holds(self, indices: ArrayLike) -> np.ndarray:
         """Whether each index (..., dimension) lies on a pixel."""
@@ -117,7 +125,8 @@ class Grid:
         sides, count = np.sort(self.extent)[::-1], min(count, int(np.prod(self.size)))
         return max(float(sides[:k].prod() / count) ** (1 / k) for k in range(2, len(sides) + 1))
 
-    @cached_property
+    @property
+    @lru_cache(64)  # noqa: B019 (the sections of a stack share a few grids)
     def upright(self) -> Self:
         """The same pixels, stored right-handed along the axes that are nearest to the world's."""
         n = len(self.size)
@@ -137,6 +146,8 @@ class Grid:
 
     def reordered(self, maps: np.ndarray, other: "Grid") -> np.ndarray:
         """Maps (channels, *shape) as they are stored on `other`, which has the same pixels."""
+        if other == self:
+            return maps
         steps = np.rint(np.linalg.solve(self.axes, other.axes)).astype(int)[::-1, ::-1]
         flips = (slice(None, None, sign) for sign in steps.sum(0))
         return np.ascontiguousarray(maps.transpose(0, *np.abs(steps).argmax(0) + 1)[:, *flips])
@@ -178,15 +189,6 @@ class Grid:
         return image
 
 
-@lru_cache(64)
-def _matrix(*parts: tuple[float, ...]) -> np.ndarray:
-    """Each section asks for its grid's matrix many times."""
-    spacing, origin, direction = parts
-    matrix = affine(np.reshape(direction, (len(origin), -1)) * spacing, origin)
-    matrix.flags.writeable = False
-    return matrix
-
-
 def to_image(pixels: np.ndarray, grid: Grid) -> sitk.Image:
     """From an array of the grid's shape, with any channels last."""
     pixels = pixels.reshape(*grid.size[::-1], -1)
@@ -197,22 +199,22 @@ def to_image(pixels: np.ndarray, grid: Grid) -> sitk.Image:
 
 
 def gap(first: np.ndarray, second: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
-    """The root-mean-square distance between linear maps of the points `reach` from `centre`."""
+    """The root-mean-square distance between rigid maps of the points `reach` from `centre`."""
     return np.linalg.norm(
         footprint(first, centre, reach) - footprint(second, centre, reach), axis=-1
     )
 
 
 def footprint(matrices: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
-    """A point for each linear map, such that the distance between two is their `gap`."""
-    linear, shift = matrices[..., :-1, :-1], matrices[..., :-1, -1:]
-    arms = linear * (np.asarray(reach) / np.sqrt(centre.shape[-1]))[..., None, None]
-    moved = sum(
-        (linear[..., k, None] * centre[..., None, k, None] for k in range(linear.shape[-1])), shift
-    )
-    return np.concatenate(
-        [moved, np.broadcast_to(arms, (*moved.shape[:-1], arms.shape[-1]))], -1
-    ).reshape(*moved.shape[:-2], -1)
+    """A point for each map, such that the distance between two is their `gap`.
+
+    A rotation's last column follows from the others, so it is left out.
+    """
+    n = centre.shape[-1]
+    columns = [matrices[..., :n, k] for k in range(n + 1)]
+    moved = sum((columns[k] * centre[..., k, None] for k in range(n)), columns[n])
+    arms = (column * np.asarray(reach)[..., None] / np.sqrt(n - 1) for column in columns[: n - 1])
+    return np.concatenate(np.broadcast_arrays(moved, *arms), -1)
 
 
 def affine(linear: np.ndarray, shift: ArrayLike) -> np.ndarray:

@@ -34,16 +34,19 @@ class MaskedImage:
         return cls.of(image, find_foreground(image, channel, mask))
 
     @classmethod
-    def of(cls, image: sitk.Image, found: Foreground) -> Self:
+    def of(cls, image: sitk.Image, found: Foreground, *, flat: bool = False) -> Self:
         """Less its background level, and along the world's axes, however its file orders them.
 
         Padding, pixels that are not finite and those off the foreground's mask do not count.
+        `flat` takes the slope of the light off too, as `flattened` does.
         """
         grid = Grid.of(image)
         maps = np.empty((2, *grid.size[::-1]), np.float32)
-        maps[0], maps[1] = to_grey(image, found.channel), found.valid(image)
-        maps[0] -= found.shading.flat[0]
-        maps[0] *= maps[1]
+        light = found.background_at(*map(np.arange, grid.size)) if flat else found.shading.flat[0]
+        np.subtract(to_grey(image, found.channel), light, out=maps[0])
+        maps[1] = valid = found.valid(image)
+        if valid is not True:
+            maps[0] *= valid
         whole = cls(torch.from_numpy(grid.reordered(maps, grid.upright))[None], grid.upright, found)
         return whole.reduced(grid.pixel_for(_MOST_PIXELS[len(grid.size)], coarser=False))
 
@@ -93,11 +96,12 @@ class MaskedImage:
         if (stop > start).all():
             box = tuple(np.clip(corner + step * [start, stop], 0, size).flat)
             values, mask = self.maps[0].numpy()
-            shares = 1.0 if mask.all() else resize(mask, tuple(stop - start), box)
+            whole = mask.min() == 1
+            shares = 1.0 if whole else resize(mask, tuple(stop - start), box)
             part = maps[0, :, start[1] : stop[1], start[0] : stop[0]]
             part[1] = shares > 0.8
             part[0] = (
-                resize(values if mask.all() else values * mask, tuple(stop - start), box)
+                resize(values if whole else values * mask, tuple(stop - start), box)
                 * part[1]
                 / (shares + 1e-9)
             )

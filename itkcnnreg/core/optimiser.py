@@ -61,7 +61,10 @@ def gauss_newton(
         step = torch.linalg.solve(normal, right @ basis.T)
         lengths = step.norm(dim=1) * (max(extent) / 2)
         step = step / (lengths[:, None] / _LONGEST_STEP).clamp_min(1)
-        matrices = matrices @ torch.matrix_exp((step @ generators.flatten(1)).view(matrices.shape))
+        motion, product = (step @ generators.flatten(1)).view(matrices.shape), matrices
+        for order in (4, 3, 2, 1):  # its exponential; steps are short, and torch's own is slow
+            product = torch.baddbmm(matrices, product, motion, alpha=1 / order)
+        matrices = product
         better = Optimum(matrices, similarity, normal)
         if found and len(rows) < len(found.matrices):
             better = Optimum(

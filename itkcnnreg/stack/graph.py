@@ -29,7 +29,7 @@ class Graph:
     scores: np.ndarray  # (n, k)
     centres: np.ndarray  # (n, 2): of the first section's view
     widths: np.ndarray  # (n,): that view's half-width
-    footprints: np.ndarray  # (n, k, 6): the matrices, as `measure` gives them
+    footprints: np.ndarray  # (n, k, 4): the matrices, as `measure` gives them
     gains: np.ndarray  # (n, k): the log-odds of each candidate against "none of these"
 
     @classmethod
@@ -45,7 +45,7 @@ class Graph:
         return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
 
     def measure(self, maps: np.ndarray) -> np.ndarray:
-        """Maps (..., n, 3, 3) of the pairs as points (..., n, 6), which agree within 1."""
+        """Maps (..., n, 3, 3) of the pairs as points (..., n, 4), which agree within 1."""
         return _footprints(maps, self.centres, self.widths)
 
     def support(self, measured: np.ndarray) -> np.ndarray:

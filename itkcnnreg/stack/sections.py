@@ -135,7 +135,7 @@ class Sections:
         new = sorted(side for side in set(sides) if side not in self._prepared)
         if not new:
             return
-        step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 8))
+        step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 16))
         rows = [(self.series.take([s[0]]), self.foreground(s), self._widths[s[0]]) for s in new]
         calls = ((self.matcher(), rows[start : start + step]) for start in range(0, len(new), step))
         found = chain.from_iterable(self.workers(_encode, calls))
@@ -193,7 +193,7 @@ class Sections:
 
 def _encode(matcher: Matcher, sections: list[tuple[Series, Foreground, float]]) -> list[Prepared]:
     images = [
-        MaskedImage.of(found.grid.place(one[0]), found).flattened() for one, found, _ in sections
+        MaskedImage.of(found.grid.place(one[0]), found, flat=True) for one, found, _ in sections
     ]
     return matcher.prepare(images, [width for *_, width in sections])
 

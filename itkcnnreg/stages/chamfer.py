@@ -54,7 +54,7 @@ class _Distances(Multiresolution):
         smooth = smoothed(level.maps, shape, 1.0)[:, :1]
         known = ndi.binary_erosion(level.maps[0, 1].numpy() > 0.99, border_value=min(shape) < 6)
         strength = gradient(smooth).norm(dim=1)[0].numpy()[known]
-        strong = 0.3 * float(np.quantile(strength, 0.995) if len(strength) else 0) + 1e-9
+        strong = 0.3 * float(np.quantile(strength, 0.995) if len(strength) else 0) + 1e-30
         image = sitk.GetImageFromArray(smooth[0, 0].numpy() / strong)
         edges = sitk.GetArrayFromImage(sitk.CannyEdgeDetection(image, 0.5, 1, [0.3] * len(shape)))
         edges = (edges > 0) & known

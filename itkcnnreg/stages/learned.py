@@ -176,34 +176,28 @@ class Correlation(_Network):
         )
 
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
-        # The moving image's spectra are the costly part, so pairs that share one go together.
-        network, groups = self.network, dict[int, list[int]]()
-        for index, (_, moving) in enumerate(pairs):
-            groups.setdefault(id(moving), []).append(index)
-        zoom = torch.tensor(
-            [a.half_width / b.half_width for a, b in _views(pairs)], device=device_of(network)
-        )
-        correlations = []
-        for members in groups.values():
-            spectra = network.spectra(pairs[members[0]][1].levels.coarse)
-            fixed = torch.cat([pairs[k][0].levels.coarse for k in members])
-            correlations.append(network.correlate(fixed, spectra, zoom[torch.tensor(members)]))
-        # Joined as they lie in memory, with the shifts outermost.
-        joined = torch.cat([each.permute(2, 3, 0, 1) for each in correlations], 2)
-        order = torch.tensor([k for members in groups.values() for k in members]).argsort()
-        poses, scores = (
-            each[order] for each in network.peaks(joined.permute(2, 3, 0, 1), CANDIDATES)
-        )
+        network, (fixed, moving), found = self.network, _features(pairs), []
+        zoom = fixed.coarse.new_tensor([a.half_width / b.half_width for a, b in _views(pairs)])
+        # As many at a time as a processor's cache holds.
+        for first, second, scale in zip(
+            *(t.split(8) for t in (fixed.coarse, moving.coarse, zoom)), strict=True
+        ):
+            found.append(
+                network.peaks(network.correlate(first, network.spectra(second), scale), CANDIDATES)
+            )
+        poses, scores = map(torch.cat, zip(*found, strict=True))
         matrices = as_matrices(poses, zoom[:, None])
 
         # Rank up to three close rivals by the fine maps too, which tell a section's two ends apart.
         close = (scores > scores[:, :1] - 0.1) & (distance(poses, poses[:, :1]) > 0.15)
         close[:, 0], close[:, 3:] = close.any(1), False
         if close.any():
-            both = _features([pairs[row] for row in close.nonzero()[:, 0].tolist()])
-            found = match_features(*both, matrices[close], 3, tolerance=0.2)
+            rows = close.nonzero()[:, 0]
+            rivals = match_features(
+                fixed.take(rows), moving.take(rows), matrices[close], 3, tolerance=0.2
+            )
             merits = torch.full_like(scores, -torch.inf)
-            merits[close] = 0.6 * scores[close] + 1.2 * found.similarity
+            merits[close] = 0.6 * scores[close] + 1.2 * rivals.similarity
             # The winner takes the best score, so that pairs stay comparable. The rest fall behind.
             losses = merits.amax(1, keepdim=True) - merits
             scores = torch.where(close, scores[:, :1] - losses, scores - losses[:, :1].nan_to_num())

@@ -97,14 +97,11 @@ class LinearStage(Stage):
         before, after = (similarity_of(Pair(fixed, moving), each.matrix) for each in (found, other))
         if other.confidence < 0.5 or after < max(ALIKE, before - 0.1):
             return found
-        same = not whole.apart(found.matrix, other.matrix)
-        return (
-            other._replace(matrix=found.matrix)
-            if same
-            else other
-            if after > before + 0.1
-            else found
-        )
+        if whole.apart(found.matrix, other.matrix):
+            return other if after > before + 0.1 else found
+        # Where the two agree, the second vouches for the fit, but cannot undo a tie.
+        tied = other.score * (found.rival or 0) / max(found.score, 1e-9)
+        return Match(found.matrix, other.score, max(other.rival or 0, min(tied, other.score)))
 
 
 class _Search:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 
 from ..core.geometry import TISSUE, affine, move, to_image
 from ..core.image import MaskedImage
@@ -35,7 +36,10 @@ class Mattes(LinearStage):
 
 class _Information(Multiresolution):
     def features(self, level: MaskedImage) -> MaskedImage:
-        return replace(level, maps=level.maps.half())  # a stack holds those of every section
+        values, mask = level.maps.split(1, 1)  # in half precision, as a stack holds them all
+        return replace(
+            level, maps=torch.cat([values / (values.abs().max() + 1e-30), mask], 1).half()
+        )
 
     def optimise(
         self,

@@ -104,7 +104,7 @@ def _load(stack: Series) -> Specimen | None:
 
 def _whole_frame(image: sitk.Image, found: Foreground, side: int) -> Tensor:
     view = replace(found, centre=found.grid.centre).view(found.grid.half_width)
-    return MaskedImage.of(image, found).flattened().cut(view.resized((side, side)))[0, 0]
+    return MaskedImage.of(image, found, flat=True).cut(view.resized((side, side)))[0, 0]
 
 
 def _is_aligned(planes: Tensor) -> bool:

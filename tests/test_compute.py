@@ -133,10 +133,15 @@ def test_training_on_another_device(elsewhere, specimen, tmp_path, monkeypatch, 
     for module in ("rigid", "known_fields"):
         monkeypatch.setattr(f"itkcnnreg.training.{module}._VALIDATION_BATCHES", 1)
     given = {"steps": 1, "batch": 2, "generated": 1.0} | options
-    model = elsewhere(
-        lambda: getattr(itkcnnreg, train)(specimen[:2], tmp_path / "m.safetensors", **given)
-    )
-    assert np.isfinite(model.training["curve"][-1]["loss"])
+
+    def one_step(name):
+        model = getattr(itkcnnreg, train)(specimen[:2], tmp_path / f"{name}.safetensors", **given)
+        before, after = model.training["curve"]
+        return after["loss"], after["error"] - before["error"]
+
+    (loss, change), wanted = elsewhere(lambda: one_step("away")), one_step("here")
+    assert loss == pytest.approx(wanted[0], rel=1e-4)
+    assert change == pytest.approx(wanted[1], rel=0.1)
 
 
 def test_threads_are_set_and_an_absent_device_is_refused():

@@ -147,7 +147,10 @@ def test_a_list_file_gives_the_order_and_the_gaps(scans, result, tmp_path):
         ("s20.png", 3),
     ]
     stack.save(tmp_path / "out")
-    assert itkcnnreg.apply(tmp_path / "out", tmp_path / "order.TXT", tmp_path / "a.mha") != "points"
+    carried = itkcnnreg.apply(tmp_path / "out", tmp_path / "order.TXT", tmp_path / "a.mha")
+    assert carried == "intensities"
+    saved = sitk.ReadImage(tmp_path / "out" / "aligned.nii.gz")
+    np.testing.assert_array_equal(pixels(sitk.ReadImage(tmp_path / "a.mha")), pixels(saved))
     for lines, message in (
         ("s10.png s11.png", "line 2: .* no image"),
         ("s10.png s10.png", "twice"),

@@ -321,7 +321,9 @@ def test_one_corrected_neuron_leaves_the_others_tracked():
     worm = flat_worm(6)
     third = np.where(worm.labels(4) == 3, 3, 0)
     result = track(worm, labels={0: worm.labels(0), 4: third})
-    assert np.isfinite(table(result, "ratio")).all()
+    assert errors(worm, result).max() < 0.5
+    assert dices(worm, result).min() > 0.87
+    assert np.abs(table(result, "ratio") / worm.activity - 1).max() < 0.3
     np.testing.assert_array_equal(pixels(result.labels(4)) == 3, third == 3)
 
 

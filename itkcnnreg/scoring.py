@@ -83,14 +83,9 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
     unplaced = [k for k, s in enumerate(again.sections) if not s.holds_tissue]
     error, jumps = _misalignment(again, np.delete(np.arange(len(series)), unplaced))
     squares, correlations = _neighbours(series, channel, progress)
-    return Score(
-        error,
-        jumps,
-        unplaced,
-        [k for k, section in enumerate(again.sections) if section.status == "doubtful"],
-        Similarity.of(squares),
-        Similarity.of(correlations, higher_is_better=True),
-    )
+    doubtful = [k for k, s in enumerate(again.sections) if s.status == "doubtful"]
+    similarities = Similarity.of(squares), Similarity.of(correlations, higher_is_better=True)
+    return Score(error, jumps, unplaced, doubtful, *similarities)
 
 
 def _open(stack: SeriesLike) -> Series:

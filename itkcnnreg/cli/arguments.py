@@ -56,9 +56,8 @@ def parse_spacing(text: str | None) -> tuple[float | None, float | None, float |
     if text is None:
         return None
     only_z = text.startswith("z=")
-    parts = [
-        _LENGTH.fullmatch(p.strip()) for p in re.split("[,x×]", text.removeprefix("z=").lower())
-    ]
+    lengths = re.split("[,x×]", text.removeprefix("z=").lower())
+    parts = [_LENGTH.fullmatch(each.strip()) for each in lengths]
     found = [part for part in parts if part]
     if len(found) < len(parts) or not found[-1][2] or len(found) > (1 if only_z else 3):
         raise InputError(

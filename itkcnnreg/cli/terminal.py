@@ -60,9 +60,8 @@ def summarise(record: "Record", folder: Path, format: str) -> None:
     for index, section in flagged[:_LISTED]:
         why = advice(record, section.status)
         print(f"  {index}: {section.source.name} is {section.status}: {why}")
-    count = {0: "Nothing is flagged", 1: "1 needs a look"}.get(
-        len(flagged), f"{len(flagged)} need a look"
-    )
+    few = {0: "Nothing is flagged", 1: "1 needs a look"}
+    count = few.get(len(flagged), f"{len(flagged)} need a look")
     print(f"{count}; open {folder / 'report.html'}")
 
 

@@ -74,9 +74,8 @@ def as_field(part: sitk.Transform) -> sitk.DisplacementFieldTransform:
     steps = (1 - 1e-9) * np.divide(part.GetTransformDomainPhysicalDimensions(), cells)
     layout = part.GetTransformDomainOrigin(), part.GetTransformDomainDirection()
     nodes = Grid(tuple((cells + 1).tolist()), tuple(steps.tolist()), *layout)
-    return sitk.DisplacementFieldTransform(
-        displacements(part, nodes.window([1e-8] * len(mesh), nodes.size))
-    )
+    inside = nodes.window([1e-8] * len(mesh), nodes.size)
+    return sitk.DisplacementFieldTransform(displacements(part, inside))
 
 
 def extended(part: sitk.Transform) -> sitk.Transform:
@@ -157,9 +156,8 @@ def in_volume(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Tran
         # One layer, thicker than the volume.
         normal, depth = volume.axes[:, 2], float(volume.extent[2])
         corner = flat[:3, 2] + normal * (depth - volume.spacing[2]) / 2
-        slab = Grid.plain((*nodes.size, 1)).moved(
-            affine(np.c_[flat[:3, :2], 2 * depth * normal], corner)
-        )
+        placing = affine(np.c_[flat[:3, :2], 2 * depth * normal], corner)
+        slab = Grid.plain((*nodes.size, 1)).moved(placing)
         parts.append(to_transform(np.r_[field, 0 * field[:1]][:, None], slab))
     return chain(*parts) if len(parts) > 1 else parts[0]
 
@@ -218,9 +216,8 @@ def _invert_field(transform: sitk.DisplacementFieldTransform, canvas: Grid) -> s
     low, high = np.floor(np.c_[probes, moved].min(1)) - 2, np.ceil(np.c_[probes, moved].max(1)) + 2
     count = np.prod(canvas.size)
     most = np.clip(_MOST_NODES, 1.5 * count, 27 * count) if dimension == 3 else _MOST_NODES
-    finest = min(
-        int((min(most, 6 * _MOST_NODES) / np.prod(high - low)) ** (1 / dimension)), _FINEST
-    )
+    density = min(most, 6 * _MOST_NODES) / np.prod(high - low)
+    finest = min(int(density ** (1 / dimension)), _FINEST)
     while True:
         size = tuple(((high - low) * factor + 1).astype(int).tolist())
         nodes = np.indices(size[::-1])[::-1].reshape(dimension, -1) / factor + low[:, None]

@@ -28,9 +28,8 @@ class Mask(NamedTuple):
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Mask":
-        return cls(
-            pixels.shape, b64encode(zlib.compress(np.packbits(pixels != 0).tobytes())).decode()
-        )
+        packed = np.packbits(pixels != 0).tobytes()
+        return cls(pixels.shape, b64encode(zlib.compress(packed)).decode())
 
     def pixels(self, size: tuple[int, ...] | None = None) -> np.ndarray:
         """By default in its own size; any other shows the same field, edge to edge."""
@@ -71,13 +70,10 @@ class Foreground:
     def view(self, half_width: float) -> Grid:
         """One upright square pixel on the tissue, no further off the frame than it has to be."""
         n, grid = len(self.centre), self.grid.upright
-        middle, slack = (
-            np.subtract(grid.size, 1) / 2,
-            abs(grid.extent / 2 - half_width) / grid.spacing,
-        )
-        centre = grid.to_physical(
-            np.clip(grid.to_index(self.centre), middle - slack, middle + slack)
-        )
+        middle = np.subtract(grid.size, 1) / 2
+        slack = abs(grid.extent / 2 - half_width) / grid.spacing
+        index = np.clip(grid.to_index(self.centre), middle - slack, middle + slack)
+        centre = grid.to_physical(index)
         return Grid((1,) * n, (2 * half_width,) * n, tuple(centre.tolist()), grid.direction)
 
     def background_at(self, *indices: np.ndarray) -> np.ndarray:
@@ -109,10 +105,8 @@ def find_foreground(
     indices = [(np.arange(side) + 0.5) * r - 0.5 for side, r in zip(small.size, ratio, strict=True)]
 
     scan, valid = find_scan(grey) if n == 2 else None, np.ones(thumbnail.shape, bool)
-    if (
-        scan
-        and (scanned := scan.holds(*indices, margin=ratio.max() + 1.5)).sum() >= SMALLEST_SIDE**2
-    ):
+    margin = ratio.max() + 1.5
+    if scan and (scanned := scan.holds(*indices, margin=margin)).sum() >= SMALLEST_SIDE**2:
         valid = scanned
     else:
         scan = None
@@ -191,9 +185,8 @@ def _rim(flags: bytes, shape: tuple[int, ...]) -> np.ndarray:
 @cache
 def _compass(dimension: int) -> np.ndarray:
     """(dimension, n): directions all round."""
-    steps = np.array(
-        [*itertools.product(range(-3, 4) if dimension == 2 else (-1, 0, 1), repeat=dimension)]
-    )
+    along = range(-3, 4) if dimension == 2 else (-1, 0, 1)
+    steps = np.array([*itertools.product(along, repeat=dimension)])
     return steps[np.abs(steps).max(1) == steps.max()].T
 
 
@@ -212,9 +205,8 @@ def _fit_shading(
 ) -> np.ndarray:
     """A polynomial through the pixels that look like the rim, which is taken to be background."""
     orders = np.nonzero(np.indices((3,) * rim.ndim).sum(0) <= order)
-    factors = [
-        line[:, k].take(at, 0) for line, at, k in zip(powers, np.nonzero(rim), orders, strict=True)
-    ]
+    axes = zip(powers, np.nonzero(rim), orders, strict=True)
+    factors = [line[:, k].take(at, 0) for line, at, k in axes]
     terms, values = reduce(np.multiply, factors).astype(float), thumbnail[rim]
     level = float(median(values))
     values = values.astype(float) - level

@@ -134,15 +134,11 @@ class Grid:
         order = orders[np.abs(self.axes)[range(n), orders].sum(1).argmax()]
         signs = np.where(self.axes[range(n), order] < 0, -1, 1)
         signs[-1] *= np.sign(np.linalg.det(self.axes[:, order] * signs))
-        size, spacing, axes = (
-            np.take(self.size, order),
-            np.take(self.spacing, order),
-            self.axes[:, order],
-        )
+        size, spacing = np.take(self.size, order), np.take(self.spacing, order)
+        axes = self.axes[:, order]
         origin = self.origin + axes @ ((signs < 0) * (size - 1) * spacing)
-        return type(self)(
-            *(tuple(part.flatten().tolist()) for part in (size, spacing, origin, axes * signs))
-        )
+        parts = size, spacing, origin, axes * signs
+        return type(self)(*(tuple(part.flatten().tolist()) for part in parts))
 
     def reordered(self, maps: np.ndarray, other: "Grid") -> np.ndarray:
         """Maps (channels, *shape) as they are stored on `other`, which has the same pixels."""
@@ -200,9 +196,8 @@ def to_image(pixels: np.ndarray, grid: Grid) -> sitk.Image:
 
 def gap(first: np.ndarray, second: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:
     """The root-mean-square distance between rigid maps of the points `reach` from `centre`."""
-    return np.linalg.norm(
-        footprint(first, centre, reach) - footprint(second, centre, reach), axis=-1
-    )
+    apart = footprint(first, centre, reach) - footprint(second, centre, reach)
+    return np.linalg.norm(apart, axis=-1)
 
 
 def footprint(matrices: np.ndarray, centre: np.ndarray, reach: ArrayLike) -> np.ndarray:

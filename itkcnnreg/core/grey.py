@@ -30,11 +30,10 @@ def without_hot_pixels(image: sitk.Image) -> sitk.Image:
         if pixels.itemsize > 1 and len(some := some[np.isfinite(some)]):
             low, middle, high = np.quantile(some, [0.0002, 0.5, 0.9998], method="nearest").tolist()
             reach = 3 * max(high - middle, middle - low)
-            if reach and (
-                np.nanmin(channel) < middle - reach or np.nanmax(channel) > middle + reach
-            ):
+            floor, ceiling = middle - reach, middle + reach
+            if reach and (np.nanmin(channel) < floor or np.nanmax(channel) > ceiling):
                 rows = np.array(pixels).reshape(len(channel), -1) if rows is None else rows
-                rows[:, index] = channel.clip(middle - reach, middle + reach)
+                rows[:, index] = channel.clip(floor, ceiling)
     return image if rows is None else to_image(rows, Grid.of(image))
 
 
@@ -51,6 +50,5 @@ def resize(
     if grey.ndim == 3:
         planes = np.stack([resize(plane, size[:2], box).ravel() for plane in grey])
         return resize(planes, (planes.shape[1], size[2])).reshape(size[::-1])
-    return np.asarray(
-        Image.fromarray(grey).resize((size[0], size[1]), Image.Resampling.BILINEAR, box)
-    )
+    picture = Image.fromarray(grey)
+    return np.asarray(picture.resize((size[0], size[1]), Image.Resampling.BILINEAR, box))

@@ -65,9 +65,8 @@ class MaskedImage:
         found, maps = self.foreground, self.maps.clone()
         if found.shading.flat[1:].any():
             light = found.background_at(*map(np.arange, found.grid.size)) - found.shading.flat[0]
-            maps[0, 0] -= (
-                torch.from_numpy(found.grid.reordered(light[None], self.grid)[0]) * maps[0, 1]
-            )
+            light = found.grid.reordered(light[None], self.grid)[0]
+            maps[0, 0] -= torch.from_numpy(light) * maps[0, 1]
         maps[0, 0] /= maps[0, 0].abs().max().clamp_min(1e-30)
         return type(self)(maps, self.grid, found)
 
@@ -89,9 +88,8 @@ class MaskedImage:
         """The maps on a 2D grid along the same axes, antialiased, and zero where masked."""
         step, size = np.divide(view.spacing, self.grid.spacing), self.grid.size
         corner = self.grid.to_index(view.origin) + 0.5 - step / 2
-        start, stop = np.clip(
-            [np.ceil(-corner / step - 1e-6), (size - corner) / step + 1e-6], 0, view.size
-        ).astype(int)
+        ends = [np.ceil(-corner / step - 1e-6), (size - corner) / step + 1e-6]
+        start, stop = np.clip(ends, 0, view.size).astype(int)
         maps = np.zeros((1, 2, *view.size[::-1]), np.float32)
         if (stop > start).all():
             box = tuple(np.clip(corner + step * [start, stop], 0, size).flat)
@@ -100,11 +98,8 @@ class MaskedImage:
             shares = 1.0 if whole else resize(mask, tuple(stop - start), box)
             part = maps[0, :, start[1] : stop[1], start[0] : stop[0]]
             part[1] = shares > 0.8
-            part[0] = (
-                resize(values if whole else values * mask, tuple(stop - start), box)
-                * part[1]
-                / (shares + 1e-9)
-            )
+            means = resize(values if whole else values * mask, tuple(stop - start), box)
+            part[0] = means * part[1] / (shares + 1e-9)
         return torch.from_numpy(maps)
 
     def reduced(self, pixel: float) -> Self:
@@ -113,9 +108,8 @@ class MaskedImage:
         size = tuple(new if new < 0.9 * old else old for old, new in sides)
         if size == self.grid.size:
             return self
-        sigmas = [
-            0.45 * old / new * (new < old) for old, new in zip(self.grid.size, size, strict=True)
-        ]
+        sides = zip(self.grid.size, size, strict=True)
+        sigmas = [0.45 * old / new * (new < old) for old, new in sides]
         maps = smoothed(self.maps, size[::-1], sigmas[::-1])
         maps[:, -1] = maps[:, -1] > 0.5
         return replace(self, maps=maps, grid=self.grid.resized(size))
@@ -135,9 +129,8 @@ class MaskedImage:
             return self
         outline, size = self.grid.to_index(self.foreground.outline), self.grid.size
         margin = 0.2 * self.foreground.radius / np.array(self.grid.spacing) + 1
-        low, high = np.clip([outline.min(0) - margin, outline.max(0) + margin + 2], 0, size).astype(
-            int
-        )
+        corners = [outline.min(0) - margin, outline.max(0) + margin + 2]
+        low, high = np.clip(corners, 0, size).astype(int)
         part = self.maps[:, :, *map(slice, low[::-1], high[::-1])]
         return replace(self, maps=part, grid=self.grid.window(low, tuple((high - low).tolist())))
 

@@ -16,12 +16,8 @@ class Tally:
     """Which labels go into each section or frame, and which of them come out."""
 
     def __init__(self, part: str) -> None:
-        self._part, self._awaited, self._missed, self._kept = (
-            part,
-            set[Any](),
-            set[Any](),
-            set[Any](),
-        )
+        self._part = part
+        self._awaited, self._missed, self._kept = set[Any](), set[Any](), set[Any]()
 
     def expect(self, pieces: Iterable[np.ndarray]) -> None:
         """Begin a section or frame, whose input is these (..., component) arrays."""

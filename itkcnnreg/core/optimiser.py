@@ -67,9 +67,8 @@ def gauss_newton(
         matrices = product
         better = Optimum(matrices, similarity, normal)
         if found and len(rows) < len(found.matrices):
-            better = Optimum(
-                *(a.index_copy(0, rows, b) for a, b in zip(found, better, strict=True))
-            )
+            parts = zip(found, better, strict=True)
+            better = Optimum(*(old.index_copy(0, rows, new) for old, new in parts))
         found, going = better, (lengths >= tolerance).nonzero()[:, 0]
         if not len(going):
             break
@@ -117,10 +116,8 @@ def _differences(matrices: Tensor, fixed: Tensor, moving: Tensor) -> tuple[Tenso
         overlap = overlap + shifted(mask, stride) + shifted(mask, -stride)
     overlap = overlap.relu() * interior  # falls quickly to 0 unless all neighbours are valid
 
-    both, residual = (
-        fixed[:, :-1] + warped[:, :-1],
-        shifted(fixed[:, :-1]) - shifted(warped[:, :-1]),
-    )
+    both = fixed[:, :-1] + warped[:, :-1]
+    residual = shifted(fixed[:, :-1]) - shifted(warped[:, :-1])
     gradients = [shifted(both, stride) - shifted(both, -stride) for stride in strides]
     factors = [*itertools.combinations_with_replacement(gradients, 2)]
     products = [_dot(a, b) for a, b in factors + [(each, residual) for each in gradients]]
@@ -169,21 +166,12 @@ def _layout(
     place, slope = [*3 ** np.arange(dimension), 0], [side / 8 for side in shape[::-1]] + [1]
     rows = [*itertools.product(range(dimension), range(dimension + 1))]
     pairs = [[(*row, *column) for column in (*rows, (dimension, dimension))] for row in rows]
+    start = {pair: k * 3**dimension for k, pair in enumerate(products)}
     picks = [
-        [
-            products.index((min(i, j), max(i, j))) * 3**dimension + place[a] + place[b]
-            for i, a, j, b in row
-        ]
-        for row in pairs
+        [start[min(i, j), max(i, j)] + place[a] + place[b] for i, a, j, b in row] for row in pairs
     ]
-    scales = [[slope[i] * slope[j] for i, _, j, _ in row] for row in pairs]
-    return (
-        strides,
-        interior.flatten(),
-        powers,
-        torch.tensor(picks, device=device),
-        like.new_tensor(scales),
-    )
+    scales = like.new_tensor([[slope[i] * slope[j] for i, _, j, _ in row] for row in pairs])
+    return strides, interior.flatten(), powers, torch.tensor(picks, device=device), scales
 
 
 @lru_cache(16)

@@ -40,9 +40,8 @@ class Overlays:
                 shared = np.minimum(shape, part.shape)
                 _at(mask, corner, shared)[:] |= _at(part, corner, shared)
             nearest = ndi.distance_transform_edt(mask, return_distances=False, return_indices=True)
-            self._patches = {
-                shape: (np.flatnonzero(mask), np.ravel_multi_index(nearest, shape)[mask])
-            }
+            sources = np.ravel_multi_index(nearest, shape)[mask]
+            self._patches = {shape: (np.flatnonzero(mask), sources)}
         return self._patches[shape]
 
 
@@ -75,9 +74,8 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     still, contrast = _still(greys, details, busy)
     if not still.any():
         return still
-    signs = (
-        np.sign(contrast) * still
-    )  # alike all along a dead line, a border or the edge of padding
+    # Alike all along a dead line, a border or the edge of padding.
+    signs = np.sign(contrast) * still
     mask = (abs(signs.mean(0)) > 0.7) | (abs(signs.mean(1)) > 0.7)[:, None]
     mask = ndi.binary_dilation(mask & still)
     usual, others = median(greys), np.zeros_like(mask)
@@ -87,12 +85,10 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     for number, box in enumerate(ndi.find_objects(groups), 1):
         own = still[box] & (groups[box] == number)
         (height, width), area = own.shape, int(own.sum())
-        aside = any(
-            s.stop < m or s.start > n - m for s, m, n in zip(box, margin, still.shape, strict=True)
-        )
-        drawn = (
-            area > 12 and min(height, width) < min(still.shape) / 5 and _is_ink(usual[box], ends)
-        )
+        spans = zip(box, margin, still.shape, strict=True)
+        aside = any(s.stop < m or s.start > n - m for s, m, n in spans)
+        thin = min(height, width) < min(still.shape) / 5
+        drawn = area > 12 and thin and _is_ink(usual[box], ends)
         if area <= 2 and len(greys) > 4:  # a dead pixel, or else chance
             mask[box] |= own & (abs(contrast[box]) > strong)
         elif drawn and (aside or width > 4 * height):
@@ -135,6 +131,5 @@ def _is_ink(patch: np.ndarray, ends: tuple[float, float]) -> bool:
     span = ends[1] - ends[0]
     steps = max(np.abs(np.diff(patch, axis=axis)).max(initial=0) for axis in (0, 1))
     ink = max(ends, key=lambda end: abs(end - np.median(patch[[0, -1]])))
-    return bool(
-        steps > 0.45 * np.ptp(patch) > 0.1 * span and (abs(patch - ink) < 0.1 * span).sum() > 5
-    )
+    hard = steps > 0.45 * np.ptp(patch) > 0.1 * span
+    return bool(hard and (abs(patch - ink) < 0.1 * span).sum() > 5)

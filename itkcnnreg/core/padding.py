@@ -45,11 +45,8 @@ def find_scan(grey: np.ndarray) -> Scan | None:
     sides = sample[0], sample[-1], sample[:, 0], sample[:, -1]
     low, high = float(sample.min()), float(sample.max())
     corner = float(median(sample[[0, 0, -1, -1], [0, -1, 0, -1]]))
-    fills = [
-        fill
-        for fill in dict.fromkeys((high, low, corner))
-        if any(_has_run(side == fill, 0.15 * len(side)) for side in sides)
-    ]
+    values = dict.fromkeys((high, low, corner))
+    fills = [v for v in values if any(_has_run(side == v, 0.15 * len(side)) for side in sides)]
     for real, glass in _guesses(sample, fills, low, high):
         if scan := _rectangle(sample, real, glass):
             return Scan(scan.axes, scan.low * step, scan.high * step)
@@ -73,12 +70,10 @@ def find_fill(grey: np.ndarray) -> float | None:
     except QhullError:
         return None
     sides = points[hull.simplices[:, 1:]] - points[hull.simplices[:, :1]]
-    normals = hull.equations[
-        np.argsort(-np.linalg.norm(np.cross(*sides.swapaxes(0, 1)), axis=1))[:12], :3
-    ]
-    boxes = [
-        np.linalg.qr(np.transpose(two), "complete").Q for two in itertools.combinations(normals, 2)
-    ]
+    areas = np.linalg.norm(np.cross(*sides.swapaxes(0, 1)), axis=1)
+    normals = hull.equations[np.argsort(-areas)[:12], :3]
+    pairs = itertools.combinations(normals, 2)
+    boxes = [np.linalg.qr(np.transpose(pair), "complete").Q for pair in pairs]
     tightest = (np.ptp(points[hull.vertices] @ boxes, axis=1) + 1).prod(1).min()
     return float(fill) if real.sum() > 0.82 * tightest else None
 

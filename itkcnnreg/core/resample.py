@@ -80,9 +80,8 @@ def _warp(
     image = to_image(values, source)
     geometry = grid.origin, grid.spacing, grid.direction
     size = [int(side) for side in grid.size]
-    return sitk.GetArrayFromImage(
-        sitk.Resample(image, size, transform, interpolator, *geometry, float(fill))
-    )
+    moved = sitk.Resample(image, size, transform, interpolator, *geometry, float(fill))
+    return sitk.GetArrayFromImage(moved)
 
 
 def block_means(pixels: np.ndarray, step: int) -> np.ndarray:

@@ -47,12 +47,8 @@ def match_intensities(seen: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
 
     def total(values: Tensor) -> Tensor:
         """On the CPU, as the solve is tiny and not every device has doubles."""
-        return (
-            values.new_zeros(len(values), _GREYS)
-            .scatter_add_(1, low, values * weights)
-            .cpu()
-            .double()
-        )
+        sums = values.new_zeros(len(values), _GREYS).scatter_add_(1, low, values * weights)
+        return sums.cpu().double()
 
     diagonal = total(below * below) + total(above * above).roll(1, 1)
     beside = torch.diag_embed(total(below * above)[:, :-1], 1)

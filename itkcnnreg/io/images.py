@@ -121,10 +121,8 @@ def read_header(path: Path, labels: bool, *, movie: bool = False) -> list[Stored
             raise InputError(f"{path}: unknown image format; use one of {', '.join(SUFFIXES)}")
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{path}: the file is empty")
-        reader = next(
-            (r for ends, r in _READERS.items() if path.name.lower().endswith(ends)), open_zarr
-        )
-        parts = reader(path.absolute(), labels)
+        readers = (each for ends, each in _READERS.items() if path.name.lower().endswith(ends))
+        parts = next(readers, open_zarr)(path.absolute(), labels)
     for part in parts:
         check_count(path, max(part.depth, part.frames, len(parts)))
         check_plane(path, part.grid.size[0], part.grid.size[1], part.components)

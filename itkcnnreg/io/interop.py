@@ -80,25 +80,18 @@ def as_image(source: Any) -> Any:
         last = source.meta.get("original_channel_dim") == -1 and pixels.shape[-1] < pixels.shape[0]
         first = pixels.ndim > 3 or (pixels.ndim == 3 and len(pixels) <= 4)
         pixels = pixels if last else np.moveaxis(pixels, 0, -1) if first else pixels[..., None]
-        if source.meta.get("space") == "LPS" or (
-            pixels.ndim == 3 and (matrix == np.eye(len(matrix))).all()
-        ):
+        unplaced = pixels.ndim == 3 and (matrix == np.eye(len(matrix))).all()
+        if source.meta.get("space") == "LPS" or unplaced:
             world = abs(world)
     world *= {1: 1e3, 3: 1e-3}.get(int(units) & 7, 1)  # NIfTI's codes for metres and micrometres
     n, count = min(pixels.ndim - 1, 3), pixels.ndim - 1
-    if (
-        count not in (2, 3, 3 + hasattr(source, "dataobj"))
-        or (count == 3 and len(pixels) == 1)
-        or matrix.ndim != 2
-        or len(matrix) <= n
-    ):
+    batch = count not in (2, 3, 3 + hasattr(source, "dataobj")) or (count == 3 and len(pixels) == 1)
+    if batch or matrix.ndim != 2 or len(matrix) <= n:
         raise InputError(
             f"an image of shape {source.shape}: expected one 2D or 3D image, not a batch"
         )
-    whole = np.eye(count + 1)
-    whole[np.ix_(*[[*range(n), count]] * 2)] = affine(
-        matrix[:n, :n] * world[:n, None], matrix[:n, -1] * world[:n]
-    )
+    whole, kept = np.eye(count + 1), [*range(n), count]
+    whole[np.ix_(kept, kept)] = affine(matrix[:n, :n] * world[:n, None], matrix[:n, -1] * world[:n])
     grid = Grid.plain(pixels.shape[:-1]).moved(whole)
     if not np.allclose(grid.axes.T @ grid.axes, np.eye(count), atol=1e-3):
         raise InputError("the image's axes are sheared; resample it to square axes")

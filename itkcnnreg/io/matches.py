@@ -41,15 +41,12 @@ class MatchBook:
         def moved(key: Key, matrices: np.ndarray) -> np.ndarray:
             return changes[key[1][0]] @ matrices @ backs[key[0][0]]
 
-        return type(self)(
-            {key: (moved(key, m), scores) for key, (m, scores) in self.proposals.items()},
-            {
-                key: each._replace(start=moved(key, each.start), matrix=moved(key, each.matrix))
-                for key, each in self.refined.items()
-            },
-            dict(self.sides),
-            self.masks,
-        )
+        proposals = {key: (moved(key, m), scores) for key, (m, scores) in self.proposals.items()}
+        refined = {
+            key: each._replace(start=moved(key, each.start), matrix=moved(key, each.matrix))
+            for key, each in self.refined.items()
+        }
+        return type(self)(proposals, refined, dict(self.sides), self.masks)
 
     def emptied(self) -> Self:
         """For matching the same sections again."""
@@ -60,10 +57,8 @@ class MatchBook:
             return [[key, *(np.asarray(v).tolist() for v in each)] for key, each in entries.items()]
 
         parts = {"proposals": rows(self.proposals), "refined": rows(self.refined)}
-        parts["masks"] = list(self.masks.items())
-        path.write_text(
-            json.dumps(parts | {"sides": list(self.sides.items())}, separators=(",", ":"))
-        )
+        parts |= {"masks": list(self.masks.items()), "sides": list(self.sides.items())}
+        path.write_text(json.dumps(parts, separators=(",", ":")))
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -77,11 +72,8 @@ class MatchBook:
                 for n in ("proposals", "refined")
             )
             return cls(
-                {key: (matrices, scores) for key, (matrices, scores) in proposals.items()},
-                {
-                    key: Refined(a, b, float(c), d, float(e))
-                    for key, (a, b, c, d, e) in refined.items()
-                },
+                {k: (matrices, scores) for k, (matrices, scores) in proposals.items()},
+                {k: Refined(a, b, float(c), d, float(e)) for k, (a, b, c, d, e) in refined.items()},
                 dict(content["sides"]),
                 {k: Mask(tuple(shape), bits) for k, (shape, bits) in content.get("masks", [])},
             )

@@ -140,9 +140,8 @@ def _open(source: Any, labels: bool) -> Movie:
 def _names_labels(path: Path, files: list[Path]) -> bool:
     plain = any(not _LABEL_NAME.search(each.name) for each in files)
     usable = is_image_file(path) or path.suffix.lower() in (".csv", ".tsv")
-    return (
-        plain and usable and bool(_LABEL_NAME.search(path.name)) and not path.name.startswith(".")
-    )
+    hidden = path.name.startswith(".")
+    return plain and usable and not hidden and bool(_LABEL_NAME.search(path.name))
 
 
 def _of_file(path: Path, labels: bool) -> Movie:

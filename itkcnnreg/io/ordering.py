@@ -145,9 +145,8 @@ def listed_gaps(lines: Sequence[Path | None]) -> Gaps:
     places = [k for k, file in enumerate(lines) if file]
     planes, numbers = [k - places[0] for k in places], section_numbers([*filter(None, lines)])
     steps = _steps(numbers)
-    rates = {
-        abs(b - a) / (q - p) for (a, p), (b, q) in pairwise(zip(numbers, planes, strict=False))
-    }
+    neighbours = pairwise(zip(numbers, planes, strict=False))
+    rates = {abs(b - a) / (q - p) for (a, p), (b, q) in neighbours}
     assumed = (
         "The numbers in the list have gaps, but a plane for each line was assumed; "
         "a line of - leaves a gap."
@@ -242,9 +241,8 @@ def _without_ids(columns: list[Column], ragged: bool) -> list[Column]:
     ids = [each for each in distinct if not _can_count(each[1])]
     others = [each for each in columns if each not in ids]
     named = [each for each in others if len({label[-1:] for label in _labels(each[0])}) == 1]
-    if counters := [
-        each for each in distinct if each in named or (each in others and _step(each[1]))
-    ]:
+    counters = [each for each in distinct if each in named or (each in others and _step(each[1]))]
+    if counters:
         return counters if ragged else others
     rows = list(zip(*(values for _, values in named), strict=True))
     for each in ids if rows else ():

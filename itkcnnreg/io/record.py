@@ -134,10 +134,9 @@ class Record:
 
     def relocated(self, places: Mapping[str, str]) -> Self:
         """With some of its files at new paths."""
-        moves: dict[Any, str] = {
-            str(Path(a).parent): str(Path(b).parent) for a, b in places.items()
-        }
-        moves, settings = moves | dict(places), dict(self.settings)
+        folders = {str(Path(a).parent): str(Path(b).parent) for a, b in places.items()}
+        moves: dict[Any, str] = folders | dict(places)
+        settings = dict(self.settings)
         if settings.get("fixed"):
             settings["fixed"] = moves.get(settings["fixed"], settings["fixed"])
         if slices := settings.get("slices"):

@@ -89,10 +89,8 @@ class Series(Sequence[sitk.Image]):
         factors = [2 ** max(math.ceil(math.log2(max(g.size) / side)), 0) for g in self.grids]
         most = max(factors)
         # One factor keeps what is drawn on the scans alike, where that leaves enough pixels.
-        factors = [
-            most if max(g.size) >= 256 * most else f
-            for g, f in zip(self.grids, factors, strict=True)
-        ]
+        pairs = zip(self.grids, factors, strict=True)
+        factors = [most if max(grid.size) >= 256 * most else own for grid, own in pairs]
         if most == 1 or len(self.grids[0].size) == 3:
             return self
         rows = list(zip(self._planes, self.grids, factors, strict=True))

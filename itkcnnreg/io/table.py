@@ -221,9 +221,8 @@ def write_table(path: str | os.PathLike[str], table: Table) -> None:
     writer.writerows(map(_escape, row) for row in [table.columns, *table.rows])
     content = text.getvalue()
     # Excel needs the byte-order mark to read anything beyond ASCII.
-    Path(path).write_bytes(
-        content.encode("ascii" if content.isascii() else "utf-8-sig", "backslashreplace")
-    )
+    encoding = "ascii" if content.isascii() else "utf-8-sig"
+    Path(path).write_bytes(content.encode(encoding, "backslashreplace"))
 
 
 def _key(name: str) -> str:

@@ -46,10 +46,8 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
 
         return Level((array.shape[names.index("x")], array.shape[names.index("y")]), read)
 
-    whole = [
-        a for a in arrays if all(a.shape[k] == sides[n] for k, n in enumerate(names) if n in "tcz")
-    ]
-    levels = tuple(map(level, whole))
+    others = [(k, sides[name]) for k, name in enumerate(names) if name in "tcz"]
+    levels = tuple(level(a) for a in arrays if all(a.shape[k] == side for k, side in others))
     (whole_image, *_) = group.attrs.get("ome", group.attrs)["multiscales"]
     scales, shifts = np.ones(len(names)), np.zeros(len(names))
     for owner in (whole_image["datasets"][0], whole_image):
@@ -126,10 +124,8 @@ def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
             array[:, z, top >> k : (top >> k) + len(pixels)] = np.moveaxis(pixels, 2, 0)
 
     unit = 1000 if header.calibrated else 1
-    spacing, origin = (
-        np.array([*each, rest][2::-1]) * unit
-        for each, rest in ((grid.spacing, 1), (grid.origin, 0))
-    )
+    spacing = np.array([*grid.spacing, 1][2::-1]) * unit
+    origin = np.array([*grid.origin, 0][2::-1]) * unit
     datasets = []
     for k in range(count):
         factors = np.array([1, 2**k, 2**k])
@@ -141,16 +137,10 @@ def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
         moves = [{"type": kind, kind: values} for kind, values in steps.items()]
         datasets.append({"path": str(k), "coordinateTransformations": moves})
     lengths = {"unit": "micrometer"} if header.calibrated else {}
-    axes = [
-        {"name": "c", "type": "channel"},
-        *({"name": n, "type": "space"} | lengths for n in "zyx"),
-    ]
-    ome.writer.write_multiscales_metadata(
-        group, datasets, ome.format.FormatV04(), axes, name="image"
-    )
-    group.attrs[ZARR_GEOMETRY] = {
-        name: getattr(grid, name) for name in ("spacing", "origin", "direction")
-    }
+    space = [{"name": name, "type": "space"} | lengths for name in "zyx"]
+    axes, version = [{"name": "c", "type": "channel"}, *space], ome.format.FormatV04()
+    ome.writer.write_multiscales_metadata(group, datasets, version, axes, name="image")
+    group.attrs[ZARR_GEOMETRY] = {n: getattr(grid, n) for n in ("spacing", "origin", "direction")}
 
 
 def libraries(path: Path) -> tuple[Any, Any]:

@@ -61,9 +61,8 @@ def isolate(values: np.ndarray, grid: Grid, *, dense: bool = False) -> Marker:
         return Marker(nothing, replace(grid, size=nothing.shape[::-1]), noise)
     low = np.maximum(np.array([columns.min(), rows.min()]) * block - block - 4, 0)
     high = np.minimum(np.array([columns.max(), rows.max()]) * block + 2 * block + 4, grid.size[:2])
-    across, down = (
-        _spreading(np.arange(low[k], high[k]), block, coarse.shape[-1 - k]) for k in (0, 1)
-    )
+    across = _spreading(np.arange(low[0], high[0]), block, coarse.shape[-1])
+    down = _spreading(np.arange(low[1], high[1]), block, coarse.shape[-2])
     signal = values[..., low[1] : high[1], low[0] : high[0]] - down @ floor @ across.T
     return Marker(signal, grid.window([*low, 0][: signal.ndim], signal.shape[::-1]), noise)
 

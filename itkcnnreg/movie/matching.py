@@ -65,13 +65,10 @@ def match(body: Body, spots: Spots, guesses: np.ndarray, *, near: bool = False) 
         if kept := _KEPT.get(number):
             worth = (chances * np.log((odds + 1e-30) / (chances + 1e-30))).sum((1, 2))
             best = _distinct(smooth, np.argsort(fit.cost - worth), 0.15 * body.gap)[:kept]
-            smooth, predicted, variance, bent = (
-                each[best] for each in (smooth, predicted, variance, bent)
-            )
-    postures = [
-        _settle(body, spots, smooth[k], predicted[k], variance[k])
-        for k in _distinct(smooth, np.arange(len(smooth)), 0.05 * body.gap)
-    ]
+            smooth, predicted = smooth[best], predicted[best]
+            variance, bent = variance[best], bent[best]
+    distinct = _distinct(smooth, np.arange(len(smooth)), 0.05 * body.gap)
+    postures = [_settle(body, spots, smooth[k], predicted[k], variance[k]) for k in distinct]
     return sorted(postures, key=lambda posture: -posture.log_odds)
 
 
@@ -90,9 +87,8 @@ def _settle(
         targets[rows] = points[columns]
         misses = (np.square(targets - centres) / (body.jitter + variance)).sum(1, keepdims=True)
         precision[rows] = (np.minimum(1.5 * _TAILS / (_TAILS + misses), 1) / body.jitter)[rows]
-        shape, centres, variance, cost = (
-            each[0] for each in _bend(body, body.mean, targets[None], precision[None])
-        )
+        fit = _bend(body, body.mean, targets[None], precision[None])
+        shape, centres, variance, cost = (each[0] for each in fit)
     near = _odds(body, shape, body.jitter, points, seen) * similarity
     log_odds = np.log(near[rows, columns] + 1e-30).sum() + np.log(1 - seen).sum() - cost
     # The more spots a frame has to spare among the body's, the likelier that some fit by chance.

@@ -126,10 +126,8 @@ def _smoothest(body: Body, options: dict[int, list[Posture]]) -> dict[int, Postu
     shapes = [np.array([each.smooth for each in options[k]]) for k in frames]
     rotations = [fit_rigid(body.mean, each)[0] for each in shapes]
     own = [_TEMPER * np.array([each.log_odds for each in options[k]]) for k in frames]
-    angles = [
-        2 * np.arcsin(np.minimum(np.linalg.norm(a[:, None] - b, axis=(2, 3)) / np.sqrt(8), 1))
-        for a, b in pairwise(rotations)
-    ]
+    chords = (np.linalg.norm(a[:, None] - b, axis=(2, 3)) for a, b in pairwise(rotations))
+    angles = [2 * np.arcsin(np.minimum(chord / np.sqrt(8), 1)) for chord in chords]
     bodies = [(s - s.mean(1, keepdims=True)) @ r.mT for s, r in zip(shapes, rotations, strict=True)]
     bends = [np.linalg.norm(a[:, None] - b, axis=3).mean(2) for a, b in pairwise(bodies)]
     steps = [a + b for a, b in zip(_costs(angles, 0.1), _costs(bends, body.width / 2), strict=True)]

@@ -30,9 +30,8 @@ def balance(fixed: Tensor, moving: Tensor, matrices: Tensor) -> Tensor:
         overlap = F.avg_pool2d((fixed * seen).ne(0).any(1).float(), _BLOCK).flatten(1)
         weights = F.normalize(fits.relu() * overlap, p=1)
         start, end = ((weights * points).sum(1, keepdim=True) for points in (here, there))
-        angle = (
-            (weights * (there - end) * (here - start).conj_physical()).sum(1, keepdim=True).angle()
-        )
+        turns = weights * (there - end) * (here - start).conj_physical()
+        angle = turns.sum(1, keepdim=True).angle()
         shift = end - start * torch.exp(1j * angle)
         found = found @ as_matrices(torch.cat([angle, shift.real, shift.imag], 1))
     moved = distance(as_poses(found), as_poses(matrices)) * side / 2

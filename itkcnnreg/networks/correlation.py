@@ -90,9 +90,8 @@ class CorrelationNetwork(nn.Module):
         step, quarter, k = 2 * math.pi / self.angles, self.angles // 4, rivals.shape[1]
         angle = poses[:, :1] / step
         rotations = angle.floor().long() + F.pad(F.pad(rivals, (1, 0), value=1), (1, 0))
-        scores = (
-            self.correlate(fixed, self.spectra(moving, rotations % quarter), zoom) * self.sharpness
-        )
+        spectra = self.spectra(moving, rotations % quarter)
+        scores = self.correlate(fixed, spectra, zoom) * self.sharpness
         totals = scores.flatten(2).logsumexp(2).view(-1, 4, 2 + k)
         totals = totals + F.pad(totals.new_full((k,), math.log((quarter - 2) / k)), (2, 0))
 
@@ -103,9 +102,8 @@ class CorrelationNetwork(nn.Module):
         weights = (1 - (angles - angle).abs()) * (1 - (shifts - shift).abs()).prod(-1)
         column, row = (shifts.long() % self.span).unbind(-1)
         plane = angles % self.angles // quarter * (2 + k) + corners[:, 0]
-        true = scores.reshape(len(scores), -1).gather(
-            1, (plane * self.span + row) * self.span + column
-        )
+        bins = (plane * self.span + row) * self.span + column
+        true = scores.flatten(1).gather(1, bins)
         return (true * weights).sum(1) - totals.flatten(1).logsumexp(1)
 
     def peaks(self, correlations: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ _MOMENTUM, _CAUTION = 0.75, 3.0
 class _Plan(NamedTuple):
     residual: Callable[[Tensor, Tensor, Tensor], Tensor]
     steps: tuple[int, ...]  # at each level, the finest first
-    stretching: tuple[float, ...]  # the weight of the field's slope beside the misfit
+    stretching: tuple[float, ...]  # the weight of the field's slope beside the dissimilarity
     bending: float  # of its curvature beside its slope, times the share of opposed edges
     trust: float  # the share of the network's own roughness that goes unpunished
 
@@ -77,9 +77,8 @@ def _optimise(
     steepness, size, momentum = _CAUTION * edges + 1e-6, pixel(fixed), torch.zeros_like(field)
     for _ in range(steps):
         moved, weights = level.seen(field)
-        pull = resize(
-            gradient(moved) * (residual(fixed, moved, weights) * weights), level.nodes, 1.0
-        )
+        force = gradient(moved) * (residual(fixed, moved, weights) * weights)
+        pull = resize(force, level.nodes, 1.0)
         pull, strain = _cosines(torch.cat([pull, (field - anchor) / size])).chunk(2)
         move = _cosines((pull - penalty * strain) / (steepness + penalty), back=True)
         move = move * (1 + move.square().sum(1, keepdim=True)).rsqrt()  # under a pixel

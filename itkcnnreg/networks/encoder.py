@@ -47,11 +47,8 @@ class Encoder(nn.Module):
         self.blend = nn.Sequential(nn.ReLU(True), _conv(width // 2, width // 2, 3))
         self.fine = _conv(width // 2, fine_channels, 3, linear=True)
         for layer in [m for m in self.modules() if isinstance(m, nn.Conv2d)]:
-            _share_turns(
-                layer,
-                plain_input=layer is self.stem.conv,
-                plain_output=layer in (self.coarse.conv, self.fine.conv),
-            )
+            last = layer in (self.coarse.conv, self.fine.conv)
+            _share_turns(layer, plain_input=layer is self.stem.conv, plain_output=last)
 
     def forward(self, views: Tensor) -> Features:
         """`views` is (n, 2, side, side): the standardised image and the mask of its scan."""

@@ -41,9 +41,8 @@ def flow_features(level: Level, field: Tensor, coarseness: int) -> Tensor:
 
     f, m, ff, mm, fm = powers.split(1, 1)
     residual = (ff + mm - 2 * fm).relu()
-    plain = (still_pull + with_fixed - with_moving) / (
-        still_power + power + residual / 4 + _FLAT / 4
-    )
+    steepness = still_power + power + residual / 4 + _FLAT / 4
+    plain = (still_pull + with_fixed - with_moving) / steepness
 
     f, m, ff, mm, fm = (blur(powers, _WINDOW) / (blur(cover, _WINDOW) + 1e-3)).split(1, 1)
     ff, mm, fm = (ff - f * f).relu() + _FLAT, (mm - m * m).relu() + _FLAT, fm - f * m

@@ -36,9 +36,8 @@ class Inputs:
 
 def sobel(images: Tensor) -> Tensor:
     kernel = images.new_tensor([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
-    gradient = F.conv2d(
-        F.pad(images, (1,) * 4, "replicate"), torch.stack([kernel, kernel.T])[:, None]
-    )
+    kernels = torch.stack([kernel, kernel.T])[:, None]
+    gradient = F.conv2d(F.pad(images, (1,) * 4, "replicate"), kernels)
     return gradient.square().sum(1, keepdim=True).sqrt()
 
 

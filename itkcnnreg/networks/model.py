@@ -54,14 +54,8 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """For another process: torch cannot send shared filters as they are."""
         weights = {key: value.cpu() for key, value in self.network.state_dict().items()}
-        return _rebuilt, (
-            self.architecture,
-            self.inputs,
-            self.network.settings,
-            weights,
-            self.training,
-            self.name,
-        )
+        design = self.architecture, self.inputs, self.network.settings
+        return _rebuilt, (*design, weights, self.training, self.name)
 
     def check(self, kind: str, dimension: int) -> None:
         if self.kind != kind:
@@ -78,9 +72,8 @@ class Model:
             _WEIGHTS + key: value.half() if half and value.is_floating_point() else value
             for key, value in self.network.state_dict().items()
         }
-        tensors = {
-            key: value.cpu().contiguous() for key, value in (tensors | (state or {})).items()
-        }
+        tensors |= state or {}
+        tensors = {key: value.cpu().contiguous() for key, value in tensors.items()}
         header = {
             "format": FORMAT,
             "kind": self.kind,

@@ -49,10 +49,8 @@ class FieldNetwork(nn.Module):
         for coarseness, level in reversed(list(enumerate(levels))):
             field = resize(field.detach(), level.nodes)
             for _ in range(passes if coarseness else 1):
-                velocity = self._velocity(flow_features(level, field, coarseness)) * pixel(
-                    level.fixed
-                )
-                field = compose(field, integrate(velocity))
+                velocity = self._velocity(flow_features(level, field, coarseness))
+                field = compose(field, integrate(velocity * pixel(level.fixed)))
             yield field
 
     def _velocity(self, seen: Tensor) -> Tensor:
@@ -67,14 +65,8 @@ class _Conv3d(nn.Conv3d):
     """Left to choose, torch gives a single small volume a kernel that is several times slower."""
 
     def __init__(self, plain: Any) -> None:
-        shape = (
-            plain.in_channels,
-            plain.out_channels,
-            plain.kernel_size,
-            plain.stride,
-            plain.padding,
-        )
-        super().__init__(*shape, device="meta")
+        window = plain.kernel_size, plain.stride, plain.padding
+        super().__init__(plain.in_channels, plain.out_channels, *window, device="meta")
         self.weight, self.bias = plain.weight, plain.bias
 
     def forward(self, input: Tensor) -> Tensor:

@@ -47,15 +47,13 @@ def in_order_of(record: Record, series: Series) -> Series:
     stems = [[path.stem for path in paths] for paths in (theirs, ours)]
     numbers = [section_numbers(paths) for paths in (theirs, ours)]
     for given, wanted in (stems, numbers):
-        if len(places := {key: k for k, key in enumerate(given)}) == count and (
-            places.keys() == set(wanted)
-        ):
+        places = {key: k for k, key in enumerate(given)}
+        if len(places) == count and places.keys() == set(wanted):
             return series.take([places[key] for key in wanted])
 
     given_set, wanted_set = map(set, numbers)
-    renumbered = {frozenset(given_set), frozenset(wanted_set)} == {
-        frozenset(range(start, start + count)) for start in (0, 1)
-    }
+    from_0, from_1 = set(range(count)), set(range(1, count + 1))
+    renumbered = (given_set, wanted_set) in ((from_0, from_1), (from_1, from_0))
     if len(given_set & wanted_set) > count / 2 and not renumbered:
         extra = next(p for p, n in zip(theirs, numbers[0], strict=True) if n not in wanted_set)
         absent = next(p for p, n in zip(ours, numbers[1], strict=True) if n not in given_set)

@@ -132,9 +132,8 @@ def _agree(first: np.ndarray, second: np.ndarray, tolerance: float = _SAME) -> b
 
 def _holds(table: Table, name: str, cells: list[str]) -> bool:
     with suppress(InputError):
-        return all(
-            a.removesuffix(".0") in ("", b) for a, b in zip(table.text(name), cells, strict=True)
-        )
+        pairs = zip(table.text(name), cells, strict=True)
+        return all(a.removesuffix(".0") in ("", b) for a, b in pairs)
     return False
 
 

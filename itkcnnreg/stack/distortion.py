@@ -178,9 +178,8 @@ def _waves(like: Tensor, width: float) -> Tensor:
     for side in like.shape[2:]:
         count = min(math.ceil(side / width) + 1, side, _MOST_WAVES)
         heights = torch.exp(-((torch.pi * torch.arange(count) * width / side) ** 2) / 2)
-        factors.append(
-            cosines(side, like.device)[:count] * (heights / heights.norm())[:, None] * side**0.5
-        )
+        heights = heights / heights.norm()
+        factors.append(cosines(side, like.device)[:count] * heights[:, None] * side**0.5)
     return torch.kron(*factors)
 
 

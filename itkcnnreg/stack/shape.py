@@ -134,14 +134,11 @@ def _anatomy(steps: _Steps, usual: float) -> np.ndarray:
         bands = (rest[:, None] + _RATIOS[:, None] * placement[:, None]).reshape(3, -1)
         factor = cholesky_banded(bands, lower=True, check_finite=False)
         sides = np.tile(whitened, (len(_RATIOS), 1))
-        solved = cho_solve_banded((factor, True), sides, check_finite=False).reshape(
-            -1, count, axes
-        )
-        fits.append(
-            prior
-            - axes * (np.log(factor[0]).reshape(-1, count).sum(1)[:, None] + count * np.log(_STEPS))
-            - (whitened * solved).sum((1, 2))[:, None] / (2 * _STEPS**2)
-        )
+        solved = cho_solve_banded((factor, True), sides, check_finite=False)
+        solved = solved.reshape(-1, count, axes)
+        logs = np.log(factor[0]).reshape(-1, count).sum(1)[:, None] + count * np.log(_STEPS)
+        squares = (whitened * solved).sum((1, 2))[:, None]
+        fits.append(prior - axes * logs - squares / (2 * _STEPS**2))
         solved[:, :-1] -= persistence * solved[:, 1:]
         placed = (2 * ratios + _FREE * slips[:, None]) * solved
         placed[:, 1:] -= (ratios + _FREE * returns[:, None]) * solved[:, :-1]

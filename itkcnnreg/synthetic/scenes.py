@@ -80,9 +80,8 @@ class _Scene:
         rng, radius = self.rng, round(between(self.rng, 1.0, 3.5), 1)
         spacing = max(between(rng, 8, 26), 3.5 * radius)
         count = math.ceil(math.prod(self.shape) / spacing ** len(self.shape))
-        light = rng.uniform(0.3, 1, count) * np.exp(
-            rng.normal(0, between(rng, 0.05, 0.6), (2, count))
-        )
+        light = rng.uniform(0.3, 1, count)
+        light = light * np.exp(rng.normal(0, between(rng, 0.05, 0.6), (2, count)))
         light *= rng.random((2, count)) > 0.04
         points = torch.zeros(2, math.prod(self.shape))
         points[:, rng.integers(points.shape[1], size=count)] = torch.tensor(light).float()

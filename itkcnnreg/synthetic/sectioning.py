@@ -83,12 +83,8 @@ def bend(grid: Grid, pixels: float, rng: np.random.Generator) -> sitk.Displaceme
     dimension = len(grid.size)
     width = np.prod(grid.extent) ** (1 / dimension) / 6
     nodes = grid.with_pixel(width / 4).padded(6)
-    field = ndi.gaussian_filter(
-        rng.normal(size=(dimension, *nodes.size[::-1])),
-        4,
-        mode="wrap",
-        axes=range(1, dimension + 1),
-    )
+    noise = rng.normal(size=(dimension, *nodes.size[::-1]))
+    field = ndi.gaussian_filter(noise, 4, mode="wrap", axes=range(1, dimension + 1))
     size = pixels * np.prod(np.divide(grid.spacing, nodes.spacing)) ** (1 / dimension)
     return to_transform(field * size / np.sqrt(dimension * np.mean(field**2)), nodes)
 
@@ -104,7 +100,6 @@ def _scan(density: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     for y, x, radius in rng.uniform([0, 0, 0.6], [*density.shape, 2.2], (rng.integers(4, 16), 3)):
         speck = np.outer(*(np.exp(-((d / radius) ** 2) / 2) for d in (rows - y, columns - x)))
         light *= 1 - 0.7 * speck[..., None]
-    dimming = (
-        np.linspace(-1, 1, len(rows))[:, None] ** 2 + np.linspace(-0.8, 1.2, len(columns)) ** 2
-    )
+    down, across = np.linspace(-1, 1, len(rows)), np.linspace(-0.8, 1.2, len(columns))
+    dimming = down[:, None] ** 2 + across**2
     return light * (0.95 - 0.025 * dimming)[..., None]

@@ -36,10 +36,8 @@ def larva(count: int = 64, side: int = 256, seed: int = 0) -> np.ndarray:
     paint(ellipsoid((0.42, 0.2, 0.8), (0.2, 0.035, 0.2)), 0.55)  # fins
     paint(body, 0.75)  # skin
     paint(body / 0.94, 0.2 + 0.12 * (np.abs(cells) < 0.25))
-    paint(
-        ellipsoid((0.17, -0.08, 1.1), (0.13, 0.3, 0.5)),
-        0.42 + 0.1 * np.sin(70 * y + 30 * np.abs(x)),
-    )
+    stripes = np.sin(70 * y + 30 * np.abs(x))
+    paint(ellipsoid((0.17, -0.08, 1.1), (0.13, 0.3, 0.5)), 0.42 + 0.1 * stripes)
     brain = ellipsoid((0.06, -0.17, 0.3), (0.15, 0.2, 0.5))
     paint(brain, 0.72 + 0.08 * cells)
     paint(ellipsoid((0.1, -0.12, 0.3), (0.07, 0.1, 0.36)), 0.3)

@@ -42,9 +42,8 @@ class Worm:
         phase = 0.8 * time + rng.normal(0, 0.2, time.shape).cumsum(0)
         headings = np.radians(turning) * rng.normal(0.3, 1, frames).cumsum()
         rolls = ndi.gaussian_filter1d(rng.normal(0, 0.35, frames), 3)
-        points = np.array(
-            [_posed(body, length, *each) for each in zip(phase[:, 0], headings, rolls, strict=True)]
-        )
+        postures = zip(phase[:, 0], headings, rolls, strict=True)
+        points = np.array([_posed(body, length, *each) for each in postures])
         points += rng.normal(0, 0.2 * radius, points.shape)
         drift = rng.normal(0, 1.5, (frames, 1, len(size))) * [1, 1, 0.3][: len(size)]
         points += grid.centre + drift - points.mean(1, keepdims=True)
@@ -97,9 +96,8 @@ class Worm:
         for neuron in np.flatnonzero(np.isfinite(self.points[index, :, 0])).tolist():
             centre = self.grid.to_index(self.points[index, neuron])
             reach = self.radii[neuron] / np.array(self.grid.spacing)
-            low, high = (
-                (centre + k * reach + 1).clip(0, self.grid.size).astype(int) for k in (-3, 3)
-            )
+            low = (centre - 3 * reach + 1).clip(0, self.grid.size).astype(int)
+            high = (centre + 3 * reach + 1).clip(0, self.grid.size).astype(int)
             box = tuple(map(slice, low[::-1], high[::-1]))
             squares = np.square((np.mgrid[box].T[..., ::-1] - centre) / reach).sum(-1).T
             boxes.append((neuron, box, squares))
@@ -109,9 +107,8 @@ class Worm:
 def mean_dice(found: np.ndarray, true: np.ndarray) -> float:
     """Over the labels that `true` holds."""
     sizes = np.bincount(true.ravel())
-    both, others = (
-        np.bincount(v, minlength=len(sizes)) for v in (true[found == true], found.ravel())
-    )
+    both = np.bincount(true[found == true], minlength=len(sizes))
+    others = np.bincount(found.ravel(), minlength=len(sizes))
     names = np.flatnonzero(sizes[1:]) + 1
     return float(np.mean(2 * both[names] / (sizes[names] + others[names])))
 

@@ -117,15 +117,9 @@ def score(
         found = itkcnnreg.score(shared.sections_in(stack), channel=channel, progress=progress)
     measures = {"mse": found.mse, "ncc": found.ncc}
     if as_json:
-        figures = {
-            name: {
-                "mean": each.mean,
-                "mean_without_outliers": each.mean_without_outliers,
-                "outliers": each.outliers,
-                "values": each.values.tolist(),
-            }
-            for name, each in measures.items()
-        }
+        plain, figures = ("mean", "mean_without_outliers", "outliers"), {}
+        for name, each in measures.items():
+            figures[name] = {k: getattr(each, k) for k in plain} | {"values": each.values.tolist()}
         error = found.error if len(found.unplaced) <= len(found.mse.values) else None
         jumps = [jump._asdict() for jump in found.jumps]
         unsure = {"unplaced": found.unplaced, "doubtful": found.doubtful}

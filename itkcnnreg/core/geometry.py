@@ -106,10 +106,9 @@ class Grid:
     def resized(self, size: tuple[int, ...]) -> Self:
         """The same field of view, edge to edge, in another number of pixels."""
         ratio = np.divide(self.size, size)
-        spacing, origin = ratio * self.spacing, self.to_physical((ratio - 1) / 2)
-        return replace(
-            self, size=size, spacing=tuple(spacing.tolist()), origin=tuple(origin.tolist())
-        )
+        spacing = tuple((ratio * self.spacing).tolist())
+        origin = tuple(self.to_physical((ratio - 1) / 2).tolist())
+        return replace(self, size=size, spacing=spacing, origin=origin)
 
     def with_pixel(self, pixel: ArrayLike) -> Self:
         """The same field of view in pixels of about this size."""

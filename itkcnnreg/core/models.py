@@ -32,10 +32,8 @@ class TransformModel(IntEnum):
         planes = list(itertools.combinations(axes, 2))
         rotations = [entry[j, i] - entry[i, j] for i, j in planes if self >= self.rigid]
         scales = [entry[i, i] for i in axes]
-        rest: dict[int, list] = {
-            self.similarity: [sum(scales)],
-            self.affine: scales + [entry[j, i] + entry[i, j] for i, j in planes],
-        }
+        shears = [entry[j, i] + entry[i, j] for i, j in planes]
+        rest: dict[int, list] = {self.similarity: [sum(scales)], self.affine: scales + shears}
         return np.array([*rotations, *(entry[i, dimension] for i in axes), *rest.get(self, [])])
 
     def project(self, matrices: np.ndarray) -> np.ndarray:

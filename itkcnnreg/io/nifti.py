@@ -51,10 +51,8 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
         dtype = np.promote_types(dtype, np.float32)
     # Each channel is a whole volume, so each gets its own place in the stream.
     count, skip = frames * depth * channels, max(header.get_data_offset(), 352)
-    streams = [
-        RawPlanes(path, stored, (height, width), count, compressed=compressed, skip=skip)
-        for _ in range(channels)
-    ]
+    layout = path, stored, (height, width), count
+    streams = [RawPlanes(*layout, compressed=compressed, skip=skip) for _ in range(channels)]
 
     def read(index: int) -> np.ndarray:
         planes = [stream(c * frames * depth + index) for c, stream in enumerate(streams)]

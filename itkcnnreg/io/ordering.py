@@ -103,7 +103,7 @@ def order_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     Raises InputError where the names allow more than one order.
     """
     files = sorted(map(Path, paths), key=lambda path: (str(path).casefold(), path))
-    images = [path for path in files if _is_section(path)]
+    images = [path for path in files if is_image_file(path) and not path.name.startswith(".")]
     keys = dict(zip(images, _keys(images), strict=True))
     return sorted(images, key=keys.__getitem__) + [path for path in files if path not in keys]
 
@@ -152,10 +152,6 @@ def listed_gaps(lines: Sequence[Path | None]) -> Gaps:
         "a line of - leaves a gap."
     )
     return Gaps(planes, [], [assumed] * (len(set(steps)) > 1 and len(rates) > 1))
-
-
-def _is_section(path: Path) -> bool:
-    return is_image_file(path) and not path.name.startswith(".")
 
 
 def _keys(paths: Sequence[Path]) -> list[tuple[Fraction, ...]]:

@@ -17,11 +17,8 @@ def is_zarr(path: str | os.PathLike[str]) -> bool:
     """An image that is a folder: by its name or, within another Zarr, by its metadata."""
     path = Path(path)
     inner = any(p.suffix.lower() == ".zarr" for p in path.parents)
-    return path.suffix.lower() == ".zarr" or (inner and _is_group(path))
-
-
-def _is_group(path: Path) -> bool:
-    return any((path / name).is_file() for name in (".zgroup", "zarr.json"))
+    group = inner and any((path / name).is_file() for name in (".zgroup", "zarr.json"))
+    return path.suffix.lower() == ".zarr" or group
 
 
 def is_our_zarr(path: Path) -> bool:

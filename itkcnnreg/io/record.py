@@ -121,11 +121,8 @@ class Record:
 
     def files(self, *roles: str) -> list[str]:
         """Those of the "moving" images or a pair's "fixed" one, in order; by default of both."""
-        own = {
-            "moving": [s.source.path for s in self.sections],
-            "fixed": [self.settings.get("fixed")],
-        }
-        own |= self.settings.get("slices", {})
+        moving, fixed = [s.source.path for s in self.sections], [self.settings.get("fixed")]
+        own = {"moving": moving, "fixed": fixed} | self.settings.get("slices", {})
         return list(dict.fromkeys(path for role in roles or own for path in own[role] if path))
 
     def sought(self, *roles: str) -> dict[str, Input]:

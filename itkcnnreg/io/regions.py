@@ -82,9 +82,7 @@ def read_labelling(
     if source is not None and not frames:
         raise InputError(f"{next(iter(files), 'labels')}: holds no label")
     numbers, names = _numbered([key for regions in frames.values() for key in regions], [*files])
-    numbered = {
-        k: {numbers[key]: each for key, each in regions.items()} for k, regions in frames.items()
-    }
+    numbered = {k: {numbers[key]: each for key, each in own.items()} for k, own in frames.items()}
     return Labelling(numbered, names, files)
 
 

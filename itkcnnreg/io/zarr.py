@@ -130,11 +130,8 @@ def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
     for k in range(count):
         factors = np.array([1, 2**k, 2**k])
         shift = origin + (0 if labels else (factors - 1) / 2 * spacing)
-        steps = {
-            "scale": [1.0, *(spacing * factors).tolist()],
-            "translation": [0.0, *shift.tolist()],
-        }
-        moves = [{"type": kind, kind: values} for kind, values in steps.items()]
+        steps = {"scale": np.r_[1.0, spacing * factors], "translation": np.r_[0.0, shift]}
+        moves = [{"type": kind, kind: values.tolist()} for kind, values in steps.items()]
         datasets.append({"path": str(k), "coordinateTransformations": moves})
     lengths = {"unit": "micrometer"} if header.calibrated else {}
     space = [{"name": name, "type": "space"} | lengths for name in "zyx"]

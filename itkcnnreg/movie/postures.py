@@ -112,11 +112,9 @@ def _rolled(shape: np.ndarray) -> list[np.ndarray]:
 
 def _agreeing(found: list[Posture], given: list[np.ndarray], gap: float) -> list[Posture]:
     """Those that lie as the frame's own labels say, if any does."""
-    near = [
-        each
-        for each in found
-        if all(np.median(np.linalg.norm(each.points - hint, axis=1)) < gap / 2 for hint in given)
-    ]
+    near = found
+    for hint in given:
+        near = [p for p in near if np.median(np.linalg.norm(p.points - hint, axis=1)) < gap / 2]
     return near or found
 
 

@@ -42,23 +42,15 @@ class Projections:
         # An empty frame is shown on the scale of those before it, so that it looks empty.
         low = float(np.median(own[0]))
         self._brightest = max(float(own[0].max()) - low, 0.7 * self._brightest, 1e-30)
-        greys = [
-            [(np.sqrt(((v - low) / self._brightest).clip(0, 1)) * 255) for v in views]
-            for views in (own, after)
-        ]
+        picture: dict[str, Any] = {"frame": index}
+        for stage, views in (("own", own), ("after", after)):
+            greys = [np.sqrt(((view - low) / self._brightest).clip(0, 1)) * 255 for view in views]
+            picture[stage] = encoded(_arranged(greys, 255))
+        picture["labels"] = encoded(_arranged(_painted(found, grid), 0), "png")
         scale = _sides(grid) / grid.size
-        self.pictures.append(
-            {
-                "frame": index,
-                "own": encoded(_arranged(greys[0], 255)),
-                "after": encoded(_arranged(greys[1], 255)),
-                "labels": encoded(_arranged(_painted(found, grid), 0), "png"),
-                "centres": [
-                    [str(name), *((region.centre + 0.5) * scale)[:2].round(1).tolist()]
-                    for name, region in found.items()
-                ],
-            }
-        )
+        places = {name: (region.centre + 0.5) * scale for name, region in found.items()}
+        picture["centres"] = [[str(name), *at[:2].round(1).tolist()] for name, at in places.items()]
+        self.pictures.append(picture)
 
 
 def write_movie_page(
@@ -100,16 +92,13 @@ def _views(values: np.ndarray, grid: Grid) -> list[np.ndarray]:
 
 
 def _painted(regions: Regions, grid: Grid) -> list[np.ndarray]:
-    views = []
+    views, sides = [], zip(grid.size, _sides(grid), strict=True)
+    nearest = [((np.arange(new) + 0.5) * old / new).astype(int) for old, new in sides]
     for across, down in _planes(grid):
         view = np.zeros((grid.size[down], grid.size[across], 4), np.uint8)
         for name, region in regions.items():
             view[region.voxels[:, down], region.voxels[:, across]] = [*_colour(name), 255]
-        rows, columns = (
-            ((np.arange(n) + 0.5) * grid.size[axis] / n).astype(int)
-            for axis, n in zip((down, across), _sides(grid)[[down, across]], strict=True)
-        )
-        views.append(view[np.ix_(rows, columns)])
+        views.append(view[np.ix_(nearest[down], nearest[across])])
     return views
 
 

@@ -57,17 +57,11 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
             f"In these pictures the field moves points by up to {length(moved, record.calibrated)}"
             f", and its Jacobian runs from {least:.2f} to {most:.2f}."
         )
-    render(
-        path,
-        record,
-        rows,
-        {"fixed": previews.fixed, "size": previews.size} | previews.pictures,
-        stack=stack,
-        extent=tissue_extent(record),
-        cuts=_cuts(record, previews) if stack else [],
-        bar=scale_bar(previews.size[0] * previews.grid.spacing[0], record.calibrated),
-        plots=_plots(rows, "mm" if record.calibrated else "px") if stack else [],
-    )
+    viewer = {"fixed": previews.fixed, "size": previews.size} | previews.pictures
+    bar = scale_bar(previews.size[0] * previews.grid.spacing[0], record.calibrated)
+    extent, cuts = tissue_extent(record), _cuts(record, previews) if stack else []
+    plots = _plots(rows, "mm" if record.calibrated else "px") if stack else []
+    render(path, record, rows, viewer, stack=stack, extent=extent, cuts=cuts, bar=bar, plots=plots)
 
 
 def _cuts(record: Record, previews: Previews) -> list[dict[str, Any]]:

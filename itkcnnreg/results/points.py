@@ -107,10 +107,8 @@ def table_to_source(record: Record, table: Table, units: str | None) -> tuple[Ta
         unit = f"{read.unit}, from the aligned image's first pixel"
     sections, pixels = to_source(record, points)
 
-    found = {
-        "source": [record.sections[k].source.name if k >= 0 else "" for k in sections],
-        "section": [str(k) if k >= 0 else "" for k in sections],
-    }
+    names = [record.sections[k].source.name if k >= 0 else "" for k in sections]
+    found = {"source": names, "section": [str(k) if k >= 0 else "" for k in sections]}
     theirs = [name for name, cells in found.items() if not _holds(table, name, cells)]
     if _agree(_read(table, "voxel_", space), output.to_index(points)):
         table = table.without(_named("voxel_", points))

@@ -84,13 +84,11 @@ def respaced(record: Record, spacing: Spacing) -> tuple[Record, list[np.ndarray]
     known = record.thickness_known or bool(z)
     thickness = float(z or record.output.spacing[2]) if known else canvas.spacing[0]
     output = record.output.window([*record.canvas.to_index(canvas.origin), 0], record.output.size)
+    rows = zip(record.sections, grids, strict=True)
     return replace(
         record,
         settings=record.settings | {"spacing": sizes},
-        sections=[
-            replace(section, grid=grid, kept_motion=section.kept_motion * scale)
-            for section, grid in zip(record.sections, grids, strict=True)
-        ],
+        sections=[replace(s, grid=grid, kept_motion=s.kept_motion * scale) for s, grid in rows],
         transforms=transforms,
         canvas=canvas,
         output=replace(output, spacing=(*canvas.spacing, thickness)),

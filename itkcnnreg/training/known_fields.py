@@ -50,10 +50,8 @@ class KnownFields(Task):
         generated, seed = self.settings["generated"], self.settings["seed"]
         scene = partial(_scene, dimension=dimension)
         parts = [[s for s in p if dimension == 2 or _is_volume(s)] for p in hold_out(specimens)]
-        self.training, self.validation = (
-            Pool(part, generated, _SCENES[dimension], scene, (seed, k))
-            for k, part in enumerate(parts)
-        )
+        self.training = Pool(parts[0], generated, _SCENES[dimension], scene, (seed, 0))
+        self.validation = Pool(parts[1], generated, _SCENES[dimension], scene, (seed, 1))
         if not self.training.real and generated < 1:
             raise InputError(
                 "the data holds no volume of 20 planes or more whose planes are aligned"

@@ -130,10 +130,9 @@ class RigidTask(Task):
         motion = settings["window"], settings["motion"], math.radians(settings["max_angle"])
         self.recipe = Recipe(self.network.side, model.inputs, *motion, settings["damage"])
         phantom = partial(_phantom, textures=0.35 * settings["damage"])
-        self.training, self.validation = (
-            Pool(part, settings["generated"], _PHANTOMS, phantom, (settings["seed"], k))
-            for k, part in enumerate(hold_out(specimens))
-        )
+        generated, seed, parts = settings["generated"], settings["seed"], hold_out(specimens)
+        self.training = Pool(parts[0], generated, _PHANTOMS, phantom, (seed, 0))
+        self.validation = Pool(parts[1], generated, _PHANTOMS, phantom, (seed, 1))
 
     def loss(self, batch: Any) -> Tensor:
         loss, l1, l2 = self._losses(batch).mean(), self.settings["l1"], self.settings["l2"]
@@ -146,10 +145,8 @@ class RigidTask(Task):
     def validate(self) -> dict[str, float]:
         """The median error in pixels of a view, and the share of pairs that are lost."""
         errors = torch.cat([distance(self._predict(p), p.poses) for p in self._validation_pairs])
-        return {
-            "error": float(errors.median()) * self.recipe.side / 2,
-            "lost": float((errors > _LOST).float().mean()),
-        }
+        error = float(errors.median()) * self.recipe.side / 2
+        return {"error": error, "lost": float((errors > _LOST).float().mean())}
 
     @abstractmethod
     def _predict(self, pairs: Pairs) -> Tensor: ...

@@ -1,13 +1,13 @@
 """Mix a learned stage, your own SimpleITK method and your own MONAI network, in 2D or 3D.
 
-python mixed_pipeline.py FIXED MOVING OUTPUT_FOLDER [VOXELMORPH_WEIGHTS.pt]
+python mixed_pipeline.py FIXED MOVING OUTPUT_FOLDER [VOXELMORPH.safetensors]
 """
 
 import sys
 
 import SimpleITK as sitk
-import torch
 from monai.networks.nets import VoxelMorph
+from safetensors.torch import load_file
 
 import itkcnnreg
 from itkcnnreg.stages import Deformable, Learned
@@ -27,7 +27,7 @@ method.SetOptimizerScalesFromPhysicalShift()
 # Without weights it moves almost nothing, and the optimisation after it does the work.
 network = VoxelMorph(spatial_dims=dimension)
 if len(sys.argv) > 4:
-    network.load_state_dict(torch.load(sys.argv[4]))
+    network.load_state_dict(load_file(sys.argv[4]))
 
 result = itkcnnreg.register(*sys.argv[1:3], stages=[Learned(), method, Deformable(network)])
 result.save(sys.argv[3])

@@ -15,7 +15,6 @@ from ..core.fields import lattice, moved, sample
 from ..core.filters import gradient, smoothed
 from ..core.geometry import Grid
 from ..core.image import MaskedImage
-from ..core.models import TransformModel
 from ..core.optimiser import gauss_newton
 from .linear import MOST_PIXELS, LinearStage
 from .matcher import Matcher, Multiresolution, to_array, to_physical, to_tensor
@@ -58,9 +57,8 @@ class _Distances(Multiresolution):
         image = sitk.GetImageFromArray(smooth[0, 0].numpy() / strong)
         edges = sitk.GetArrayFromImage(sitk.CannyEdgeDetection(image, 0.5, 1, [0.3] * len(shape)))
         edges = (edges > 0) & known
-        distances = sitk.SignedMaurerDistanceMap(
-            sitk.GetImageFromArray(edges.view(np.uint8)), False, False
-        )
+        drawn = sitk.GetImageFromArray(edges.view(np.uint8))
+        distances = sitk.SignedMaurerDistanceMap(drawn, False, False)
         maps = np.stack([sitk.GetArrayFromImage(distances).clip(0, max(shape)), known])
         points = lattice(shape, smooth)[:, :, torch.from_numpy(edges)]
         # With one far outside, so that there always is one.
@@ -68,24 +66,17 @@ class _Distances(Multiresolution):
         return _Edges(level.grid, points, torch.from_numpy(maps)[None].half())
 
     def optimise(
-        self,
-        fixed: _Edges,
-        moving: _Edges,
-        starts: np.ndarray,
-        model: TransformModel,
-        precise: bool,
+        self, fixed: _Edges, moving: _Edges, starts: np.ndarray, precise: bool
     ) -> np.ndarray:
         grids, extent = [(fixed.grid, moving.grid)], fixed.grid.extent / min(fixed.grid.spacing)
         matrices = to_tensor(starts, grids, fixed.points)
         data = fixed.points, fixed.maps.float(), moving.points, moving.maps.float()
+        options = self.model, extent.tolist(), *((40, 0.005) if precise else (10, 0.05))
         # Pixels beyond which an edge has little say. Once close, only true counterparts should.
         for reach in (1.5, 0.5) if precise else (3.0, 1.5):
-            limits = (40, 0.005) if precise else (10, 0.05)
             linearise = partial(_linearised, reach=reach)
-            matrices = gauss_newton(
-                linearise, matrices, data, model, extent.tolist(), *limits
-            ).matrices
-        return to_physical(matrices, grids, model)
+            matrices = gauss_newton(linearise, matrices, data, *options).matrices
+        return to_physical(matrices, grids, self.model)
 
     def score(self, fixed: _Edges, moving: _Edges, matrices: np.ndarray) -> np.ndarray:
         """The share of edges that meet an edge, beyond the share that would by chance."""
@@ -118,9 +109,7 @@ def _both_ways(
     there = moved(own[:1, :, None] + nudges, matrices)
     looks = []
     for maps, points in ((other_maps, there), (own_maps, other[:, :, None] - nudges)):
-        flat = points.movedim(1, 0).reshape(
-            1, dimension, *[1] * (dimension - 1), points[:, 0].numel()
-        )
+        flat = points.movedim(1, 0).flatten(1)[None, :, *[None] * (dimension - 1)]
         distances, known = sample(maps, flat).view(2, n, 1 + dimension, points.shape[-1])
         looks.append((distances, (known[:, 0] > 0.99) & (points[:, :, 0].abs().amax(1) < 1)))
     distances, seen = (torch.cat(part, -1) for part in zip(*looks, strict=True))

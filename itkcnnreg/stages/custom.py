@@ -29,9 +29,8 @@ class Function(Stage):
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         fixed, moving = (series[0] for series in pair.originals)
         whole = self.function(fixed, moving, copy.deepcopy(so_far.transform))
-        return Estimate(
-            Chain(so_far.centre).then(checked_transform(whole, pair.dimension, "its answer"))
-        )
+        whole = checked_transform(whole, pair.dimension, "its answer")
+        return Estimate(Chain(so_far.centre).then(whole))
 
 
 @dataclass
@@ -46,18 +45,14 @@ class Method(Stage):
         own = self.method.GetInitialTransform()
         if own.GetTransformEnum() == sitk.sitkIdentity:
             raise InputError("has no transform to optimise; call SetInitialTransform first")
-        if own.GetDimension() != dimension:
-            raise InputError(
-                f"has a {own.GetDimension()}D transform, but the images are {dimension}D"
-            )
+        if (given := own.GetDimension()) != dimension:
+            raise InputError(f"has a {given}D transform, but the images are {dimension}D")
 
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         """The method is left as it was given, so that it gives the same result again."""
         method, images, masked = self.method, [], []
-        own, before = (
-            copy.deepcopy(method.GetInitialTransform()),
-            method.GetMovingInitialTransform(),
-        )
+        own = copy.deepcopy(method.GetInitialTransform())
+        before = method.GetMovingInitialTransform()
         setters = method.SetMetricFixedMask, method.SetMetricMovingMask
         for series, working, set_mask in zip(
             pair.originals, (pair.fixed, pair.moving), setters, strict=True
@@ -82,10 +77,8 @@ class Method(Stage):
         finally:
             method.SetMovingInitialTransform(before)
             # A B-spline that was refined between levels cannot be put back with its schedule.
-            same = (
-                method.GetInitialTransform().GetNumberOfParameters() == own.GetNumberOfParameters()
-            )
-            if method.GetInitialTransformInPlace() and same:
+            count = method.GetInitialTransform().GetNumberOfParameters()
+            if method.GetInitialTransformInPlace() and count == own.GetNumberOfParameters():
                 method.SetInitialTransform(own, inPlace=True)
             for set_mask in masked:
                 set_mask(sitk.Image())

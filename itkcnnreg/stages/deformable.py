@@ -120,9 +120,8 @@ def _predict_with(module: torch.nn.Module, pair: Pair, so_far: sitk.Transform) -
             fill = (np.mean(image.foreground.background) - low) / span
             scaled = resample(scaled, grid, so_far, background=[np.clip(fill, 0, 1)])
         shown.append(sitk.GetArrayFromImage(scaled))
-    both = torch.from_numpy(np.stack(shown[::-1]))[None].to(
-        next(module.parameters(), torch.zeros(()))
-    )
+    like = next(module.parameters(), torch.zeros(()))
+    both = torch.from_numpy(np.stack(shown[::-1]))[None].to(like)
     shape, modes, faults = both.shape[2:], [(each, each.training) for each in module.modules()], []
     # A U-Net does not say which sizes it can halve, nor a wrapper how many inputs it takes.
     sizes = dict.fromkeys(tuple(-(-n // m) * m for n in shape) for m in (1, 16, 32, 64))
@@ -133,10 +132,8 @@ def _predict_with(module: torch.nn.Module, pair: Pair, so_far: sitk.Transform) -
             try:
                 found = module(*F.pad(both, widths, "replicate").chunk(inputs, 1))
             except (RuntimeError, ValueError, AssertionError, TypeError) as error:
-                cause = str(error).strip().partition("\n")[0]
-                faults.append(
-                    (isinstance(error, TypeError), f"failed on {len(shape)}D images: {cause}")
-                )
+                cause = f"failed on {len(shape)}D images: " + str(error).strip().partition("\n")[0]
+                faults.append((isinstance(error, TypeError), cause))
                 continue
             field = found[-1] if isinstance(found, tuple | list) else found
             if (given := tuple(np.shape(field))) == (wanted := (1, len(shape), *sides)):

@@ -19,10 +19,7 @@ from .stage import Pair
 FINEST = 1024  # pixels a side in 2D; larger images go on in patches
 ALIKE = 0.7  # the similarity from which detail is a better guide than features are
 _PIXELS = {2: (100**2, FINEST**2), 3: (40**3, 128**3)}  # of the coarsest level and the finest
-_SCORED = {
-    2: 192**2,
-    3: 40**3,
-}  # pixels: enough to tell a good pose from a fair one, in milliseconds
+_SCORED = {2: 192**2, 3: 40**3}  # pixels: enough to tell a good pose from a fair one, and quick
 
 
 @torch.inference_mode()

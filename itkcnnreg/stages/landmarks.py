@@ -39,13 +39,9 @@ class Landmarks(Stage):
     def __post_init__(self) -> None:
         self.kind = model_named(self.transform.replace("spline", "affine"), "Landmarks")
         try:
-            self.points = [
-                np.array(each, float) for each in (self.fixed_points, self.moving_points)
-            ]
+            self.points = np.array(self.fixed_points, float), np.array(self.moving_points, float)
         except (ValueError, TypeError) as error:
-            raise InputError(
-                "Landmarks: give each set of points as rows of equally many numbers"
-            ) from error
+            raise InputError("Landmarks: give points as rows of equally many numbers") from error
 
     @property
     def name(self) -> str:

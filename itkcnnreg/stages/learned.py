@@ -12,6 +12,7 @@ from ..compute import device, device_of
 from ..core.fields import resampled
 from ..core.image import MaskedImage
 from ..core.models import RIGID, TransformModel, to_matrix
+from ..core.optimiser import Optimum
 from ..core.similarity import ncc, standardise
 from ..networks.balance import balance
 from ..networks.correlation import match_features
@@ -71,9 +72,8 @@ class Learned(LinearStage):
             return Gradients.of(self.kind, dimension, _FEATURES if exact else 1)
         model = load_model(self.model) if self.model else shipped_model(DEFAULT)
         model.network.eval().to(device())
-        return (Correlation if model.architecture == "correlation" else Regression)(
-            self.kind, model
-        )
+        matcher = Correlation if model.architecture == "correlation" else Regression
+        return matcher(self.kind, model)
 
     def match(
         self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, exact: bool
@@ -88,16 +88,12 @@ class Learned(LinearStage):
 
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         found = super().estimate(pair, so_far, exact)
-        large = (
-            pair.dimension == 2 and pair.originals and max(pair.originals[0].grids[0].size) > FINEST
-        )
-        if not (large and exact and self.refine and found.chain.transform.IsLinear()):
+        fine = exact and self.refine and found.chain.transform.IsLinear()
+        large = pair.originals and max(pair.originals[0].grids[0].size) > FINEST
+        if not (fine and large and pair.dimension == 2):
             return found
-        images = pair.fixed, pair.moving
-        sheets = [
-            Sheet(s, s.overview(), i.foreground)
-            for s, i in zip(pair.originals, images, strict=True)
-        ]
+        tissues = pair.fixed.foreground, pair.moving.foreground
+        sheets = [Sheet(s, s.overview(), t) for s, t in zip(pair.originals, tissues, strict=True)]
         matrix = to_matrix(found.chain.transform)
         finer, _ = refine_on_patches(sheets[0], sheets[1], matrix, self.kind)
         return found._replace(chain=found.chain.then(np.linalg.solve(matrix, finer), self.kind))
@@ -115,13 +111,15 @@ class _Network(Matcher):
     def _shown(self, images: Sequence[MaskedImage], widths: Sequence[float], side: int) -> tuple:
         """Each image's view, and its values and mask there, both (n, 1, side, side)."""
         views = [image.foreground.view(width) for image, width in zip(images, widths, strict=True)]
-        cuts = [
-            image.cut(view.resized((side, side))) for image, view in zip(images, views, strict=True)
-        ]
+        cuts = [i.cut(v.resized((side, side))) for i, v in zip(images, views, strict=True)]
         return views, *torch.cat(cuts).to(device_of(self.network)).split(1, 1)
 
     def _tensor(self, matrices: np.ndarray, pairs: Pairs) -> Tensor:
         return to_tensor(matrices, _views(pairs), next(self.network.parameters()))
+
+    def _matches(self, pairs: Pairs, found: Optimum, scores: Tensor) -> Matches:
+        matrices = to_physical(found.matrices, _views(pairs), self.model)
+        return Matches(matrices, to_array(scores), to_array(found.information))
 
 
 class Correlation(_Network):
@@ -135,9 +133,8 @@ class Correlation(_Network):
 
     @torch.inference_mode()
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
-        tries = [
-            pair for pair in pairs for _ in range(CANDIDATES if starts is None else len(starts[0]))
-        ]
+        count = CANDIDATES if starts is None else len(starts[0])
+        tries = [pair for pair in pairs for _ in range(count)]
         if starts is None:
             matrices, scores = self._search(pairs)
         else:
@@ -151,15 +148,10 @@ class Correlation(_Network):
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
         both, matrices, steps = _features(pairs), self._tensor(starts, pairs), 5
         if self.model > RIGID:  # a change of scale moves the rim further than the fine maps reach
-            matrices, steps = (
-                match_features(*both, matrices, 15, fine=False, model=self.model).matrices,
-                15,
-            )
+            matrices = match_features(*both, matrices, 15, fine=False, model=self.model).matrices
+            steps = 15
         found = match_features(*both, matrices, steps, model=self.model, tolerance=0.1)
-        physical = to_physical(found.matrices, _views(pairs), self.model)
-        return Matches(
-            physical, to_array(_score(*both, found.matrices)), to_array(found.information)
-        )
+        return self._matches(pairs, found, _score(*both, found.matrices))
 
     @torch.inference_mode()
     def similarity(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
@@ -171,20 +163,17 @@ class Correlation(_Network):
         if self.model != RIGID:
             return starts
         fixed, moving = _features(pairs)
-        return to_physical(
-            balance(fixed.fine, moving.fine, self._tensor(starts, pairs)), _views(pairs), RIGID
-        )
+        matrices = balance(fixed.fine, moving.fine, self._tensor(starts, pairs))
+        return to_physical(matrices, _views(pairs), RIGID)
 
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         network, (fixed, moving), found = self.network, _features(pairs), []
         zoom = fixed.coarse.new_tensor([a.half_width / b.half_width for a, b in _views(pairs)])
         # As many at a time as a processor's cache holds.
-        for first, second, scale in zip(
-            *(t.split(8) for t in (fixed.coarse, moving.coarse, zoom)), strict=True
-        ):
-            found.append(
-                network.peaks(network.correlate(first, network.spectra(second), scale), CANDIDATES)
-            )
+        batches = (each.split(8) for each in (fixed.coarse, moving.coarse, zoom))
+        for first, second, scale in zip(*batches, strict=True):
+            heights = network.correlate(first, network.spectra(second), scale)
+            found.append(network.peaks(heights, CANDIDATES))
         poses, scores = map(torch.cat, zip(*found, strict=True))
         matrices = as_matrices(poses, zoom[:, None])
 
@@ -193,9 +182,8 @@ class Correlation(_Network):
         close[:, 0], close[:, 3:] = close.any(1), False
         if close.any():
             rows = close.nonzero()[:, 0]
-            rivals = match_features(
-                fixed.take(rows), moving.take(rows), matrices[close], 3, tolerance=0.2
-            )
+            both = fixed.take(rows), moving.take(rows)
+            rivals = match_features(*both, matrices[close], 3, tolerance=0.2)
             merits = torch.full_like(scores, -torch.inf)
             merits[close] = 0.6 * scores[close] + 1.2 * rivals.similarity
             # The winner takes the best score, so that pairs stay comparable. The rest fall behind.
@@ -212,13 +200,8 @@ class Regression(_Network):
         """The network's input, and the image at twice its size to judge and refine on."""
         shown = self.weights.inputs(*self._shown(images, widths, self.network.side)[1:])
         views, values, mask = self._shown(images, widths, 2 * self.network.side)
-        return [
-            *map(
-                Prepared,
-                views,
-                zip(shown, torch.cat([standardise(values, mask), mask], 1), strict=True),
-            )
-        ]
+        larger = torch.cat([standardise(values, mask), mask], 1)
+        return [*map(Prepared, views, zip(shown, larger, strict=True))]
 
     @torch.inference_mode()
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
@@ -243,11 +226,8 @@ class Regression(_Network):
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
         (fixed, moving), matrices = _stacked(pairs, 1), self._tensor(starts, pairs)
         found = refine_laid(fixed, resampled(moving, matrices), 15, self.model)
-        matrices = matrices @ found.matrices
-        physical = to_physical(matrices, _views(pairs), self.model)
-        return Matches(
-            physical, to_array(_ncc(fixed, moving, matrices)), to_array(found.information)
-        )
+        found = found._replace(matrices=matrices @ found.matrices)
+        return self._matches(pairs, found, _ncc(fixed, moving, found.matrices))
 
 
 def _views(pairs: Pairs) -> list[tuple]:
@@ -255,9 +235,7 @@ def _views(pairs: Pairs) -> list[tuple]:
 
 
 def _features(pairs: Pairs) -> tuple[Features, Features]:
-    fixed, moving = (
-        zip(*(item.levels for item in side), strict=True) for side in zip(*pairs, strict=True)
-    )
+    fixed, moving = (zip(*(pair[k].levels for pair in pairs), strict=True) for k in range(2))
     return Features(*map(torch.cat, fixed)), Features(*map(torch.cat, moving))
 
 
@@ -267,9 +245,7 @@ def _score(fixed: Features, moving: Features, matrices: Tensor) -> Tensor:
 
 
 def _stacked(pairs: Pairs, part: int) -> tuple[Tensor, Tensor]:
-    fixed, moving = (
-        torch.stack([item.levels[part] for item in side]) for side in zip(*pairs, strict=True)
-    )
+    fixed, moving = (torch.stack([pair[k].levels[part] for pair in pairs]) for k in range(2))
     return fixed, moving
 
 

@@ -91,9 +91,8 @@ class LinearStage(Stage):
         if not search or found.confidence > _SURE:
             return found
         # The others see both images whole, where a small part or a shared corner is lost.
-        other = whole.best(
-            gradients, matcher if isinstance(matcher, Multiresolution) else gradients
-        )
+        finisher = matcher if isinstance(matcher, Multiresolution) else gradients
+        other = whole.best(gradients, finisher)
         before, after = (similarity_of(Pair(fixed, moving), each.matrix) for each in (found, other))
         if other.confidence < 0.5 or after < max(ALIKE, before - 0.1):
             return found
@@ -104,42 +103,31 @@ class LinearStage(Stage):
         return Match(found.matrix, other.score, max(other.rival or 0, min(tied, other.score)))
 
 
+@dataclass
 class _Search:
     """The poses of one pair, at each scale that may be needed."""
 
-    def __init__(
-        self,
-        fixed: MaskedImage,
-        moving: MaskedImage,
-        start: np.ndarray | None,
-        search: bool,
-        refine: bool,
-    ) -> None:
-        self.fixed, self.moving, self.start, self.search, self.refine = (
-            fixed,
-            moving,
-            start,
-            search,
-            refine,
-        )
-        self.view = fixed.foreground.view(fixed.foreground.half_width)
-        self.dimension, self._kept = len(fixed.grid.size), dict[tuple[int, float], Pairs]()
+    fixed: MaskedImage
+    moving: MaskedImage
+    start: np.ndarray | None
+    search: bool
+    refine: bool
+
+    def __post_init__(self) -> None:
+        self.view = self.fixed.foreground.view(self.fixed.foreground.half_width)
+        self.dimension, self._kept = len(self.view.size), dict[tuple[int, float], Pairs]()
         self.apart = partial(apart, view=self.view)
 
     def best(self, proposer: Matcher, matcher: Matcher) -> Match:
         # The headers of two volumes mean something; those of two pictures seldom do.
         usual = self._zoom(1) if self.start is None and self.dimension == 3 else self.start
-        rows: list[tuple[np.ndarray, float, float]] = []
+        rows, width = list[tuple[np.ndarray, float, float]](), self.view.half_width
         for scale, starts in self._starts(proposer):
             (matrices,), (scores,) = proposer.propose(self._prepared(proposer, scale), starts)
             rows += zip(self._zoom(scale) @ matrices, scores, repeat(scale))
             matrices, scores, scales = map(np.array, zip(*rows, strict=True))
-            far = (
-                0
-                if usual is None
-                else gap(matrices, usual, self.view.centre, TISSUE * self.view.half_width)
-            )
-            ranks = scores + _START_BONUS / (1 + far / (2 * RIVAL * self.view.half_width))
+            far = 0 if usual is None else gap(matrices, usual, self.view.centre, TISSUE * width)
+            ranks = scores + _START_BONUS / (1 + far / (2 * RIVAL * width))
             best = int(ranks.argmax())
             rival = scores[self.apart(matrices, matrices[best])].max(initial=0)
             searched = starts is None or proposer.model == RIGID
@@ -165,10 +153,8 @@ class _Search:
 
     def _starts(self, proposer: Matcher) -> Iterator[tuple[float, np.ndarray | None]]:
         """Each scale with its starts, or None to search all rotations; the likeliest first."""
-        pair, start = (
-            self._prepared(proposer, 1),
-            self._zoom(1) if self.start is None else self.start,
-        )
+        pair = self._prepared(proposer, 1)
+        start = self._zoom(1) if self.start is None else self.start
         tries = [start] if self.start is not None else [start, centred_starts(pair)[0, 0]]
         if self.search and isinstance(proposer, Gradients):  # with quarter turns, as its rivals
             square = all_rotations(self.dimension)[0][: 1 if proposer.model < RIGID else None]
@@ -179,9 +165,8 @@ class _Search:
             yield 1, None
         elif self.search and proposer.model > RIGID:
             # The radii give the scale only if both show the same extent. A search bears a tenth.
-            ratio = np.log2(self.moving.foreground.radius / self.fixed.foreground.radius).clip(
-                -1, 1
-            )
+            radii = self.moving.foreground.radius / self.fixed.foreground.radius
+            ratio = np.log2(radii).clip(-1, 1)
             steps = sorted(np.linspace(-1, 1, 13 - 2 * self.dimension) - ratio, key=abs)
             yield from ((2 ** (ratio + step), None) for step in [0, *steps[1:]])
 

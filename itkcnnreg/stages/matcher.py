@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -94,9 +94,7 @@ class Multiresolution(Matcher):
         """What is kept of a level. It has a `grid`."""
 
     @abstractmethod
-    def optimise(
-        self, fixed: Any, moving: Any, starts: np.ndarray, model: TransformModel, precise: bool
-    ) -> np.ndarray:
+    def optimise(self, fixed: Any, moving: Any, starts: np.ndarray, precise: bool) -> np.ndarray:
         """Improve each of some matrices on one level."""
 
     @abstractmethod
@@ -117,20 +115,17 @@ class Multiresolution(Matcher):
         return prepared
 
     def propose(self, pairs: Pairs, starts: np.ndarray | None = None) -> Proposals:
-        found = []
-        for (fixed, moving), tries in zip(
-            pairs, self.starts(pairs) if starts is None else starts, strict=True
-        ):
-            count, (coarse, middling, *_) = (
-                min(len(tries), CANDIDATES),
-                zip(fixed.levels, moving.levels, strict=False),
-            )
-            tries = self.optimise(*coarse, tries, min(self.model, RIGID), False)
+        found, starts = [], self.starts(pairs) if starts is None else starts
+        unscaled = replace(self, model=min(self.model, RIGID))
+        for (fixed, moving), tries in zip(pairs, starts, strict=True):
+            count = min(len(tries), CANDIDATES)
+            coarse, middling, *_ = zip(fixed.levels, moving.levels, strict=False)
+            tries = unscaled.optimise(*coarse, tries, False)
             scores = self.score(*coarse, tries)
             # The next level costs more, and overturns only a narrow lead; one rival always goes on.
             kept = distinct(tries, scores, fixed.view, count)
             kept = kept[:2] + [k for k in kept[2:] if scores[k] > scores.max() - 0.1]
-            tries = self.optimise(*middling, tries[kept], self.model, False)
+            tries = self.optimise(*middling, tries[kept], False)
             padded = np.arange(count).clip(0, len(kept) - 1)
             found.append((tries[padded], self.score(*middling, tries)[padded]))
         return Proposals(*map(np.stack, zip(*found, strict=True)))
@@ -144,7 +139,7 @@ class Multiresolution(Matcher):
         for (fixed, moving), matrices in zip(pairs, starts[:, None], strict=True):
             levels = [*zip(fixed.levels, moving.levels, strict=False)]
             for level in levels[1:]:
-                matrices = self.optimise(*level, matrices, self.model, level is levels[-1])
+                matrices = self.optimise(*level, matrices, level is levels[-1])
             found.append((matrices, self.score(*levels[1], matrices)))
         return Matches.by_score(*map(np.concatenate, zip(*found, strict=True)))
 

@@ -37,21 +37,14 @@ class Mattes(LinearStage):
 class _Information(Multiresolution):
     def features(self, level: MaskedImage) -> MaskedImage:
         values, mask = level.maps.split(1, 1)  # in half precision, as a stack holds them all
-        return replace(
-            level, maps=torch.cat([values / (values.abs().max() + 1e-30), mask], 1).half()
-        )
+        values = values / (values.abs().max() + 1e-30)
+        return replace(level, maps=torch.cat([values, mask], 1).half())
 
     def optimise(
-        self,
-        fixed: MaskedImage,
-        moving: MaskedImage,
-        starts: np.ndarray,
-        model: TransformModel,
-        precise: bool,
+        self, fixed: MaskedImage, moving: MaskedImage, starts: np.ndarray, precise: bool
     ) -> np.ndarray:
-        return np.array(
-            [_Registration(fixed, moving, m, model, precise).optimised() for m in starts]
-        )
+        tries = (_Registration(fixed, moving, start, self.model, precise) for start in starts)
+        return np.array([each.optimised() for each in tries])
 
     def score(self, fixed: MaskedImage, moving: MaskedImage, matrices: np.ndarray) -> np.ndarray:
         """The squared correlation of two normal variables with this much mutual information."""
@@ -90,14 +83,12 @@ class _Registration:
         before = self.units @ start @ np.linalg.inv(self.units)
         method.SetMovingInitialTransform(TransformModel.affine.to_itk(before, centre))
         method.SetInitialTransform(self.step, inPlace=True)
-        method.SetOptimizerAsRegularStepGradientDescent(
-            1, 0.01 if precise else 0.1, 100, 0.6, 1e-10
-        )
+        least = 0.01 if precise else 0.1
+        method.SetOptimizerAsRegularStepGradientDescent(1, least, 100, 0.6, 1e-10)
         # Every parameter but the shifts acts through the tissue's distance from the centre.
         shifts = np.isclose(model.to_itk(affine(np.eye(n), 7), centre).GetParameters(), 7)
-        method.SetOptimizerScales(
-            np.where(shifts, 1, (TISSUE * max(fixed.grid.size) / 2) ** 2).tolist()
-        )
+        radius = TISSUE * max(fixed.grid.size) / 2
+        method.SetOptimizerScales(np.where(shifts, 1, radius**2).tolist())
         method.SetNumberOfWorkUnits(1)  # threads sum in a varying order, and here gain nothing
 
     def optimised(self) -> np.ndarray:

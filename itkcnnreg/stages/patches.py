@@ -1,4 +1,4 @@
-"""Taking a rigid match on to full resolution, on a few small patches of two large images."""
+"""Taking a linear match on to full resolution, on a few small patches of two large images."""
 
 import itertools
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Sheet(NamedTuple):
     """One section."""
 
     full: Series
-    small: Series  # as it was surveyed
+    small: Series  # its overview
     foreground: Foreground
 
 
@@ -36,10 +36,8 @@ def refine_on_patches(
     fixed: Sheet, moving: Sheet, matrix: np.ndarray, model: TransformModel = RIGID
 ) -> tuple[np.ndarray, float]:
     """Improve `matrix` for as long as the images agree. Also the finest pixel at which they did."""
-    finest, channel = (
-        max(min(each.full.grids[0].spacing) for each in (fixed, moving)),
-        fixed.foreground.channel,
-    )
+    finest = max(min(each.full.grids[0].spacing) for each in (fixed, moving))
+    channel = fixed.foreground.channel
     coarsest = 2 * fixed.foreground.half_width / _SIDE / _CELLS
     rounds = max(int(np.ceil(np.log(coarsest / finest) / np.log(_STEP) - 0.2)), 0) + 1
     small = _grey(fixed.small[0], channel)
@@ -57,9 +55,8 @@ def refine_on_patches(
         good = (found.similarity.numpy() > ALIKE) & (np.abs(shifts) < 5).all(1)
         if good.sum() < max(_FEWEST, len(good) / 2):
             break
-        step, scatter = _fit(
-            centres[good] / size, shifts[good], found.information[good].numpy(), model
-        )
+        information = found.information[good].numpy()
+        step, scatter = _fit(centres[good] / size, shifts[good], information, model)
         if scatter > _SCATTER:
             break
         step[:2, 2] *= size
@@ -138,12 +135,10 @@ def _fit(
     sureness /= np.trace(sureness, axis1=1, axis2=2)[:, None, None]
     misses = np.zeros(len(points))
     for _ in range(5):
-        weighted = (
-            rows.mT @ sureness / (1 + (misses / (2 * np.median(misses) + 0.01)) ** 2)[:, None, None]
-        )
-        step = np.linalg.lstsq(
-            (weighted @ rows).sum(0), (weighted @ shifts[..., None]).sum(0)[:, 0]
-        )[0]
+        outlying = 1 + (misses / (2 * np.median(misses) + 0.01)) ** 2
+        weighted = rows.mT @ sureness / outlying[:, None, None]
+        normal, pull = (weighted @ rows).sum(0), (weighted @ shifts[..., None]).sum(0)[:, 0]
+        step = np.linalg.lstsq(normal, pull)[0]
         left = shifts - rows @ step
         misses = np.sqrt(2 * np.einsum("ni,nij,nj->n", left, sureness, left).clip(0))
     motion = rigid(0, middle) @ expm(np.tensordot(step, generators, 1)) @ rigid(0, -middle)

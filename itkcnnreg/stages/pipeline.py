@@ -60,9 +60,8 @@ def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) 
             found = found._replace(rival=score) if worse else found
             so_far, score = found.chain, reached
             judged = found if worse or judged.score is None or found.rival is not None else judged
-        results.append(
-            StageResult(stage.name, so_far.transform, score, time.perf_counter() - began)
-        )
+        seconds = time.perf_counter() - began
+        results.append(StageResult(stage.name, so_far.transform, score, seconds))
     score = max(score, 0) if judged.score is None else judged.score
     return Outcome(so_far.transform, confidence_of(score, judged.rival or 0), score, results)
 
@@ -86,9 +85,8 @@ def make_stages(
     for number, each in enumerate(given):
         if isinstance(each, str):
             name, _, kind = each.strip().lower().partition(":")
-            options: dict[str, Any] = {"refine": refine} | (
-                {} if search is None else {"search": search}
-            )
+            options: dict[str, Any] = {"refine": refine}
+            options |= {} if search is None else {"search": search}
             if name == "deformable" and not kind:
                 each = Deformable(chosen.get("deformable"), stiffness=stiffness, refine=refine)
                 unused -= {"deformable", "stiffness"}
@@ -105,9 +103,7 @@ def make_stages(
         with _named(number, stages[-1]):
             stages[-1].check(dimension)
     if "transform" in unused:
-        raise InputError(
-            f'transform: no stage takes it; give it to one, as in "mattes:{transform}"'
-        )
+        raise InputError(f'transform: no stage takes it; give it to one: "mattes:{transform}"')
     if "rigid" in unused:
         raise InputError(f"{chosen['rigid'].name}: a rigid model is for the learned method")
     if unused:
@@ -126,10 +122,8 @@ def settings_of(stages: list[Stage], dimension: int) -> dict[str, Any]:
             name = stage.model.name if isinstance(stage.model, Model) else DEFAULT
             settings["model"] = str(Path(name).absolute()) if Path(name).is_file() else name
         if isinstance(stage, Deformable):
-            settings |= {
-                "deformable": stage.network_name(dimension),
-                "stiffness": float(stage.stiffness),
-            }
+            settings["deformable"] = stage.network_name(dimension)
+            settings["stiffness"] = float(stage.stiffness)
     return settings
 
 

@@ -48,41 +48,28 @@ class Gradients(Multiresolution):
         return replace(level, maps=torch.cat([values / usual, mask], 1))
 
     def optimise(
-        self,
-        fixed: MaskedImage,
-        moving: MaskedImage,
-        starts: np.ndarray,
-        model: TransformModel,
-        precise: bool,
+        self, fixed: MaskedImage, moving: MaskedImage, starts: np.ndarray, precise: bool
     ) -> np.ndarray:
         if _larger(fixed, moving):
-            return np.linalg.inv(
-                self.optimise(moving, fixed, np.linalg.inv(starts), model, precise)
-            )
+            return np.linalg.inv(self.optimise(moving, fixed, np.linalg.inv(starts), precise))
         grids, extent = [(fixed.grid, moving.grid)], fixed.grid.extent / min(fixed.grid.spacing)
         matrices, wanted = to_tensor(starts, grids, fixed.maps), _described(fixed.maps)
         unmoved = torch.eye(len(extent) + 1).expand_as(matrices)
+        options = {"extent": extent.tolist(), "tolerance": 0.03 if precise else 0.1}
         for _ in range(2):  # directions turn with the image, so it is described again on the way
             seen = _described(_laid(moving.maps, matrices, wanted.shape[2:]))
-            options = {
-                "model": model,
-                "extent": extent.tolist(),
-                "tolerance": 0.03 if precise else 0.1,
-            }
-            step = match_maps(wanted, seen, unmoved, 4, **options).matrices
+            step = match_maps(wanted, seen, unmoved, 4, model=self.model, **options).matrices
             matrices = matrices @ step
             if (step - unmoved).abs().max() * extent.max() < 0.6:
                 break
-        return to_physical(matrices, grids, model)
+        return to_physical(matrices, grids, self.model)
 
     def score(self, fixed: MaskedImage, moving: MaskedImage, matrices: np.ndarray) -> np.ndarray:
         """The correlation in the overlap, lowered as far as the smaller image lies outside."""
         if _larger(fixed, moving):
             return self.score(moving, fixed, np.linalg.inv(matrices))
-        between, wanted = (
-            to_tensor(matrices, [(fixed.grid, moving.grid)], fixed.maps),
-            _described(fixed.maps),
-        )
+        between = to_tensor(matrices, [(fixed.grid, moving.grid)], fixed.maps)
+        wanted = _described(fixed.maps)
         seen = _described(_laid(moving.maps, between, wanted.shape[2:]))
         first, second = wanted[:, :-1] * seen[:, -1:], seen[:, :-1] * wanted[:, -1:]
         both, other = (to_array((each * second).flatten(1).sum(1)) for each in (first, second))
@@ -109,9 +96,8 @@ def all_rotations(dimension: int) -> tuple[np.ndarray, np.ndarray]:
     serve 1,128 of them.
     """
     if dimension == 2:
-        return rigid(np.arange(4) * np.pi / 2)[:, :2, :2], rigid(np.arange(16) * np.pi / 32)[
-            :, :2, :2
-        ]
+        turns = rigid(np.arange(64) * np.pi / 32)[:, :2, :2]
+        return turns[::16], turns[:16]
     corners = [*itertools.product((0, -30, 30), repeat=3)]
     centres = [p for p in itertools.product((-15, 15, 45), repeat=3) if p.count(45) < 2]
     cube = sorted(Rotation.create_group("O").as_matrix(), key=np.trace, reverse=True)

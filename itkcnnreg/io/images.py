@@ -160,6 +160,8 @@ def _in_memory(source: Any) -> Stored:
         )
         pixels = itk.array_view_from_image(source)
     elif isinstance(source, np.ndarray):
+        if np.ma.is_masked(source):
+            source = np.ma.filled(source.astype(np.result_type(source, np.float32)), np.nan)
         is_colour = source.ndim > 2 and source.shape[-1] in (3, 4)
         # Nothing calls an array's fourth component alpha, so it has to be plainly that.
         if is_colour and source.shape[-1] == 4 and (source[..., 3] == opaque(source.dtype)).all():

@@ -75,7 +75,8 @@ def as_image(source: Any) -> Any:
         while pixels.ndim > 4 and pixels.shape[-2] == 1:
             pixels = pixels[..., 0, :]
     else:  # ([channel,] x, y[, z]), or with channels last as it was loaded
-        pixels, matrix = source.detach().cpu().numpy(), source.affine.cpu().numpy()
+        values = source.float() if "bfloat" in str(source.dtype) else source  # NumPy has none
+        pixels, matrix = values.detach().cpu().numpy(), source.affine.cpu().numpy()
         units = source.meta.get("xyzt_units", 0)
         last = source.meta.get("original_channel_dim") == -1 and pixels.shape[-1] < pixels.shape[0]
         first = pixels.ndim > 3 or (pixels.ndim == 3 and len(pixels) <= 4)

@@ -9,19 +9,21 @@ from ..core.foreground import Mask
 from ..core.geometry import Grid
 from ..core.resample import resample
 from ..errors import InputError
-from .series import Series, SeriesLike, Spacing, open_series
+from .series import Series, SeriesLike, open_series
 
 
-def read_mask(source: SeriesLike, image: Series, name: str, spacing: Spacing | None = None) -> Mask:
-    """For a series of one image. Where both have a geometry, that lays one on the other."""
-    masks, grid = open_series(source, spacing=spacing, labels=True), image.grids[0]
+def read_mask(source: SeriesLike, image: Series, name: str) -> Mask:
+    """For one image or volume. Where both have a geometry, that lays one on the other."""
+    image = image.as_volume() if len(image) > 1 else image
+    masks, grid = open_series(source, labels=True), image.grids[0]
     name = masks.sources[0].path or name
     if (len(masks) > 1) != (len(grid.size) == 3):
         raise InputError(f"{name}: is {2 + (len(masks) > 1)}D, but its image is {len(grid.size)}D")
     masks = masks.as_volume() if len(masks) > 1 else masks
     own, mask = masks.grids[0], masks.mapped([_binary], np.uint8).overview()[0]
     scale = grid.size[0] / own.size[0]
-    if all(each != Grid.plain(each.size) for each in (own, grid)):
+    placed = grid != Grid.plain(grid.size) or np.allclose(own.centre, grid.centre)
+    if placed and own != Grid.plain(own.size):
         unmoved = sitk.TranslationTransform(len(own.size))
         mask = resample(mask, image.overview().grids[0], unmoved, labels=True)
     elif (abs(np.multiply(own.size, scale) - grid.size) > 1.5 * scale).any():

@@ -1,6 +1,7 @@
 """The user's own stages: a configured SimpleITK registration, or any function."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,12 @@ class Function(Stage):
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def check(self, dimension: int) -> None:
+        try:
+            inspect.signature(self.function).bind("fixed", "moving", "so far")
+        except TypeError as error:
+            raise InputError(f"must take (fixed, moving, transform so far): {error}") from error
 
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         fixed, moving = (series[0] for series in pair.originals)

@@ -17,7 +17,7 @@ from ..options import TransformName
 from .chamfer import Chamfer
 from .custom import Function, Method
 from .deformable import Deformable
-from .intensities import similarity_of
+from .intensities import ALIKE, similarity_of
 from .learned import Learned
 from .linear import LinearStage
 from .mattes import Mattes
@@ -29,6 +29,7 @@ _LINEAR: dict[str, type[LinearStage]] = {"learned": Learned, "mattes": Mattes, "
 # A stage is undone if it leaves this many times as much unexplained. Between two contrasts much
 # always is, so there the score overrules only a gross slip; within one it sees a tenth of a pixel.
 _WORSE = 1.1
+_SPOILT = 0.1  # a user's stage that loses this much of the score, about a pixel, is in doubt
 
 
 class Outcome(NamedTuple):
@@ -44,8 +45,10 @@ def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) 
         so_far = so_far.then(initial)
     elif initial is not None:
         so_far = Chain(so_far.centre, tuple(extended(part) for part in parts_of(initial)))
-    score = similarity_of(pair, so_far.transform) if so_far.started else -1.0
-    results, judged = [], Estimate(so_far)
+    # A field makes even unrelated images alike, so what it starts from is judged in its place.
+    laid = so_far.started or isinstance(stages[0], Deformable)
+    score = best = unbent = similarity_of(pair, so_far.transform) if laid else -1.0
+    results, verdict = [], Estimate(so_far, score)
     for number, stage in enumerate(stages):
         began = time.perf_counter()
         exact = not any(isinstance(later, Deformable) for later in stages[number + 1 :])
@@ -53,17 +56,20 @@ def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) 
             skipped = pair.blank and stage.automatic
             found = Estimate(so_far) if skipped else stage.estimate(pair, so_far, exact)
         reached = similarity_of(pair, found.chain.transform)
-        worse = 1 - reached > _WORSE * (1 - score) + 1e-4
-        if skipped or (worse and stage.automatic):
+        if skipped or (stage.automatic and 1 - reached > _WORSE * (1 - score) + 1e-4):
             so_far, score = stage.unmoved(pair, so_far), max(score, 0)
-        else:  # the last search answers for the result, until a stage of the user's spoils it
-            found = found._replace(rival=score) if worse else found
+        elif isinstance(stage, Deformable):
             so_far, score = found.chain, reached
-            judged = found if worse or judged.score is None or found.rival is not None else judged
+        else:  # the last search answers for the result, unless it failed where this succeeds
+            if found.rival is not None or verdict.rival is None or reached > max(ALIKE, 2 * best):
+                verdict = found._replace(score=reached) if found.score is None else found
+            so_far, score, unbent, best = found.chain, reached, reached, max(best, reached)
         seconds = time.perf_counter() - began
         results.append(StageResult(stage.name, so_far.transform, score, seconds))
-    score = max(score, 0) if judged.score is None else judged.score
-    return Outcome(so_far.transform, confidence_of(score, judged.rival or 0), score, results)
+    figure, rival = max(verdict.score or 0, 0), verdict.rival or 0
+    if min(score, unbent) < best - _SPOILT:
+        figure, rival = max(min(score, unbent), 0), best
+    return Outcome(so_far.transform, confidence_of(figure, rival), figure, results)
 
 
 def make_stages(

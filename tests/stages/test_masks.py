@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from skimage.data import camera
 from support import METHODS, Scene, image_on, pixels, refused, stored_as
 
 from itkcnnreg import register
@@ -139,3 +140,17 @@ def test_a_mask_without_edges_is_not_ok(scene):
     mask[(10,) * scene.dimension] = True
     found = register(scene.moving, scene.moving, fixed_mask=mask, method="chamfer", search=False)
     assert found.status != "ok"
+
+
+@pytest.mark.parametrize("form", ["halved", "flipped", "masked array"])
+def test_a_mask_finds_its_pixels_on_a_plain_image(form):
+    fixed = camera()[::4, ::4]
+    moving, mask = np.roll(fixed, (3, 5), (0, 1)), np.ones(fixed.shape, np.uint8)
+    moving[:, :80], mask[:, :80] = fixed[:, :80], 0
+    options = {
+        "halved": {"moving_mask": mask[::2, ::2], "spacing": (0.5, 0.5, None)},
+        "flipped": {"moving_mask": sitk.Flip(sitk.GetImageFromArray(mask), [True, False])},
+    }.get(form, {})
+    found = register(fixed, moving if options else np.ma.array(moving, mask=mask == 0), **options)
+    shift = np.divide(found.transform.GetTranslation(), 0.5 if form == "halved" else 1)
+    assert shift == pytest.approx((5, 3), abs=0.2)

@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from scipy.ndimage import zoom
+from skimage.data import gravel
 from support import Scene, assert_pixels, kinds_of, pixels, refused
 
 import itkcnnreg
-from itkcnnreg import register
+from itkcnnreg import InputError, register
 from itkcnnreg.core.displacement import chain
-from itkcnnreg.stages import Deformable, Learned, Mattes
+from itkcnnreg.stages import Deformable, Landmarks, Learned, Mattes
 
 NAMES = ["Learned(rigid)", "Mattes(affine)", "Deformable"]
 
@@ -150,3 +152,32 @@ def test_a_class_is_called_a_class():
 def test_a_transform_that_no_stage_uses_is_refused():
     with refused("transform"):
         register(Scene(2).moving, Scene(2).moving, transform="affine", stages=[Mattes()])
+
+
+def test_a_field_does_not_vouch_for_a_wrong_pose(scene):
+    scene = Scene(scene.dimension, filled=True)
+    wrong = scene.linear(degrees=70, shift=3)
+    for first in ([], [Learned(search=False)]):
+        stages = [*first, lambda *_: wrong, "deformable"]
+        assert register(scene.moving, scene.moving, stages=stages).status == "doubtful"
+    assert register(scene.image(wrong), scene.moving, stages="deformable").status == "doubtful"
+
+
+def test_a_users_stage_that_is_slightly_less_exact_casts_no_doubt(scene):
+    near = scene.linear(degrees=0.2, shift=0.2)
+    found = register(scene.moving, scene.moving, stages=[Learned(), lambda *_: near])
+    assert found.stages[1].score < found.stages[0].score
+    assert found.status == "ok"
+
+
+def test_a_stage_that_succeeds_clears_a_failed_search():
+    fixed = gravel()[:128, :128]
+    moving, points = zoom(fixed, 1.5, order=1), np.array([[10.0, 20], [100, 30], [50, 110]])
+    assert register(fixed, moving).status == "doubtful"
+    stages = [Learned(), Landmarks(points, points * 191 / 127, "similarity")]
+    assert register(fixed, moving, stages=stages).status == "ok"
+
+
+def test_a_function_of_other_arguments_is_named(scene):
+    with pytest.raises(InputError, match="stage 1, <lambda>: must take"):
+        register(scene.moving, scene.moving, stages=[lambda fixed, moving: None])

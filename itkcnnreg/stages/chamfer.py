@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from scipy import ndimage as ndi
 from torch import Tensor
 
-from ..core.fields import lattice, moved, sample
+from ..core.fields import lattice, moved, pixel, sample
 from ..core.filters import gradient, smoothed
 from ..core.geometry import Grid
 from ..core.image import MaskedImage
@@ -21,6 +21,7 @@ from .matcher import Matcher, Multiresolution, to_array, to_physical, to_tensor
 
 _COARSEST = {2: 48, 3: 24}  # pixels across the view: the fewest in which edges stay apart
 _MOST_POINTS = 4000  # of an image's edges
+_STRONG = 0.2  # of the steepest slopes; any more leaves only outlines, which differ by contrast
 _NUDGE = 1e-3  # of the fixed image's half-width: under a pixel, and well above rounding
 
 
@@ -52,15 +53,16 @@ class _Distances(Multiresolution):
         shape = level.maps.shape[2:]
         smooth = smoothed(level.maps, shape, 1.0)[:, :1]
         known = ndi.binary_erosion(level.maps[0, 1].numpy() > 0.99, border_value=min(shape) < 6)
-        strength = gradient(smooth).norm(dim=1)[0].numpy()[known]
-        strong = 0.3 * float(np.quantile(strength, 0.995) if len(strength) else 0) + 1e-30
+        slopes = gradient(smooth)
+        strength = slopes.norm(dim=1)[0].numpy()[known]
+        strong = _STRONG * float(np.quantile(strength, 0.995) if len(strength) else 0) + 1e-30
         image = sitk.GetImageFromArray(smooth[0, 0].numpy() / strong)
         edges = sitk.GetArrayFromImage(sitk.CannyEdgeDetection(image, 0.5, 1, [0.3] * len(shape)))
         edges = (edges > 0) & known
         drawn = sitk.GetImageFromArray(edges.view(np.uint8))
         distances = sitk.SignedMaurerDistanceMap(drawn, False, False)
         maps = np.stack([sitk.GetArrayFromImage(distances).clip(0, max(shape)), known])
-        points = lattice(shape, smooth)[:, :, torch.from_numpy(edges)]
+        points = _ridges(slopes, torch.from_numpy(edges))
         # With one far outside, so that there always is one.
         points = F.pad(points[..., :: points.shape[2] // _MOST_POINTS + 1], (0, 1), value=1e3)
         return _Edges(level.grid, points, torch.from_numpy(maps)[None].half())
@@ -87,6 +89,22 @@ class _Distances(Multiresolution):
         chance = (-near.square() / 2).exp().mean()
         met = ((-distances[:, 0].square() / 2).exp() * seen).sum(1) / seen.sum(1)
         return to_array(((met - chance) / (1.001 - chance) * seen.mean(1).sqrt()).nan_to_num())
+
+
+def _ridges(slopes: Tensor, edges: Tensor) -> Tensor:
+    """A point in each edge pixel, where the slope peaks. Centres would snap to whole pixels."""
+    size, centres = pixel(slopes).view(1, -1, 1), lattice(edges.shape, slopes)[:, :, edges]
+    scatter = torch.rand(centres.shape, generator=torch.Generator().manual_seed(0)) - 0.5
+    across = F.normalize(slopes[:, :, edges])
+    points = centres + size * (scatter - across * (scatter * across).sum(1, keepdim=True))
+    strength, flat = (
+        slopes.norm(dim=1, keepdim=True),
+        (..., *[None] * (edges.ndim - 1), slice(None)),
+    )
+    tries = (points + k * size * across for k in (-1, 0, 1))
+    back, here, on = (sample(strength, each[flat]).flatten() for each in tries)
+    peak = (on - back) / (4 * here - 2 * (on + back)).clamp(1e-30)
+    return points + size * across * peak.clamp(-0.5, 0.5)
 
 
 def _linearised(matrices: Tensor, *data: Tensor, reach: float) -> tuple[Tensor, Tensor, Tensor]:

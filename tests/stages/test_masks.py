@@ -154,3 +154,13 @@ def test_a_mask_finds_its_pixels_on_a_plain_image(form):
     found = register(fixed, moving if options else np.ma.array(moving, mask=mask == 0), **options)
     shift = np.divide(found.transform.GetTranslation(), 0.5 if form == "halved" else 1)
     assert shift == pytest.approx((5, 3), abs=0.2)
+
+
+def test_chamfer_does_not_snap_to_the_pixels_of_its_reduced_copies():
+    fixed, mask = camera(), np.zeros((512, 512), np.uint8)
+    mask[20:-20, 20:300] = 1
+    for shift in (10, 11):
+        found = register(fixed, np.roll(fixed, shift, 0), method="chamfer", fixed_mask=mask)
+        assert found.transform.TransformPoint((150, 250)) == pytest.approx(
+            (150, 250 + shift), abs=0.1
+        )

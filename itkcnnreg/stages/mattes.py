@@ -6,7 +6,7 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 
-from ..core.geometry import TISSUE, affine, move, to_image
+from ..core.geometry import TISSUE, move, to_image
 from ..core.image import MaskedImage
 from ..core.models import TransformModel, to_matrix
 from .linear import MOST_PIXELS, LinearStage
@@ -53,7 +53,11 @@ class _Information(Multiresolution):
 
 
 class _Registration:
-    """One level from one start. ITK's optimisers have absolute tolerances, so it is in pixels."""
+    """One level from one start.
+
+    ITK measures a step across all parameters alike, whatever their scales. So the unit of length is
+    the tissue's radius, in which a rotation and a shift of one size move the tissue equally far.
+    """
 
     def __init__(
         self,
@@ -64,7 +68,8 @@ class _Registration:
         precise: bool,
     ) -> None:
         n, self.start = len(fixed.grid.size), start
-        self.units = np.diag([*[1 / max(fixed.grid.spacing)] * n, 1])
+        pixel = 2 / (TISSUE * max(fixed.grid.size))
+        self.units = np.diag([*[pixel / max(fixed.grid.spacing)] * n, 1])
         self.images, masks = [], []
         for image in (fixed, moving):
             (values, mask), grid = image.maps[0].float().numpy(), image.grid.moved(self.units)
@@ -83,12 +88,8 @@ class _Registration:
         before = self.units @ start @ np.linalg.inv(self.units)
         method.SetMovingInitialTransform(TransformModel.affine.to_itk(before, centre))
         method.SetInitialTransform(self.step, inPlace=True)
-        least = 0.01 if precise else 0.1
-        method.SetOptimizerAsRegularStepGradientDescent(1, least, 100, 0.6, 1e-10)
-        # Every parameter but the shifts acts through the tissue's distance from the centre.
-        shifts = np.isclose(model.to_itk(affine(np.eye(n), 7), centre).GetParameters(), 7)
-        radius = TISSUE * max(fixed.grid.size) / 2
-        method.SetOptimizerScales(np.where(shifts, 1, radius**2).tolist())
+        least = pixel * (0.01 if precise else 0.1)
+        method.SetOptimizerAsRegularStepGradientDescent(pixel, least, 100, 0.6, 1e-10)
         method.SetNumberOfWorkUnits(1)  # threads sum in a varying order, and here gain nothing
 
     def optimised(self) -> np.ndarray:

@@ -80,14 +80,12 @@ def register(
     # A grey image pairs with any channel of a colour one.
     coloured = any(series.components > 1 for series in originals)
     channels = [None if coloured and series.components == 1 else channel for series in originals]
-    for series, chosen in zip(originals, channels, strict=True):
+    masks, given = [], zip((fixed, moving), (fixed_mask, moving_mask), _ROLES, strict=True)
+    for series, chosen, (source, mask, role) in zip(originals, channels, given, strict=True):
         series.check(chosen)
-    # A mask fits its image as both are stored, whatever `spacing` says.
-    stored = originals if spacing is None else map(open_series, (fixed, moving))
-    masks = [
-        None if mask is None else read_mask(mask, series, f"{role}_mask")
-        for mask, series, role in zip((fixed_mask, moving_mask), stored, _ROLES, strict=True)
-    ]
+        # A mask fits its image as both are stored, whatever `spacing` says.
+        stored = series if mask is None or spacing is None else open_series(source)
+        masks.append(None if mask is None else read_mask(mask, stored, f"{role}_mask"))
 
     images = [series.overview()[0] for series in originals]
     if dimension == 2 and ignore_marks and channels[0] == channels[1]:

@@ -39,15 +39,14 @@ Timed = Callable[[Pair], tuple[sitk.Transform, float]]
 def measure(method: str, pairs: list[Pair], model: Path | None, threads: int) -> dict:
     register = _peer(method, threads) if method in PEERS else _ours(method, model)
     register = _network_only if method == "network-only" else register
-    if method not in ("bspline", "syn-cc"):  # loading is not timed; beside these two it is nothing
+    if pairs[0].images[0].GetNumberOfPixels() < 1e6:  # loading is not timed, where it would count
         register(pairs[0])
     transforms, seconds = zip(*map(register, pairs), strict=True)
     peak = peak_megabytes()
     figures = [_figures(*each) for each in zip(pairs, transforms, strict=True)]
     means = {key: np.mean([each[key] for each in figures]) for key in figures[0]}
     row = {
-        key: float(means[key]) if key in means else ""
-        for key in ("dice", "landmark px", "folded %")
+        key: float(means[key]) if key in means else "" for key in ("dice", "landmarks", "folded %")
     }
     return row | {"seconds": float(np.median(seconds)), "peak MB": peak}
 
@@ -101,7 +100,7 @@ def _figures(pair: Pair, transform: sitk.Transform) -> dict[str, float]:
         figures["dice"] = np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in masks])
     if pair.landmarks:
         moved = [transform.TransformPoint(point) for point in pair.landmarks[0].tolist()]
-        figures["landmark px"] = np.median(np.linalg.norm(moved - pair.landmarks[1], axis=1))
+        figures["landmarks"] = np.mean(np.linalg.norm(moved - pair.landmarks[1], axis=1))
     return figures
 
 
@@ -119,12 +118,13 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
     for name in options.sets or (
-        ["oasis", "hippocampus", "stains"] if options.data else ["generated"]
+        ["oasis", "hippocampus", "stains", "skulls"] if options.data else ["generated"]
     ):
         pairs, training = SETS[name](options.data)
         for method in options.methods:
             model = options.output / f"{name}-{method}-{options.steps}.safetensors"
-            if method in TRAINED and not training:
+            flat = pairs[0].images[0].GetDimension() == 2
+            if (method in TRAINED and not training) or (method == "convexadam" and flat):
                 continue
             if method in TRAINED and not model.exists():
                 settings = TRAINED[method] | {"steps": options.steps, "from_scratch": True}

@@ -1,5 +1,6 @@
 """Pairs for the deformable benchmark, with labels or landmarks, and each set's training part."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,11 +71,20 @@ def stains(data: Path) -> Cases:
     return Cases(pairs, [])
 
 
-def large(data: Path | None) -> Cases:
-    """One generated pair the size of a whole head, 160×192×224."""
+def skulls(data: Path) -> Cases:
+    """Mouse skulls of different strains, with landmarks in millimetres."""
+    paths = sorted((data / "skulls").glob("*.csv"))
+    images = [itkcnnreg.read_image(path.with_suffix(".nii.gz")) for path in paths]
+    points = [np.loadtxt(path, delimiter=",", skiprows=1) for path in paths]
+    twos = [slice(k, k + 2) for k in range(0, len(paths) - 1, 2)]
+    return Cases([Pair(tuple(images[k]), landmarks=tuple(points[k])) for k in twos], [])
+
+
+def large(data: Path | None, side: int = 256) -> Cases:
+    """One generated pair of cubes, in 16 bits."""
     rng = np.random.default_rng(0)
-    coarse = sitk.GetImageFromArray(rng.normal(size=(56, 48, 40)).astype(np.float32))
-    moving = sitk.Expand(coarse, [4] * 3)
+    coarse = sitk.GetImageFromArray(rng.integers(0, 4000, (side // 8,) * 3, np.uint16))
+    moving = sitk.Expand(coarse, [8] * 3)
     moving = Grid.plain(moving.GetSize()).place(moving)
     truth = bend(Grid.of(moving), 3, rng)
     points = rng.uniform(0.2, 0.8, (500, 3)) * moving.GetSize()
@@ -82,4 +92,5 @@ def large(data: Path | None) -> Cases:
     return Cases([Pair((sitk.Resample(moving, truth), moving), landmarks=(points, wanted))], [])
 
 
-SETS = {each.__name__: each for each in (generated, oasis, hippocampus, stains, large)}
+SETS = {each.__name__: each for each in (generated, oasis, hippocampus, stains, skulls, large)}
+SETS["huge"] = partial(large, side=512)

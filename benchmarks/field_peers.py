@@ -7,9 +7,10 @@ from functools import partial
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 
 from itkcnnreg.core.displacement import chain, displacements
-from itkcnnreg.core.geometry import Grid
+from itkcnnreg.core.geometry import Grid, to_image, to_vectors
 
 
 def demons(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
@@ -83,6 +84,33 @@ def greedy(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
     return sitk.Cast(program["field"], sitk.sitkVectorFloat64)
 
 
+def convexadam(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
+    """On MIND features, for volumes. Its search grid is made finer for small ones."""
+    from convexAdam.convex_adam_MIND import convex_adam_pt
+
+    step = int(np.clip(min(fixed.GetSize()) // 16, 2, 6))
+    voxels = convex_adam_pt(fixed, moving, grid_sp=step, dtype=torch.float32)
+    return to_image(to_vectors(np.moveaxis(voxels, -1, 0)[::-1], grid := Grid.of(fixed)), grid)
+
+
+def fireants(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
+    """Its greedy diffeomorphic method with local NCC, on as many steps as greedy gets."""
+    from fireants.io import BatchedImages, Image
+    from fireants.registration.greedy import GreedyRegistration
+
+    lacking = [max(32 - side, 0) for side in fixed.GetSize()]  # it takes no smaller image
+    padded = (
+        sitk.ZeroFluxNeumannPad(each, [0] * len(lacking), lacking) for each in (fixed, moving)
+    )
+    images = [BatchedImages(Image(image, device="cpu")) for image in padded]
+    options = {"cc_kernel_size": 5, "progress_bar": False}
+    method = GreedyRegistration([4, 2, 1], [100, 50, 20], *images, **options)
+    method.optimize()
+    with tempfile.TemporaryDirectory() as folder:
+        method.save_as_ants_transforms(f"{folder}/field.nii")
+        return sitk.ReadImage(f"{folder}/field.nii", sitk.sitkVectorFloat64)
+
+
 def _shrunk(image: sitk.Image, factor: int) -> sitk.Image:
     if factor == 1:
         return image
@@ -103,4 +131,6 @@ PEERS = {
     "syn": syn,
     "syn-cc": partial(syn, syn_metric="CC", syn_sampling=4),
     "greedy": greedy,
+    "convexadam": convexadam,
+    "fireants": fireants,
 }

@@ -15,7 +15,7 @@ Strategy: TypeAlias = Literal["joint", "middle-out"]
 Format: TypeAlias = Literal["nii.gz", "nii", "mha", "nrrd", "ome.tif", "ome.zarr"]
 MovieFormat: TypeAlias = Literal["nii.gz", "nii", "ome.tif"]
 
-Network: TypeAlias = Literal["correlation", "vgg16", "vgg19", "resnet50", "fcn"]
+Network: TypeAlias = Literal["correlation", "encoder-3d", "vgg16", "vgg19", "resnet50", "fcn"]
 UNet: TypeAlias = Literal["voxelmorph", "voxelmorph-classic", "localnet"]
 Input: TypeAlias = Literal["image", "edges", "edges-otsu"]
 FieldInput: TypeAlias = Literal["image", "edges"]

@@ -46,7 +46,7 @@ def test_a_deformable_model_of_format_1():
     y, x = torch.meshgrid(torch.arange(40.0), torch.arange(48.0), indexing="ij")
     waves = [((x + shift * y / 40) / 4).sin() * (y / 3).cos() for shift in (0, 2)]
     views = (torch.stack([wave, torch.ones_like(wave)])[None] for wave in waves)
-    *_, field = model.network(build_pyramid(*views, model.inputs))
+    *_, (field, _) = model.network(build_pyramid(*views, model.inputs))
     np.testing.assert_allclose(
         field[0, 0, [4, 10, 16], 12].tolist(), [-0.0213, -0.0441, -0.06875], atol=1e-4
     )

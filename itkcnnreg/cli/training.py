@@ -52,7 +52,7 @@ def rigid(
     options = locals().copy()
     with progress_bar() as progress:
         model = itkcnnreg.train_rigid(**options, progress=progress)
-    if unaligned := model.training["aligned"].count(False):
+    if unaligned := model.training.get("aligned", []).count(False):
         print(
             f"{unaligned} stack(s) are not aligned, so their sections were paired only with "
             "themselves. Align them first to train on neighbours too."

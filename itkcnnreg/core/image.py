@@ -16,7 +16,7 @@ from .geometry import Grid, to_image
 from .grey import resize, to_grey, without_hot_pixels
 from .models import to_matrix
 
-_FIELD_PIXELS = {2: 512**2, 3: 200**3}  # a field has a node for every second one
+_FIELD_PIXELS = {2: 512**2, 3: 128**3}  # a field has a node for every second one
 # Finer copies would take gigabytes, and the last step of a fit is already a fraction of a pixel.
 _MOST_PIXELS = {2: 1536**2, 3: 200**3}
 

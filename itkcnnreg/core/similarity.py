@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .filters import blur, halved, resize
+
 _GREYS = 24  # knots of the curve that matches intensities, from -2 to 2
 
 
@@ -18,6 +20,21 @@ def ncc(first: Tensor, second: Tensor, weights: Tensor | None = None) -> Tensor:
     first, second = (x - (x * weights).sum(1, keepdim=True) for x in (first, second))
     spreads = (first.square() * weights).sum(1) * (second.square() * weights).sum(1)
     return (first * second * weights).sum(1) / (spreads + 1e-20).sqrt()
+
+
+def local_correlation(
+    first: Tensor, second: Tensor, weights: Tensor, window: float, flat: float
+) -> tuple[Tensor, Tensor]:
+    """At every second pixel, the squared correlation over `window` of those, and its mean weight.
+
+    A variance under `flat` is no contrast. MONAI's takes no mask, and is unstable without that.
+    """
+    a, b = first * weights, second * weights
+    sums = torch.cat([a, b, a * first, b * second, a * second, weights], 1)
+    sums = blur(resize(sums, halved(first.shape[2:]), 1.1), window)
+    f, m, ff, mm, fm = (sums[:, :5] / (sums[:, 5:] + 1e-3)).split(1, 1)
+    variances = ((ff - f * f).relu() + flat) * ((mm - m * m).relu() + flat)
+    return (fm - f * m).square() / variances, sums[:, 5:]
 
 
 def average(maps: Tensor, weights: Tensor) -> Tensor:

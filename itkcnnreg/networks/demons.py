@@ -14,6 +14,8 @@ from .pyramid import Level
 from .residuals import by_difference, by_information, opposition
 
 _OTHER_CONTRAST = 0.06  # the share of opposed edges from which greys are not compared directly
+_OTHER_SEQUENCE = 0.02  # the same for volumes, of which two subjects have under 0.01
+_MOST_WORK = 12_000_000  # pixels times steps, at one level
 _SAME = 0.98  # above this correlation, a joint histogram is too coarse to be exact
 _MOMENTUM, _CAUTION = 0.75, 3.0
 
@@ -33,19 +35,29 @@ _LIGHTLY = 10  # steps for a field that is trusted
 
 
 def refine_field(
-    levels: list[Level], field: Tensor, stiffness: float, *, trusted: bool, alike: bool
+    levels: list[Level],
+    field: Tensor,
+    stiffness: float,
+    counterpart: Tensor | None,
+    trusted: bool,
+    alike: bool,
 ) -> Tensor:
     """Improve the network's `field`. A `trusted` one is corrected only a little.
 
     `alike` says that the images have one contrast. Sparse ones need that: mutual information
-    rises when their spots are blown up.
+    rises when their spots are blown up. In a volume, what has no `counterpart` does not pull. In
+    a plane that map cannot tell a lesion from an organ that contracts, so it is not used.
     """
-    sampled = levels[:2][-1]  # where noise has been averaged
+    sampled, volume = levels[:2][-1], len(field[0]) == 3  # where noise has been averaged
     laid = sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0))
     opposed, plan = 0.0 if alike else opposition(*laid), _ALIKE
+    if volume and counterpart is not None:
+        if opposed >= _OTHER_SEQUENCE:  # Their edges lie apart, and the descent would join them.
+            return field
+        levels = [level.weighted(counterpart) for level in levels[:2]]
     if opposed >= _OTHER_CONTRAST:
         plan = _UNLIKE
-    elif len(field[0]) == 3 and not alike and ncc(*laid) < _SAME:
+    elif volume and not alike and ncc(*laid) < _SAME:
         plan = _SIMILAR_VOLUMES
     if trusted:
         plan = plan._replace(steps=(_LIGHTLY,), trust=1.0)
@@ -56,7 +68,8 @@ def refine_field(
         waves = _slope_of_waves(before)
         bending = plan.bending * opposed + _excess(stiffness / 2**coarseness)
         penalty = plan.stretching[coarseness] * stiffness * (waves + bending * waves**2)
-        after = _optimise(level, before, held, penalty, plan, plan.steps[coarseness])
+        steps = min(plan.steps[coarseness], _MOST_WORK // level.fixed[0, 0].numel())
+        after = _optimise(level, before, held, penalty, plan, steps)
         field = field + resize(after - before, field.shape[2:])
     return field
 

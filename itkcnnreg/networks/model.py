@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..options import Network, UNet
 from .correlation import CorrelationNetwork
+from .descriptors import VolumeEncoder
 from .inputs import Inputs
 from .regressors import Regressor
 from .unets import FieldNetwork
@@ -21,6 +22,7 @@ from .unets import FieldNetwork
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
 DEFAULT: Network = "correlation"
+VOLUMES: Network = "encoder-3d"
 _KEY = "itkcnnreg"
 _WEIGHTS = "network."
 
@@ -30,7 +32,7 @@ class Model:
     """A network with the inputs it expects, and a record of how it was trained."""
 
     architecture: Network | UNet
-    network: CorrelationNetwork | Regressor | FieldNetwork
+    network: CorrelationNetwork | VolumeEncoder | Regressor | FieldNetwork
     inputs: Inputs
     training: dict[str, Any] = field(default_factory=dict)
     name: str = "unsaved"
@@ -39,6 +41,8 @@ class Model:
     def untrained(cls, architecture: Network | UNet, inputs: Inputs, **settings: int) -> "Model":
         if architecture in get_args(UNet):
             return cls(architecture, FieldNetwork(cast(UNet, architecture), **settings), inputs)
+        if architecture == VOLUMES:
+            return cls(architecture, VolumeEncoder(), inputs)
         if architecture == "correlation":
             return cls(architecture, CorrelationNetwork(**settings), inputs)
         return cls(architecture, Regressor(cast(Network, architecture), **settings), inputs)
@@ -49,7 +53,7 @@ class Model:
 
     @property
     def dimension(self) -> int:
-        return self.network.dimension if isinstance(self.network, FieldNetwork) else 2
+        return getattr(self.network, "dimension", 2)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For another process: torch cannot send shared filters as they are."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.fields import inside, sample, targets
-from ..core.filters import blur, gradient, halved, smoothed
+from ..core.filters import blur, gradient, halved, resize, smoothed
 from ..core.similarity import average, ncc
 from .inputs import Inputs
 
@@ -25,6 +25,12 @@ class Level(NamedTuple):
         """The shape of this level's field."""
         return halved(self.fixed.shape[2:])
 
+    def weighted(self, weights: Tensor) -> "Level":
+        """With the fixed image's mask multiplied by these, which may lie on another grid."""
+        image, mask = self.fixed.split(1, 1)
+        mask = mask * resize(weights, mask.shape[2:])
+        return self._replace(fixed=torch.cat([image, mask], 1))
+
     def seen(self, field: Tensor) -> tuple[Tensor, Tensor]:
         """The moving image through `field`, and the weight of each pixel that both images show."""
         points = targets(field, self.fixed.shape[2:])
@@ -38,7 +44,7 @@ def build_pyramid(fixed: Tensor, moving: Tensor, inputs: Inputs) -> list[Level]:
     overlap = fixed[:, 1:] * moving[:, 1:]
     fixed, moving = (_standardise(image, overlap, inputs) for image in (fixed, moving))
     inverted = ncc(fixed[:, :1], moving[:, :1], overlap) < _INVERTED
-    moving[inverted, 0] *= -1
+    moving[:, 0] *= (1 - 2 * inverted).view(-1, *[1] * (moving.ndim - 2))
     shape = fixed.shape[2:]
     levels = [smoothed(torch.cat([fixed, moving]), shape, 0.5)]
     while max(coarser := halved(shape, len(levels))) >= _COARSEST:

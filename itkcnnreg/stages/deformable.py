@@ -24,6 +24,7 @@ from ..networks.demons import refine_field, stiffen
 from ..networks.inputs import Inputs
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable, shipped_model
 from ..networks.pyramid import build_pyramid
+from ..networks.support import Support
 from .stage import Chain, Estimate, Pair, Stage
 
 _STIFFNESS = 0.25, 32  # looser fields fold, and stiffer ones no longer bend
@@ -89,17 +90,25 @@ class Deformable(Stage):
 
         `alike` says that they have one contrast, and `start` stands in for the network's answer.
         """
+        settings, counterpart = dict[str, Any](), None
         if start is None:
             model = self._weights(fixed.ndim - 2)
-            # One that has learned from labels sees more than the greys do, and is corrected less.
-            trusted = bool(model.training.get("settings", {}).get("dice"))
+            settings = model.training.get("settings", {})
             levels = build_pyramid(*beside(model.network, (fixed, moving)), model.inputs)
-            *_, start = model.network(levels, 2 if self.refine and not trusted else 1)
         else:
-            levels, trusted = build_pyramid(fixed, moving, Inputs()), False
+            levels = build_pyramid(fixed, moving, Inputs())
+        # One that has learned from labels sees more than the greys do, and is corrected less. One
+        # that has learned from known fields is general: it has never seen images like these.
+        trusted, general = bool(settings.get("dice")), settings.get("loss") == "supervised"
+        if start is None:
+            *_, flow = model.network(levels, 2 if general or (self.refine and not trusted) else 1)
+            start, counterpart = flow.field, flow.counterpart if general else None
         field = stiffen(start, self.stiffness)
+        support = Support(levels[0], 0 * field, self.stiffness) if general else None
+        field = support.move_towards(field) if support else field
         if self.refine:
-            field = refine_field(levels, field, self.stiffness, trusted=trusted, alike=alike)
+            refined = refine_field(levels, field, self.stiffness, counterpart, trusted, alike)
+            field = support.move_towards(refined) if support and refined is not field else refined
         return field.cpu()
 
     def _weights(self, dimension: int) -> Model:

@@ -1,14 +1,14 @@
 """The default linear stage: a network's search and features, and then the images' own detail."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..compute import device, device_of
+from ..compute import beside, device, device_of
 from ..core.fields import resampled
 from ..core.image import MaskedImage
 from ..core.models import RIGID, TransformModel, to_matrix
@@ -48,7 +48,7 @@ class Learned(LinearStage):
 
     Args:
         transform: "translation", "rigid", "similarity" or "affine".
-        model: A rigid model for 2D images: a file, a shipped model's name or a loaded model.
+        model: A rigid model: a file, a shipped model's name or a loaded model.
         search: Whether to try all rotations. The transform so far is preferred in a tie.
         refine: Whether to optimise on the pair after the search.
 
@@ -74,6 +74,13 @@ class Learned(LinearStage):
         model.network.eval().to(device())
         matcher = Correlation if model.architecture == "correlation" else Regression
         return matcher(self.kind, model)
+
+    def searcher(self, dimension: int) -> Gradients:
+        plain = super().searcher(dimension)
+        if dimension == 2 or self.model is None:
+            return plain
+        network = load_model(self.model).network.eval().to(device())
+        return replace(plain, describe=lambda maps: network(beside(network, maps)).cpu())
 
     def match(
         self, fixed: MaskedImage, moving: MaskedImage, start: np.ndarray | None, exact: bool

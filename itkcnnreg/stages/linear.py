@@ -62,6 +62,10 @@ class LinearStage(Stage):
     @abstractmethod
     def matcher(self, dimension: int, exact: bool = True) -> Matcher: ...
 
+    def searcher(self, dimension: int) -> Gradients:
+        """What searches where the matcher cannot."""
+        return Gradients.of(self.kind, dimension)
+
     def searches(self, started: bool) -> bool:
         return not started if self.search is None else self.search
 
@@ -82,7 +86,7 @@ class LinearStage(Stage):
     ) -> Match:
         """The best transform between two images with tissue, from any rigid `start`."""
         dimension, search = len(fixed.grid.size), self.searches(start is not None)
-        matcher, gradients = self.matcher(dimension, exact), Gradients.of(self.kind, dimension)
+        matcher, gradients = self.matcher(dimension, exact), self.searcher(dimension)
         whole = _Search(fixed.flattened(), moving.flattened(), start, search, self.refine)
         # No other matcher searches all rotations in 3D, or searches without rotating.
         if self.kind < RIGID or (search and dimension == 3):

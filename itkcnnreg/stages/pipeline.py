@@ -124,7 +124,7 @@ def settings_of(stages: list[Stage], dimension: int) -> dict[str, Any]:
     for stage in stages[::-1]:
         if isinstance(stage, LinearStage):
             settings |= {"method": type(stage).__name__.lower(), "model": None}
-        if isinstance(stage, Learned) and dimension == 2:
+        if isinstance(stage, Learned) and (dimension == 2 or stage.model):
             name = stage.model.name if isinstance(stage.model, Model) else DEFAULT
             settings["model"] = str(Path(name).absolute()) if Path(name).is_file() else name
         if isinstance(stage, Deformable):

@@ -1,8 +1,8 @@
 """Matching by the direction of edges, which ignores contrast, at any rotation and shift."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
@@ -13,22 +13,20 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from ..core.fields import inside, lattice, moved, sample
-from ..core.filters import blur, gradient
 from ..core.geometry import Grid, affine, rigid
 from ..core.image import MaskedImage
 from ..core.models import TransformModel
 from ..core.optimiser import match_maps
-from ..core.similarity import average, standardise
+from ..networks.descriptors import in_gradients, orientations
 from .matcher import Multiresolution, Pairs, Prepared, distinct, to_array, to_physical, to_tensor
 
-# Edges above this share of the usual gradient all count alike. Were it higher, a brain's outline
-# would settle on the stronger one of a scalp.
-_FAINTEST = 0.25
-_GREYS = 0.3  # the weight of grey levels, which tell like ends apart but mislead between contrasts
 _STARTS = 10  # poses of a search that are optimised
 
 
+@dataclass
 class Gradients(Multiresolution):
+    describe: Callable[[Tensor], Tensor] = orientations
+
     @classmethod
     def of(cls, model: TransformModel, dimension: int, most: int = 1) -> Self:
         return cls(model, most, {2: 32, 3: 16}[dimension])  # each rotation costs a level's pixels
@@ -40,12 +38,7 @@ class Gradients(Multiresolution):
         return super().prepare(images, widths)
 
     def features(self, level: MaskedImage) -> MaskedImage:
-        """Grey levels in units of the tissue's usual gradient."""
-        values, mask = level.maps.split(1, 1)
-        values = standardise(values, torch.ones_like(mask), bright=False)
-        slopes = gradient(values).square().sum(1, keepdim=True).sqrt()
-        usual = average(slopes, slopes.sqrt() * mask) + 1e-9
-        return replace(level, maps=torch.cat([values / usual, mask], 1))
+        return replace(level, maps=in_gradients(level.maps))
 
     def optimise(
         self, fixed: MaskedImage, moving: MaskedImage, starts: np.ndarray, precise: bool
@@ -53,11 +46,11 @@ class Gradients(Multiresolution):
         if _larger(fixed, moving):
             return np.linalg.inv(self.optimise(moving, fixed, np.linalg.inv(starts), precise))
         grids, extent = [(fixed.grid, moving.grid)], fixed.grid.extent / min(fixed.grid.spacing)
-        matrices, wanted = to_tensor(starts, grids, fixed.maps), _described(fixed.maps)
+        matrices, wanted = to_tensor(starts, grids, fixed.maps), self.describe(fixed.maps)
         unmoved = torch.eye(len(extent) + 1).expand_as(matrices)
         options = {"extent": extent.tolist(), "tolerance": 0.03 if precise else 0.1}
         for _ in range(2):  # directions turn with the image, so it is described again on the way
-            seen = _described(_laid(moving.maps, matrices, wanted.shape[2:]))
+            seen = self.describe(_laid(moving.maps, matrices, wanted.shape[2:]))
             step = match_maps(wanted, seen, unmoved, 4, model=self.model, **options).matrices
             matrices = matrices @ step
             if (step - unmoved).abs().max() * extent.max() < 0.6:
@@ -69,8 +62,8 @@ class Gradients(Multiresolution):
         if _larger(fixed, moving):
             return self.score(moving, fixed, np.linalg.inv(matrices))
         between = to_tensor(matrices, [(fixed.grid, moving.grid)], fixed.maps)
-        wanted = _described(fixed.maps)
-        seen = _described(_laid(moving.maps, between, wanted.shape[2:]))
+        wanted = self.describe(fixed.maps)
+        seen = self.describe(_laid(moving.maps, between, wanted.shape[2:]))
         first, second = wanted[:, :-1] * seen[:, -1:], seen[:, :-1] * wanted[:, -1:]
         both, other = (to_array((each * second).flatten(1).sum(1)) for each in (first, second))
         return both / np.sqrt(other * float(wanted[:, :-1].square().sum()) + 1e-9)
@@ -82,7 +75,7 @@ class Gradients(Multiresolution):
         rows = []
         for fixed, moving in pairs:
             sets = rotations or all_rotations(len(fixed.view.size))
-            matrices, scores = _correlate(fixed.levels[0], moving.levels[0], *sets)
+            matrices, scores = _correlate(fixed.levels[0], moving.levels[0], *sets, self.describe)
             count = min(_STARTS, len(scores) // 8 + 1)
             rows.append(matrices[[0, *distinct(matrices, scores, fixed.view, count)]])
         return np.array(rows)
@@ -116,23 +109,12 @@ def _laid(maps: Tensor, matrices: Tensor, shape: Sequence[int]) -> Tensor:
     return seen
 
 
-def _described(maps: Tensor) -> Tensor:
-    """The traceless tensor of each normalised gradient, and the band-passed grey; then the mask.
-
-    Two such tensors' product is the squared cosine between the gradients, less its chance value.
-    """
-    values, mask = maps.split(1, 1)
-    slopes = gradient(values)
-    slopes = slopes * (slopes.square().sum(1, keepdim=True) + _FAINTEST**2).rsqrt()
-    x, y, *z = slopes.square().unbind(1)
-    parts = [(x - y) / 2, *((x + y - 2 * each) / 12**0.5 for each in z)]
-    parts += [a * b for a, b in itertools.combinations(slopes.unbind(1), 2)]
-    parts.append(_GREYS * (values - blur(values, 1.5))[:, 0].tanh())
-    return torch.cat([torch.stack(parts, 1) * mask, mask], 1)
-
-
 def _correlate(
-    fixed: MaskedImage, moving: MaskedImage, first: np.ndarray, second: np.ndarray
+    fixed: MaskedImage,
+    moving: MaskedImage,
+    first: np.ndarray,
+    second: np.ndarray,
+    describe: Callable[[Tensor], Tensor],
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each rotation of each image, the matrix of their best shift, and its correlation."""
     n, pixel = len(fixed.grid.size), min(fixed.grid.spacing)
@@ -144,7 +126,7 @@ def _correlate(
     def spectra(image: MaskedImage, rotations: np.ndarray) -> tuple[np.ndarray, Tensor]:
         placed = np.array([affine(r, image.grid.centre - r @ box.centre) for r in rotations])
         laid = _laid(image.maps, to_tensor(placed, [(box, image.grid)], image.maps), box.size)
-        return placed, torch.fft.rfftn(_described(laid)[:, :-1], box.size)
+        return placed, torch.fft.rfftn(describe(laid)[:, :-1], box.size)
 
     (here, wanted), (there, offered) = spectra(fixed, first), spectra(moving, second)
     matrices, scores = [], []

@@ -5,8 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .scenes import between
-
 SIDE, PLANES = 208, 4
 
 
@@ -49,19 +47,19 @@ def _organ(fields: _Fields, rng: np.random.Generator) -> Tensor:
         across, along = rng.uniform(0.1, 0.3), 3.0
     growth = 1 + rng.normal(0, 0.012) * fields.gap * torch.arange(PLANES).view(-1, 1, 1)
     depth = growth - torch.hypot(steps / along, steps[:, None] / across)
-    depth = depth + fields(between(rng, 25, 80)) * between(rng, 0.015, 0.45)
-    depth = depth + fields(between(rng, 6, 20)) * between(rng, 0.003, 0.06)
+    depth = depth + fields(_between(rng, 25, 80)) * _between(rng, 0.015, 0.45)
+    depth = depth + fields(_between(rng, 6, 20)) * _between(rng, 0.003, 0.06)
     body = torch.sigmoid(depth * rng.uniform(15, 90))
 
     stretch = 6.0 if along > 1 else 1.0
     inside = _texture(fields, rng, coarsest=60, stretch=stretch)
     inside = (inside - inside.mean()) / (inside.std() + 1e-6)
-    tissue = rng.uniform(0.15, 0.7) + inside * between(rng, 0.03, 0.3)
+    tissue = rng.uniform(0.15, 0.7) + inside * _between(rng, 0.03, 0.3)
     for _ in range(rng.integers(4)):  # skin, cortex and other layers that follow the outline
-        layer = (depth - rng.uniform(0, 0.6) ** 2) / between(rng, 0.02, 0.2)
+        layer = (depth - rng.uniform(0, 0.6) ** 2) / _between(rng, 0.02, 0.2)
         tissue = tissue + rng.uniform(-0.3, 0.7) * torch.exp(-(layer**2))
     if rng.random() < 0.4:  # cavities
-        hollow = fields(between(rng, 15, 60)) + depth * rng.uniform(0, 3) - rng.uniform(0.8, 2)
+        hollow = fields(_between(rng, 15, 60)) + depth * rng.uniform(0, 3) - rng.uniform(0.8, 2)
         tissue = tissue * torch.sigmoid(-hollow * rng.uniform(5, 25))
     return body * tissue.clamp_min(0.02)
 
@@ -71,16 +69,16 @@ def _texture(
 ) -> Tensor:
     if rng.random() < 0.15:
         stretch = rng.uniform(1.5, 5)
-    total = fields(between(rng, 1.5, 5), stretch) * between(rng, 0.01, 0.15)
+    total = fields(_between(rng, 1.5, 5), stretch) * _between(rng, 0.01, 0.15)
     for _ in range(rng.integers(2, 5)):
-        kind, grain = rng.integers(5), between(rng, 4, coarsest)
+        kind, grain = rng.integers(5), _between(rng, 4, coarsest)
         field = fields(grain, stretch) + fields(grain / 2.7, stretch) * rng.uniform(0, 0.5)
         if kind == 0:  # regions
             part = torch.sigmoid((field - rng.uniform(-0.5, 1.2)) * rng.uniform(3, 20))
         elif kind == 1:  # walls
             part = torch.exp(-((field * grain / rng.uniform(1.2, 4)) ** 2))
         elif kind == 2:  # spots
-            part = torch.sigmoid((fields(between(rng, 2.5, 12)) - rng.uniform(1.2, 2.2)) * 6)
+            part = torch.sigmoid((fields(_between(rng, 2.5, 12)) - rng.uniform(1.2, 2.2)) * 6)
         elif kind == 3:  # cells with membranes
             rivals = torch.stack([field, *(fields(grain, stretch) for _ in range(3))], -1)
             (best, second), names = (part.unbind(-1) for part in rivals.topk(2))
@@ -89,7 +87,7 @@ def _texture(
         else:
             part = field / 4
         if rng.random() < 0.3:
-            part = part * torch.sigmoid(fields(between(rng, 20, 70)) * 3)
+            part = part * torch.sigmoid(fields(_between(rng, 20, 70)) * 3)
         total = total + part * rng.uniform(0.25, 1) * rng.choice([1, 1, -1])
     return total
 
@@ -100,3 +98,8 @@ def _bend(planes: Tensor, fields: _Fields) -> Tensor:
     grid = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)
     bend = torch.stack([fields(50)[0], fields(50)[0]], -1) * fields.rng.uniform(0, 0.04)
     return F.grid_sample(planes[None], (grid + bend)[None], "bilinear", "reflection", True)[0]
+
+
+def _between(rng: np.random.Generator, low: float, high: float) -> float:
+    """A draw that is even on a log scale."""
+    return float(np.exp(rng.uniform(np.log(low), np.log(high))))

@@ -18,11 +18,11 @@ def restain(view: Tensor, rng: np.random.Generator, *, other_stain: bool) -> Ten
     """Change the contrast of a view in 0 to 1. Another stain need not keep the order of greys."""
     view = (view.clamp(0, 1) + 1e-6) ** float(np.exp(rng.normal(0, 0.25)))
     if other_stain:
-        view = other_greys(view, rng)
+        view = _other_greys(view, rng)
     return view * (1 + smooth_noise(rng, 1, 4, len(view))[0] * rng.uniform(0, 0.15))
 
 
-def other_greys(view: Tensor, rng: np.random.Generator) -> Tensor:
+def _other_greys(view: Tensor, rng: np.random.Generator) -> Tensor:
     """A view in 0 to 1 through a random curve that keeps only black."""
     knots = np.concatenate([[0], np.sort(rng.uniform(0.1, 0.95, rng.integers(1, 4))), [1]])
     levels = np.concatenate([[0], rng.uniform(0.05, 1, len(knots) - 1)])

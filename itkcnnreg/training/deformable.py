@@ -10,6 +10,7 @@ from ..io.images import ImageLike
 from ..io.paths import as_items
 from ..io.series import Series, SeriesLike, open_series, open_stacks
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable
+from ..networks.unets import MEMORY, FieldNetwork
 from ..options import FieldInput, Loss, Schedule, UNet, check_choices
 from ..progress import Progress, silent
 from .collection import Collection
@@ -100,7 +101,8 @@ def train_deformable(
     from_scratch |= start is None and network != "voxelmorph"
     start = start or (None if from_scratch else shipped_deformable(dimension))
     filters = given(kind=input)
-    model = starting_model(network, start, from_scratch, filters, seed, dimension=dimension)
+    design = {"dimension": dimension, "memory": MEMORY[dimension]}
+    model = starting_model(network, start, from_scratch, filters, seed, **design)
     settings: dict[str, Any] = {
         "batch": batch or (_KNOWN_BATCH[dimension] if loss == "supervised" else _BATCH),
         "rate": rate or _RATE * (1 if from_scratch else _FINE_TUNING),
@@ -110,6 +112,10 @@ def train_deformable(
         "images": [len(stack) for stack in stacks],
     }
     if loss == "supervised":
+        if isinstance(model.network, FieldNetwork) and not model.network.memory:
+            grown: Any = starting_model(model.architecture, None, True, {}, seed, **design).network
+            grown.take_over(model.network)
+            model.network = grown
         model = run.begin(model, settings | {"generated": generated})
         return run.train(model, KnownFields(model, load_specimens(stacks, progress)), progress)
 

@@ -29,6 +29,7 @@ from .muon import optimisers_for
 from .pairs import Pairs, Recipe, draw_pairs, in_four_turns
 from .run import Run, check_start, given, starting_model
 from .specimens import Pool, Specimen, hold_out, load_specimens
+from .volumes import Rotations
 
 _FINE_TUNING = 0.2  # of the learning rate
 _BATCH = 12
@@ -105,6 +106,19 @@ def train_rigid(
     filters = given(kind=input, blur=blur, top_hat=top_hat)
     model = starting_model(network or DEFAULT, start, from_scratch, filters, seed)
     check_start(model, "rigid", network)
+    if model.dimension == 3:
+        if filters or motion or max_angle or l1 or l2 or workers or loss != "supervised":
+            raise InputError(
+                f"{model.architecture}: takes no options of input, motion, loss or workers"
+            )
+        chosen = given(batch=batch, rate=rate, schedule=schedule, generated=generated, seed=seed)
+        usual = {
+            "batch": 4,
+            "rate": 6e-3 * (1 if from_scratch else _FINE_TUNING),
+            "schedule": "linear",
+        }
+        model = run.begin(model, usual | chosen | {"sections": [len(stack) for stack in stacks]})
+        return run.train(model, Rotations(model, load_specimens(stacks, progress)), progress)
     searches = model.architecture == "correlation"
     settings: dict[str, Any] = {"batch": _BATCH, "damage": 1.0 if searches else 0.2}
     settings |= _CORRELATION if searches else _REGRESSOR
@@ -230,7 +244,8 @@ def _phantom(rng: np.random.Generator, index: int, textures: float) -> Specimen:
 
 
 def _mixed_precision(pairs: Pairs) -> torch.autocast:
-    native = pairs.poses.is_cpu and torch.cpu.get_capabilities().get("avx512_bf16")
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # not in older torch
+    native = pairs.poses.is_cpu and abilities.get("avx512_bf16")
     return torch.autocast("cpu", enabled=bool(native))
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..compute import beside
 from ..core.fields import roughness, warp
-from ..core.filters import blur, halved, resize
-from ..core.similarity import average, ncc
+from ..core.filters import resize
+from ..core.similarity import average, local_correlation, ncc
 from ..networks.model import Model
 from ..networks.pyramid import Level, build_pyramid
 from .loop import Task
@@ -69,7 +69,10 @@ class Unsupervised(Task):
 
     def loss(self, batch: Batch) -> Tensor:
         levels = build_pyramid(batch.fixed, batch.moving, self.inputs)
-        fields, total = list(self.network(levels))[::-1], batch.fixed.new_zeros(())
+        fields, total = (
+            [flow.field for flow in self.network(levels)][::-1],
+            batch.fixed.new_zeros(()),
+        )
         labels = {index: torch.cat(both) for index, both in enumerate(batch.labels) if both}
         smoothness, dice = self.settings["smoothness"], self.settings["dice"]
         for coarseness, (level, field) in enumerate(zip(levels, fields, strict=True)):
@@ -86,7 +89,7 @@ class Unsupervised(Task):
         similarity, overlaps = [], []
         for pair in self._validation_pairs:
             levels = build_pyramid(pair.fixed, pair.moving, self.inputs)
-            *_, field = self.network(levels)
+            *_, (field, _) = self.network(levels)
             similarity.append(float(ncc(levels[0].fixed[:, :1], *levels[0].seen(field))))
             if both := pair.labels[0]:
                 wanted, found = (m[0].flatten(1) > 0.5 for m in (both[0], warp(both[1], field)))
@@ -100,14 +103,7 @@ class Unsupervised(Task):
         return beside(self.network, self.images.validation(_VALIDATION_PAIRS))
 
     def _residual(self, level: Level, field: Tensor) -> Tensor:
-        """(n,). MONAI's local NCC takes no mask, and is unstable on a flat background."""
         fixed, (moved, weights) = level.fixed[:, :1], level.seen(field)
         if self.settings["loss"] == "mse":
             return average((fixed - moved).square(), weights).flatten()
-        terms = torch.cat([fixed, moved, fixed.square(), moved.square(), fixed * moved], 1)
-        sums = resize(torch.cat([terms * weights, weights], 1), halved(fixed.shape[2:]), 1.1)
-        sums = blur(sums, 1.4)
-        cover = sums[:, 5:]
-        f, m, ff, mm, fm = (sums[:, :5] / (cover + 1e-3)).split(1, 1)
-        variances = ((ff - f * f).relu() + 3e-3) * ((mm - m * m).relu() + 3e-3)
-        return 1 - average((fm - f * m).square() / variances, cover).flatten()
+        return 1 - average(*local_correlation(fixed, moved, weights, 1.4, 3e-3)).flatten()

@@ -12,7 +12,7 @@ from itkcnnreg.core.folds import fade, unfold
 from itkcnnreg.core.geometry import Grid
 from itkcnnreg.networks.inputs import Inputs
 from itkcnnreg.networks.pyramid import build_pyramid
-from itkcnnreg.networks.unets import FieldNetwork
+from itkcnnreg.networks.unets import MEMORY, FieldNetwork
 from itkcnnreg.options import UNet
 
 SHAPES = [(23, 31), (9, 14, 11)]
@@ -58,9 +58,26 @@ def test_any_folded_field_comes_out_one_to_one(shape, seed):
 @pytest.mark.parametrize("name", get_args(UNet))
 def test_each_network_takes_any_size_and_starts_at_no_motion(name, shape):
     views = torch.cat([torch.rand(2, 1, 1, *shape), torch.ones(2, 1, 1, *shape)], 2)
-    *_, field = FieldNetwork(name, len(shape))(build_pyramid(*views, Inputs()))
+    network = FieldNetwork(name, len(shape), MEMORY[len(shape)])
+    *_, (field, _) = network(build_pyramid(*views, Inputs()))
     assert field.shape == (1, len(shape), *[(side + 1) // 2 for side in shape])
     assert field.eq(0).all()
+
+
+@pytest.mark.parametrize("shape", [(30, 41), (14, 25, 18)], ids=str)
+@pytest.mark.parametrize("name", get_args(UNet))
+def test_a_network_that_gains_memory_gives_the_same_field(name, shape):
+    torch.manual_seed(0)
+    simpler, grown = (FieldNetwork(name, len(shape), k) for k in (0, MEMORY[len(shape)]))
+    for weight in simpler.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+    grown.take_over(simpler)
+    views = torch.cat([torch.rand(2, 1, 1, *shape), torch.ones(2, 1, 1, *shape)], 2)
+    wanted, found = (
+        [*each(build_pyramid(*views, Inputs()))][-1].field for each in (simpler, grown)
+    )
+    assert wanted.abs().max() > 1e-3
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
 def test_the_classic_voxelmorph_has_its_published_widths():

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage as ndi
 
 from itkcnnreg.core.grey import resize, to_grey
-from itkcnnreg.io.series import open_series
+from itkcnnreg.io.opening import open_series
 from itkcnnreg.synthetic.specimen import larva
 
 SIDE = 300

@@ -7,8 +7,8 @@ from .core.models import to_linear
 from .errors import InputError
 from .io.masks import read_masks
 from .io.matches import MatchBook
+from .io.opening import SeriesLike, Spacing, check_scales, open_series, recorded
 from .io.record import Record, Section
-from .io.series import SeriesLike, Spacing, check_scales, open_series, recorded
 from .options import Drift, MethodName, Strategy, check_choices
 from .progress import Progress, silent
 from .results.stack import AlignedStack

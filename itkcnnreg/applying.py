@@ -7,9 +7,10 @@ from .core.geometry import to_image
 from .core.labels import holds_labels
 from .errors import InputError
 from .io.movies import open_movie
+from .io.opening import SeriesLike
 from .io.ordering import is_listing
 from .io.record import read_record
-from .io.series import SeriesLike, section_grid
+from .io.series import section_grid
 from .io.staging import REPORT, staged_file
 from .io.table import SUFFIXES as TABLES
 from .io.table import read_table, write_table

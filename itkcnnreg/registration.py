@@ -10,8 +10,9 @@ from .errors import InputError
 from .io.images import ImageLike
 from .io.interop import checked_transform
 from .io.masks import read_mask
+from .io.opening import Spacing, check_scales, open_series, recorded
 from .io.record import Record, Section
-from .io.series import Series, Spacing, check_scales, open_series, recorded
+from .io.series import Series
 from .options import MethodName, TransformName, check_choices
 from .results.pair import Registration
 from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of

@@ -14,8 +14,9 @@ from .core.geometry import gap, rigid
 from .core.grey import to_grey
 from .core.models import to_matrix
 from .core.similarity import mse, ncc
+from .io.opening import SeriesLike, open_series
 from .io.record import read_record
-from .io.series import Series, SeriesLike, open_series
+from .io.series import Series
 from .io.staging import REPORT
 from .progress import Progress, counted, silent
 from .results.stack import AlignedStack

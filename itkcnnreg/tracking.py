@@ -7,9 +7,9 @@ import numpy as np
 from .core.foreground import SMALLEST_SIDE
 from .errors import InputError
 from .io.movies import Movie, MovieLike, open_movie
+from .io.opening import Spacing, recorded
 from .io.record import Record
 from .io.regions import LabelsLike, read_labelling
-from .io.series import Spacing, recorded
 from .io.transforms import Lazy
 from .movie.atlas import canvas_around, check_labels, choose_atlas, make_atlas, with_masks
 from .movie.frames import Frames

@@ -9,7 +9,8 @@ from ..core.foreground import Mask
 from ..core.geometry import Grid
 from ..core.resample import resample
 from ..errors import InputError
-from .series import Series, SeriesLike, open_series
+from .opening import SeriesLike, open_series
+from .series import Series
 
 
 def read_mask(source: SeriesLike, image: Series, name: str) -> Mask:

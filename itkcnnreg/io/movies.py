@@ -16,9 +16,10 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from .images import ImageLike, is_image_file, open_file, open_together
 from .interop import as_image
+from .opening import Spacing, check_spacing, common_pixel
 from .ordering import find_gaps, is_listing, list_items, order_files
 from .paths import as_items, is_folder
-from .series import Source, Spacing, check_spacing, common_pixel, section_grid
+from .series import Source, section_grid
 from .stored import Stored, check_count, check_whole, itk_dtype, reading, stated_calibration
 
 MovieLike: TypeAlias = ImageLike | Sequence[ImageLike]

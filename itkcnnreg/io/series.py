@@ -1,12 +1,11 @@
 """A series of 2D sections that are read only when asked for."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 import numpy as np
 import SimpleITK as sitk
@@ -14,19 +13,8 @@ import SimpleITK as sitk
 from ..core.foreground import SMALLEST_SIDE
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from .images import ImageLike, is_image_file, open_together
-from .ordering import (
-    Gaps,
-    find_gaps,
-    list_items,
-    listed_gaps,
-    order_files,
-)
-from .paths import as_items, is_folder
-from .planes import Plane, Recent, StoredPlane
-from .stored import Box, Stored, check_count, check_whole
-
-Spacing: TypeAlias = tuple[float | None, float | None, float | None]
+from .planes import Plane
+from .stored import Box, check_whole
 
 OVERVIEW = 1536  # pixels a side: larger sections are matched on reduced copies
 
@@ -172,176 +160,6 @@ def _stacked(planes: list[Plane], shape: tuple[int, ...], dtype: np.dtype) -> np
 
 def _changed(section: Series, change: Callable[[sitk.Image], sitk.Image]) -> np.ndarray:
     return sitk.GetArrayFromImage(change(section[0])).reshape(*section.grids[0].size[::-1], -1)
-
-
-SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
-
-
-def open_series(
-    source: SeriesLike, *, spacing: Spacing | None = None, labels: bool = False
-) -> Series:
-    """Open a folder, a list of files or images, a list file or one volume, reading only headers.
-
-    `spacing` is (x, y, z) in mm and overrides the files'; z, or both x and y, may be None.
-    """
-    x, y, z = check_spacing(spacing)
-    series = source if isinstance(source, Series) else _open(source, labels, x is not None)
-    if x and y:
-        grids = [replace(grid, spacing=(float(x), float(y))) for grid in series.grids]
-        series = replace(series, grids=grids, calibrated=True)
-    if z:
-        series = replace(series, thickness=float(z), thickness_known=True)
-    if not series.thickness_known:
-        series = replace(series, thickness=series.grids[0].spacing[0])
-    if series.frame:
-        frame = replace(series.frame, spacing=(*series.grids[0].spacing, series.thickness))
-        series = replace(series, frame=frame)
-    return series
-
-
-def open_stacks(data: Any, labels: bool = False, without: Container[Path] = ()) -> list[Series]:
-    """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one.
-
-    Files whose resolved paths are in `without` are passed over.
-    """
-    return [stack for item in as_items(data) for stack in _stacks_in(item, labels, without)]
-
-
-def _stacks_in(item: Any, labels: bool, without: Container[Path]) -> Iterator[Series]:
-    if isinstance(item, Path) and item.resolve() in without:
-        return
-    if not (isinstance(item, Path) and is_folder(item)):
-        yield open_series(item, labels=labels)
-        return
-    entries = sorted(path for path in item.iterdir() if not path.name.startswith("."))
-    folders = [*filter(is_folder, entries)]
-    paths = [p for p in entries if p.exists() and p not in folders and is_image_file(p)]
-    files = {p: open_series(p, labels=labels) for p in paths if p.resolve() not in without}
-    yield from (stack for stack in files.values() if len(stack) > 1)
-    loose = [path for path, stack in files.items() if len(stack) == 1]
-    if loose:
-        with suppress(InputError):  # pictures in no order still pair with themselves
-            loose = order_files(loose)
-        yield open_series(loose, labels=labels)
-    for folder in folders:
-        yield from _stacks_in(folder, labels, without)
-
-
-def check_spacing(spacing: Spacing | None) -> Spacing:
-    if spacing is not None and np.shape(np.array(spacing, object)) != (3,):
-        raise InputError(f"spacing {spacing!r}: give three lengths in mm, as (x, y, z)")
-    x, y, z = (None, None, None) if spacing is None else spacing
-    if (x is None) != (y is None) or not all(s is None or 0 < s < np.inf for s in (x, y, z)):
-        raise InputError(f"spacing {spacing}: sizes must be positive, with x and y given together")
-    return x, y, z
-
-
-def check_scales(names: list[str], grids: list[Grid]) -> None:
-    """Fields of very different widths mean that one image's spacing is missing or wrong."""
-    widths = np.array([grid.half_width for grid in grids])
-    wide, narrow = int(widths.argmax()), int(widths.argmin())
-    pixels = grids[wide].spacing[0], grids[narrow].spacing[0]
-    if widths[wide] > 10 * widths[narrow] and pixels[0] > 3 * pixels[1]:
-        raise InputError(
-            f"{names[wide]}: has spacing {pixels[0]:.3g} and {names[narrow]} has {pixels[1]:.3g}, "
-            "so they cannot show the same tissue; give the spacing"
-        )
-
-
-def recorded(spacing: Spacing | None) -> list[float | None] | None:
-    """As JSON holds it."""
-    return None if spacing is None else [size and float(size) for size in spacing]
-
-
-def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
-    items, skipped, listed = list_items(source)
-    check_count(items[0] if isinstance(items[0], Path) else "the input", len(items))
-    sources, planes, recent = list[Source](), list[StoredPlane](), Recent()
-    for position, (item, parts) in enumerate(zip(items, open_together(items, labels), strict=True)):
-        path = str(item.absolute()) if isinstance(item, Path) else None
-        pages = [
-            StoredPlane(part, plane, recent, (path, labels, number) if path else None)
-            for number, part in enumerate(parts)
-            for plane in range(part.depth)
-        ]
-        if len(pages) > 1 and len(items) > 1:
-            raise InputError(
-                f"{item if path else f'section {position}'}: is a stack of {len(pages)} images "
-                "where one section is expected; give it alone"
-            )
-        numbers = range(len(pages)) if len(pages) > 1 else [None if path else position]
-        sources += [Source(path, number) for number in numbers]
-        planes += pages
-
-    parts, first = [plane.stored for plane in planes], planes[0].stored
-    images = dict(zip(sources, parts, strict=True))
-    calibrated = [source for source, part in images.items() if part.calibrated]
-    bare = [source for source, part in images.items() if source.path and not part.calibrated]
-    if calibrated and bare and not spacing_given:
-        raise InputError(
-            f"{bare[0].path}: has no pixel size, but {calibrated[0].name} has one; "
-            "give --spacing for all sections"
-        )
-    gaps = Gaps(list(range(len(planes))), [], [])
-    if len(items) > 1 and all(isinstance(item, Path) for item in items):
-        gaps = listed_gaps(listed) if listed else find_gaps(items)
-    thickness = first.grid.spacing[-1] * (first.thickness_known and first.depth == len(planes))
-    if len(items) > 1:
-        thickness, gaps = _along_z(parts, gaps)
-    dtype, components = common_pixel(images, labels)
-    return Series(
-        sources=sources,
-        grids=[section_grid(part.grid) for part in parts],
-        planes=gaps.planes,
-        missing=gaps.missing,
-        skipped=skipped,
-        assumptions=gaps.assumptions,
-        thickness=thickness,
-        thickness_known=bool(thickness),
-        calibrated=bool(calibrated),
-        frame=first.grid if first.grid.size[2:] == (len(planes),) else None,
-        is_time=first.is_time,
-        dtype=dtype,
-        components=components,
-        _planes=[*planes],
-    )
-
-
-def _along_z(slices: list[Stored], gaps: Gaps) -> tuple[float, Gaps]:
-    """The even step of single slices' positions, else the thickness that all state, else 0."""
-    if any(len(each.grid.size) < 3 or each.is_time for each in slices):
-        return 0.0, gaps
-    rises = np.diff([each.grid.origin for each in slices], axis=0) @ slices[0].grid.axes[:, 2]
-    for layout in (gaps, Gaps(list(range(len(slices))), [], [])):
-        steps = rises / np.diff(layout.planes)
-        if steps[0] and np.allclose(steps, steps.mean(), 0.01, 0):
-            return abs(float(steps.mean())), layout
-    if rises.any():
-        gaps.assumptions.append("The files' z positions do not step evenly, and were ignored.")
-    stated = [each.grid.spacing[2] * each.thickness_known for each in slices]
-    return stated[0] if np.allclose(stated, stated[0], 0.01, 0) else 0.0, gaps
-
-
-def common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, int]:
-    """The type and component count that hold every section without changing its meaning."""
-    widest = max(images, key=lambda source: images[source].components)
-    model = images[widest]
-    dtype = np.result_type(*{part.dtype for part in images.values()})
-    for source, part in images.items():
-        name = source.path or source.name
-        grey_among_colour = (part.components, model.components) == (1, 3) and not labels
-        if part.components != model.components and not grey_among_colour:
-            raise InputError(
-                f"{name}: has {part.components} channel(s), "
-                f"but {widest.name} has {model.components}"
-            )
-        comparable = part.dtype.kind == model.dtype.kind == "f" or (labels and dtype.kind != "f")
-        if part.dtype != model.dtype and not comparable:
-            raise InputError(
-                f"{name}: has {part.dtype} pixels, but {widest.name} has {model.dtype}, so their "
-                "brightness scales are ambiguous; save all sections at one bit depth"
-            )
-    return dtype, model.components
 
 
 def section_grid(grid: Grid) -> Grid:

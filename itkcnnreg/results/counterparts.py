@@ -8,9 +8,10 @@ import SimpleITK as sitk
 
 from ..core.grey import to_grey
 from ..errors import InputError
+from ..io.opening import SeriesLike, open_series
 from ..io.ordering import section_numbers
 from ..io.record import Record
-from ..io.series import OVERVIEW, Series, SeriesLike, Source, open_series
+from ..io.series import OVERVIEW, Series, Source
 
 
 def open_counterparts(

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
+from ..io.opening import open_series
 from ..io.paths import is_folder
 from ..io.record import MODEL, Record, read_record
-from ..io.series import open_series
 from .counterparts import in_order_of
 from .movie import Tracking
 from .pair import Registration

@@ -18,8 +18,9 @@ from ..core.models import to_linear
 from ..core.resample import cast, resample
 from ..errors import InputError
 from ..io.movies import Movie
+from ..io.opening import SeriesLike
 from ..io.record import Record
-from ..io.series import OVERVIEW, Series, SeriesLike, Source
+from ..io.series import OVERVIEW, Series, Source
 from ..io.stored import Box, band_height
 from ..io.transforms import Lazy
 from ..movie.frames import Frames

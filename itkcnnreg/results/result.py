@@ -14,8 +14,9 @@ from scipy import ndimage as ndi
 from ..core.displacement import displacements
 from ..core.geometry import Grid
 from ..errors import InputError
+from ..io.opening import SeriesLike, open_series
 from ..io.record import Record, Section, numbered, write_record
-from ..io.series import Series, SeriesLike, Source, open_series
+from ..io.series import Series, Source
 from ..io.sources import fingerprinted, found, has_changed
 from ..io.staging import staged_folder
 from ..io.stored import band_height

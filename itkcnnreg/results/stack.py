@@ -14,8 +14,9 @@ from ..core.displacement import in_volume
 from ..core.foreground import Foreground, Mask
 from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
+from ..io.opening import Spacing, open_series
 from ..io.record import MODEL, Record
-from ..io.series import OVERVIEW, Series, Spacing, open_series
+from ..io.series import OVERVIEW, Series
 from ..io.spool import read_once
 from ..io.volume import write_volume
 from ..options import Fill, check_choices

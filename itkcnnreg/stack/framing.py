@@ -10,8 +10,9 @@ from ..core.displacement import linear_part, recast
 from ..core.foreground import Foreground
 from ..core.geometry import Grid, affine, move, move_back, rigid
 from ..errors import InputError
+from ..io.opening import Spacing, check_spacing
 from ..io.record import Record
-from ..io.series import Series, Spacing, check_spacing
+from ..io.series import Series
 
 ORIENTATIONS = {"coronal": "LIP", "sagittal": "PIR", "axial": "LPS", "horizontal": "LPS"}
 _MARGIN = 0.05  # around the tissue, of its longer side

@@ -7,8 +7,9 @@ from typing import Any
 
 from ..errors import InputError
 from ..io.images import ImageLike
+from ..io.opening import SeriesLike, open_series, open_stacks
 from ..io.paths import as_items
-from ..io.series import Series, SeriesLike, open_series, open_stacks
+from ..io.series import Series
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable
 from ..options import FieldInput, Loss, Schedule, UNet, check_choices
 from ..progress import Progress, silent

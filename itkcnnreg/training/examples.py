@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..io.series import Series, SeriesLike, open_stacks
+from ..io.opening import SeriesLike, open_stacks
+from ..io.series import Series
 
 Keys = Callable[[Path], list[object]]
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ..compute import beside
 from ..core.similarity import mse, ncc
 from ..errors import InputError
-from ..io.series import SeriesLike, open_stacks
+from ..io.opening import SeriesLike, open_stacks
 from ..networks.correlation import match_features
 from ..networks.encoder import Features
 from ..networks.model import DEFAULT, Model, ModelLike

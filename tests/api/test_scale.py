@@ -16,7 +16,7 @@ from support import assert_grid, awkward_grid, image_on, noise, pixels, refused
 import itkcnnreg
 from itkcnnreg.core.geometry import Grid, move
 from itkcnnreg.core.models import to_matrix
-from itkcnnreg.io.series import open_series
+from itkcnnreg.io.opening import open_series
 from itkcnnreg.synthetic.sectioning import mount
 
 Slide = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "slide.py"))["Slide"]

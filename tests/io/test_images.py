@@ -10,7 +10,7 @@ from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, p
 
 from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.images import open_file, open_together, read_image
-from itkcnnreg.io.series import open_series
+from itkcnnreg.io.opening import open_series
 
 GREY = {"photometric": "minisblack"}
 

@@ -11,7 +11,8 @@ from PIL import Image
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
 from itkcnnreg.core.geometry import Grid, rigid
-from itkcnnreg.io.series import Source, open_series
+from itkcnnreg.io.opening import open_series
+from itkcnnreg.io.series import Source
 from itkcnnreg.io.volume import FORMATS, write_image
 
 

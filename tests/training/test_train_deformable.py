@@ -8,7 +8,7 @@ from support import pixels, refused, texture
 import itkcnnreg
 from itkcnnreg import train_deformable
 from itkcnnreg.core.geometry import Grid
-from itkcnnreg.io.series import open_stacks
+from itkcnnreg.io.opening import open_stacks
 from itkcnnreg.progress import silent
 from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.training import collection

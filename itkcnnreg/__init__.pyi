@@ -3,9 +3,9 @@ from .alignment import align_stack as align_stack
 from .applying import apply as apply
 from .compute import configure as configure
 from .errors import InputError as InputError
-from .io.images import read_image as read_image
 from .io.interop import to_itk as to_itk
 from .io.volume import write_image as write_image
+from .io.whole import read_image as read_image
 from .networks.model import Model as Model
 from .networks.model import load_model as load_model
 from .registration import register as register

@@ -1,22 +1,26 @@
 """Replaying a result on files."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from .core.geometry import to_image
+import numpy as np
+import SimpleITK as sitk
+
+from .core.geometry import Grid, to_image
 from .core.labels import holds_labels
 from .errors import InputError
-from .io.movies import open_movie
-from .io.opening import SeriesLike
-from .io.ordering import is_listing
-from .io.record import read_record
-from .io.series import section_grid
+from .io.geojson import SUFFIXES as JSON
+from .io.movies import Movie, holds_frames, open_movie
+from .io.opening import SeriesLike, open_series
+from .io.record import Record, read_record
+from .io.series import Series, Source, section_grid
 from .io.staging import REPORT, staged_file
 from .io.table import SUFFIXES as TABLES
-from .io.table import read_table, write_table
 from .io.volume import check_writable, write_image, write_movie, write_volume
 from .progress import Progress, counted, silent
-from .results.points import table_to_aligned, table_to_source
+from .results.annotations import annotations_in, carry_annotations
 from .results.resampler import Resampler, resample_movie
 from .workers import Scheduler, workers_of
 
@@ -39,10 +43,11 @@ def apply(
     scheduler: Scheduler = None,
     progress: Progress = silent,
 ) -> Applied:
-    """Carry images or a table of points through a result folder, a section at a time.
+    """Carry images, points or outlines through a result folder, a section at a time.
 
     Args:
-        result, source, output: The folder, what to carry through it, and the file to write.
+        result, source, output: The folder, what to carry through it, and the file to write. The
+            source is images, a time series, a table, GeoJSON files or 3D Slicer's markups.
         labels: Whether values must stay exact. By default labels are recognised. A warning names
             those that do not reach the output.
         inverse: Whether to go from the aligned space to the inputs.
@@ -50,6 +55,16 @@ def apply(
 
     Returns:
         What was carried: "points", "labels" or "intensities".
+
+    Example:
+        >>> import tempfile
+        >>> from skimage.data import camera
+        >>> from itkcnnreg import register
+        >>> pair = register(camera()[20:200, 10:200], camera()[:200, :200], transform="translation")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     pair.save(f"{folder}/out")
+        ...     apply(f"{folder}/out", camera()[:200, :200], f"{folder}/moved.png")
+        'intensities'
     """
     record, output = read_record(Path(result)), Path(output)
     protected = {Path(place) for each in record.sought().values() for place in each.places}
@@ -58,30 +73,30 @@ def apply(
         raise InputError(
             f"{result}: to carry labels or points of the atlas through a movie, give them to track"
         )
-    if isinstance(source, str | os.PathLike) and _is_table(Path(source)):
-        if output.suffix.lower() not in TABLES:
-            raise InputError(f"{output}: points are written as .csv or .tsv")
-        applied, carry = Applied("points"), table_to_source if inverse else table_to_aligned
-        table, applied.unit = carry(record, read_table(source), units)
-        with staged_file(output, overwrite=overwrite, inputs=[source, *protected]) as staged:
-            write_table(staged, table)
+    if files := annotations_in(source):
+        applied, inputs = Applied("points"), [*files, *protected]
+        applied.unit, write = carry_annotations(record, files, output, inverse, units)
+        with staged_file(output, overwrite=overwrite, inputs=inputs) as staged:
+            write(staged)
         return applied
 
     if units:
         raise InputError("--units is for tables of points; images state their own spacing")
-    if output.suffix.lower() in TABLES:
-        raise InputError(f"{output}: a table can only be made from a .csv, .tsv or .txt of points")
-    if record.kind == "movie":
-        movie, count = open_movie(source, labels=bool(labels)), len(record.sections)
+    if output.suffix.lower() in (*TABLES, *JSON):
+        raise InputError(f"{output}: can only be made from a table of points, or annotations")
+    if record.kind == "movie" or (record.kind == "pair" and holds_frames(source, record.dimension)):
+        movie = open_movie(source, labels=bool(labels))
         if labels is None:
-            frame = movie.read(min(record.settings["atlas"], len(movie) - 1))
+            frame = movie.read(min(record.settings.get("atlas", 0), len(movie) - 1))
             slices = frame.reshape(-1, *frame.shape[-3:])
             labels = holds_labels(to_image(each, section_grid(movie.grid)) for each in slices)
+        grid, moved = _carry_frames(record, movie, labels, inverse)
         protected |= {Path(each.path) for each in movie.sources if each.path}
-        frames = counted(resample_movie(record, movie, labels), "Writing", count, progress)
+        frames = counted(moved, "Writing", len(movie), progress)
+        calibrated = record.calibrated or (record.kind == "pair" and movie.calibrated)
         with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
-            pixel = movie.dtype, movie.components, record.calibrated
-            write_movie(staged, frames, count, record.canvas, *pixel, movie.time_step)
+            notes = calibrated, movie.time_step, movie.channels, labels
+            write_movie(staged, frames, len(movie), grid, movie.dtype, movie.components, *notes)
         return Applied("labels" if labels else "intensities")
 
     check_writable(output, png=len(record.output.size) == 2)
@@ -94,11 +109,35 @@ def apply(
         else:
             with workers_of(scheduler) as workers:
                 bands = counted(resampler.bands(workers), "Writing", resampler.count(), progress)
-                layout = resampler.output, series.dtype, series.components
-                calibrated = record.calibrated or series.calibrated
-                write_volume(staged, bands, *layout, calibrated=calibrated, labels=resampler.labels)
+                write_volume(
+                    *(staged, bands, resampler.output, series.dtype, series.components),
+                    calibrated=record.calibrated or series.calibrated,
+                    labels=resampler.labels,
+                    channels=series.channels,
+                    time_step=series.time_step,
+                )
     return Applied("labels" if resampler.labels else "intensities")
 
 
-def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLES and not is_listing(path)
+def _carry_frames(
+    record: Record, movie: Movie, labels: bool, inverse: bool
+) -> tuple[Grid, Iterator[np.ndarray]]:
+    """The output's grid and frames. Through a pair's result, every frame moves alike."""
+    if record.kind == "movie":
+        return record.canvas, resample_movie(record, movie, labels)
+
+    def frame(index: int) -> Series:
+        series = open_series(to_image(movie.read(index), movie.grid))
+        sources = [Source(movie.sources[index].path, None)] * len(series)
+        return replace(series, sources=sources, calibrated=movie.calibrated)
+
+    first = Resampler.of_other(record, frame(0), labels, inverse)
+    through = replace(first.record, transforms=[*first.record.transforms])  # inverted only once
+
+    def moved(index: int) -> np.ndarray:
+        series = frame(index).as_volume() if record.dimension == 3 else frame(index)
+        return sitk.GetArrayFromImage(
+            replace(first, record=through, series=series, given=series).image()
+        )
+
+    return first.output, map(moved, range(len(movie)))

@@ -1,5 +1,17 @@
 """The error that users can act on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Input that cannot be used. The message is one line that names the file and the cause."""
+
+
+@contextmanager
+def extra(subject: str, name: str, packages: str) -> Iterator[None]:
+    """Around the imports of an optional dependency: says how to install it."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{subject} needs the {name} extra: pip install {packages}") from error

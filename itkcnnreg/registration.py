@@ -7,12 +7,14 @@ import SimpleITK as sitk
 from .core.image import MaskedImage
 from .core.overlays import find_overlays
 from .errors import InputError
+from .io.ants import read_chain
 from .io.images import ImageLike
 from .io.interop import checked_transform
 from .io.masks import read_mask
 from .io.opening import Spacing, check_scales, open_series, recorded
 from .io.record import Record, Section
 from .io.series import Series
+from .io.staging import PathLike
 from .options import MethodName, TransformName, check_choices
 from .results.pair import Registration
 from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
@@ -30,7 +32,7 @@ def register(
     method: MethodName = "learned",
     deformable: bool = False,
     stages: Sequence[StageLike] | str | None = None,
-    initial: sitk.Transform | None = None,
+    initial: sitk.Transform | PathLike | Sequence[PathLike] | None = None,
     fixed_mask: ImageLike | None = None,
     moving_mask: ImageLike | None = None,
     model: Models = None,
@@ -50,8 +52,9 @@ def register(
         stages: What to run, each from the transform so far: those of `itkcnnreg.stages`, their
             names such as "mattes:affine", a configured `sitk.ImageRegistrationMethod`, or a
             function of (fixed, moving, transform so far) that returns the whole transform.
-        initial: Any SimpleITK or itk transform to start from. The result includes it, and is a
-            flat `CompositeTransform` unless it is rigid.
+        initial: Any SimpleITK or itk transform to start from, or the files of one from ITK, ANTs
+            or elastix. The result includes it, and is a flat `CompositeTransform` unless it is
+            rigid.
         fixed_mask, moving_mask: Not zero where that image counts. Pixels that are NaN never do.
         search: Whether to try all rotations. By default a classical method that has a start only
             improves on it, and every other case searches.
@@ -70,6 +73,7 @@ def register(
     originals, slices = _open_pair(fixed, moving, spacing)
     grid = originals[0].grids[0]
     dimension = len(grid.size)
+    initial = read_chain(initial)
     initial = None if initial is None else checked_transform(initial, dimension, "initial")
     if stages is None:
         stages = [method, *["deformable"] * deformable]

@@ -1,6 +1,7 @@
 """Where tasks run: in this process, in a thread of it, or on a Dask cluster."""
 
 import itertools
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,10 +9,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from .errors import InputError
+from .errors import InputError, extra
 
 _Result = TypeVar("_Result")
 _PATIENCE = 15  # seconds
+_RETRIES = 2  # of a task that fails, as it may on a shared disk
 
 Scheduler: TypeAlias = Any
 """The address of a Dask scheduler, a `distributed.Client`, or None for this process."""
@@ -54,10 +56,8 @@ def workers_of(scheduler: Scheduler) -> Iterator[Workers]:
 
 
 def _connect(address: str) -> Any:
-    try:
+    with extra("a scheduler", "dask", '"dask[distributed]"'):
         from distributed import Client
-    except ImportError as error:
-        raise InputError("a scheduler needs Dask: pip install 'itkcnnreg[dask]'") from error
     try:
         return Client(address, set_as_default=False, timeout=10)
     except (OSError, ValueError) as error:
@@ -66,16 +66,31 @@ def _connect(address: str) -> Any:
 
 def _on(client: Any) -> Workers:
     def run(task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
+        from dask.utils import funcname
+
         ahead, running = 2 * max(sum(client.nthreads().values()), 2), deque[Any]()
         for arguments in calls:
             # Bound first, as Dask would take lists and tuples among the arguments apart.
-            running.append(client.submit(partial(task, *arguments), pure=False))
+            bound, key = partial(_run, task, *arguments), f"{funcname(task)}-{uuid.uuid4().hex}"
+            running.append(client.submit(bound, key=key.lstrip("_"), retries=_RETRIES))
             if len(running) >= ahead:
                 yield _result(client, running.popleft())
         while running:
             yield _result(client, running.popleft())
 
     return run
+
+
+def _run(task: Callable[..., _Result], *arguments: Any) -> _Result:
+    return _unshared(task(*arguments))
+
+
+def _unshared(value: Any) -> Any:
+    """With a copy of each tensor that is part of a larger one, all of which would be sent."""
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map(_unshared, value))
+    is_part = hasattr(value, "untyped_storage") and value.untyped_storage().nbytes() > value.nbytes
+    return value.clone() if is_part else value
 
 
 def _result(client: Any, future: Any) -> Any:

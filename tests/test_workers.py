@@ -1,6 +1,7 @@
 import time
 
 import pytest
+import torch
 from support import refused
 
 from itkcnnreg import workers
@@ -20,6 +21,24 @@ def test_a_background_task_that_fails_raises(texts):
     with pytest.raises(ValueError, match="'x'"), background() as start:
         for text in texts:
             start(int, text)
+
+
+def test_tasks_are_retried_and_send_back_only_their_own_data(tmp_path):
+    distributed = pytest.importorskip("distributed")
+
+    def flaky(mark):
+        if not mark.exists():
+            mark.touch()
+            raise OSError("a stale file handle")
+        return [(torch.arange(10**6)[5:8], "text")]
+
+    options = {"protocol": "tcp", "host": "127.0.0.1", "local_directory": tmp_path}
+    with (
+        distributed.Client(processes=False, dashboard_address=None, **options) as client,
+        workers_of(client) as run,
+    ):
+        (((part, text),),) = run(flaky, [(tmp_path / "tried",)])
+    assert (part.tolist(), text, part.untyped_storage().nbytes()) == ([5, 6, 7], "text", 24)
 
 
 def test_a_scheduler_without_workers_is_refused(tmp_path, monkeypatch):

@@ -73,7 +73,10 @@ def register(
     inverses: Annotated[
         bool, Option("--inverses", help="Also write the inverse transform.")
     ] = False,
-    initial: Annotated[Path | None, Option(help="An ITK transform file to start from.")] = None,
+    initial: Annotated[
+        list[Path] | None,
+        Option(help="A start from ITK, ANTs or elastix. Repeat it for a warp's affine."),
+    ] = None,
     deformable: shared.Deformable = False,
     stiffness: shared.Stiffness = 1.0,
     spacing: shared.Spacing = None,
@@ -94,12 +97,10 @@ def register(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Register one 2D or 3D image to another."""
-    options, saving = shared.keywords(locals(), "initial")
-    from ..io.transforms import read_transform
-
-    inputs = filter(None, (fixed, moving, initial, fixed_mask, moving_mask))
+    options, saving = shared.keywords(locals())
+    inputs = filter(None, (fixed, moving, *(initial or []), fixed_mask, moving_mask))
     check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
-    result = itkcnnreg.register(**options, initial=read_transform(initial) if initial else None)
+    result = itkcnnreg.register(**options)
     result.save(output, **saving)
     summarise(result.record, output, format)
 

@@ -72,7 +72,8 @@ def finish(
 def apply(
     result: Annotated[Path, Argument(help="A result folder.")],
     inputs: Annotated[
-        list[Path], Argument(help="Images of the same sections, or a CSV table of points.")
+        list[Path],
+        Argument(help="Images of the same sections, a table of points, GeoJSON or markups."),
     ],
     output: Annotated[Path, Option("--output", "-o", help="The image or table to write.")],
     labels: Annotated[
@@ -86,7 +87,7 @@ def apply(
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Replay a result on another channel or resolution, on labels or on points."""
+    """Replay a result on another channel or resolution, on labels, points or outlines."""
     options = {name: value for name, value in locals().items() if name != "inputs"}
     from ..core.labels import LostLabelsWarning
     from ..io.record import read_record

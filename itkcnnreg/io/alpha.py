@@ -16,7 +16,8 @@ def drop_masks(images: Sequence[Stored]) -> list[Stored]:
     plain = {image.components for image in images if not image.alpha}
     if not tagged or tagged[0].components in plain:
         return list(images)
-    if 2 * len(tagged) <= len(images) and tagged[0].dtype == np.uint8:  # Most pictures have none.
+    pictures = all(image.dtype == np.uint8 and image.format != "TIFF" for image in tagged)
+    if pictures and 2 * len(tagged) <= len(images):  # Most have none.
         return [without_alpha(image) for image in images]
     masked = bool(plain)
     for image in tagged:
@@ -43,7 +44,9 @@ def without_alpha(image: Stored) -> Stored:
         return image
     levels = tuple(Level(level.size, trimmed(level.read)) for level in image.levels)
     components = image.components - len(image.alpha)
-    return replace(image, read=trimmed(image.read), levels=levels, components=components, alpha=())
+    names = tuple(name for c, name in enumerate(image.channels) if c not in image.alpha)
+    rest = replace(image, components=components, channels=names, alpha=())
+    return replace(rest, read=trimmed(image.read), levels=levels)
 
 
 def _glimpses(image: Stored) -> Iterator[np.ndarray]:

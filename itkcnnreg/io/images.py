@@ -10,25 +10,31 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import SimpleITK as sitk
 
-from ..core.geometry import Grid, to_image
+from ..core.geometry import Grid
 from ..errors import InputError
 from .alpha import drop_masks, opaque, without_alpha
+from .dicom import holds_image, open_dicom
+from .formats import EXPORTED, NAMES, format_of
+from .hyperstack import Choice, choose
 from .interop import as_image
+from .metaimage import open_meta
+from .microscopes import open_czi, open_lif, open_nd2
 from .nifti import open_nifti
-from .paths import is_folder, is_zarr
+from .nrrd import open_nrrd
+from .paths import is_folder
 from .pictures import open_picture
 from .stored import (
     Box,
     Level,
     Stored,
+    channels_of,
     check_count,
-    check_plane,
+    check_sizes,
     check_whole,
     itk_dtype,
     reading,
     stated_calibration,
 )
-from .textheader import open_meta, open_nrrd
 from .tiff import open_tiff
 from .zarr import open_zarr
 
@@ -49,94 +55,94 @@ class AffineImage(Protocol):
 ImageLike: TypeAlias = sitk.Image | ItkImage | AffineImage | np.ndarray | str | os.PathLike[str]
 
 _READERS = {
-    (".png", ".jpg", ".jpeg", ".bmp"): open_picture,
-    (".tif", ".tiff", ".btf"): open_tiff,
-    (".nii", ".nii.gz"): open_nifti,
-    (".mha", ".mhd"): open_meta,
-    (".nrrd", ".nhdr"): open_nrrd,
-    (".zarr",): open_zarr,
+    **dict.fromkeys(["PNG", "JPEG", "BMP"], open_picture),
+    **{"NIfTI": open_nifti, "MetaImage": open_meta, "NRRD": open_nrrd, "DICOM": open_dicom},
 }
-SUFFIXES = tuple(suffix for suffixes in _READERS for suffix in suffixes)
-
-
-def read_image(path: str | os.PathLike[str], *, labels: bool = False) -> sitk.Image:
-    """Read a 2D or 3D image.
-
-    Args:
-        path: A PNG, JPEG, BMP, TIFF, NIfTI, MHA or NRRD file, or an OME-Zarr.
-        labels: Whether a palette image gives its indices instead of its colours.
-
-    Returns:
-        The image, with colours or channels as vector pixels and spacing in mm.
-
-    Example:
-        >>> import tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     sitk.WriteImage(sitk.Image([4, 3], sitk.sitkUInt8), f"{folder}/a.png")
-        ...     read_image(f"{folder}/a.png").GetSize()
-        (4, 3)
-    """
-    parts = open_file(Path(path), labels)
-    stored = parts[0]
-    if len(parts) > 1:
-        if len({(part.grid, part.dtype, part.components) for part in parts}) > 1:
-            raise InputError(f"{path}: its pages differ in size or type, so it is not one image")
-        grid = stored.grid
-        grid = Grid.plain((*grid.size, len(parts)), (*grid.spacing, grid.spacing[0]))
-        stored = replace(stored, grid=grid, read=lambda index: parts[index].read(0))
-    check_whole(path, stored.plane_bytes * stored.depth)
-    with reading(Path(path)):
-        pixels = np.empty((stored.depth, *stored.grid.size[1::-1], stored.components), stored.dtype)
-        for index in range(stored.depth):
-            pixels[index] = stored.read(index)
-        return to_image(pixels, stored.grid)
+# These formats may hold several images.
+_CHOOSERS = {
+    "TIFF": open_tiff,
+    "OME-Zarr": open_zarr,
+    "CZI": open_czi,
+    "ND2": open_nd2,
+    "LIF": open_lif,
+}
 
 
 def is_image_file(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES) or is_zarr(path)
+    """A damaged image counts, so that it is refused and not passed over."""
+    if path.name.lower().endswith(EXPORTED):
+        return True
+    return (kind := format_of(path)) is not None and (kind != "DICOM" or holds_image(path))
 
 
-def open_file(path: Path, labels: bool, *, movie: bool = False) -> list[Stored]:
+def open_file(
+    path: Path, labels: bool, *, movie: bool = False, image: Choice = None
+) -> list[Stored]:
     """Describe a file. Only a TIFF of unlike pages holds more than one image."""
-    return drop_masks(read_header(path, labels, movie=movie))
+    return drop_masks(read_header(path, labels, movie=movie, image=image))
 
 
 def open_together(items: Sequence[Any], labels: bool) -> list[list[Stored]]:
     """The images in each file or array of a series, which all keep their alpha or all lose it."""
     found = [read_header(i, labels) if isinstance(i, Path) else [_in_memory(i)] for i in items]
-    images = [part for parts in found for part in parts]
+    images = [flattened(part) for parts in found for part in parts]
     if len(images) > 1 and all(image.as_slice for image in images):
         images = [replace(i, grid=i.as_slice or i.grid, thickness_known=True) for i in images]
     judged = iter(drop_masks(images))
     return [[next(judged) for _ in parts] for parts in found]
 
 
-def read_header(path: Path, labels: bool, *, movie: bool = False) -> list[Stored]:
+def flattened(image: Stored) -> Stored:
+    """A volume that is one voxel wide along x or y, as one slice. The world's axes turn with it."""
+    grid = image.grid
+    if image.depth == 1 or image.is_time or grid.size[:2].count(1) != 1:
+        return image
+    order = [1, 2, 0] if grid.size[0] == 1 else [0, 2, 1]
+    parts = np.take(grid.size, order), np.take(grid.spacing, order), np.take(grid.origin, order)
+    flat = Grid(
+        *(tuple(part.ravel().tolist()) for part in (*parts, grid.axes[np.ix_(order, order)]))
+    )
+
+    def read(_: int) -> np.ndarray:
+        check_whole("the slice", image.plane_bytes * image.depth)
+        return np.stack([image.read(k).reshape(flat.size[0], -1) for k in range(image.depth)])
+
+    calibrated = image.calibrated or (image.thickness_known and flat.spacing[:2] != (1, 1))
+    return replace(image, grid=flat, read=read, levels=(), calibrated=calibrated)
+
+
+def read_header(
+    path: Path, labels: bool, *, movie: bool = False, image: Choice = None
+) -> list[Stored]:
     """A file's images with all their samples, of which none is read yet."""
     with reading(path):
         if is_folder(path) or not path.exists():
             cause = "is a folder, not an image" if path.is_dir() else "no such file"
             raise InputError(f"{path}: {cause}")
-        if not is_image_file(path):
-            raise InputError(f"{path}: unknown image format; use one of {', '.join(SUFFIXES)}")
+        if path.is_file():
+            path.open("rb").close()  # to say why, if it cannot be opened
+        if not (kind := format_of(path)):
+            raise InputError(f"{path}: unknown image format; use one of {NAMES}")
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{path}: the file is empty")
-        readers = (each for ends, each in _READERS.items() if path.name.lower().endswith(ends))
-        parts = next(readers, open_zarr)(path.absolute(), labels)
+        if kind in _CHOOSERS:
+            parts = _CHOOSERS[kind](path.absolute(), labels, image)
+        else:
+            choose(path, [""], image)
+            parts = _READERS[kind](path.absolute(), labels)
+    check_count(path, len(parts))
     for part in parts:
-        check_count(path, max(part.depth, part.frames, len(parts)))
-        check_plane(path, part.grid.size[0], part.grid.size[1], part.components)
-        check_whole(path, 0 if part.levels else part.plane_bytes)
+        check_sizes(path, part)
         if part.frames > 1 and not movie:
             raise InputError(
                 f"{path}: holds several volumes, {part.frames} of {part.depth} planes; "
-                "export one of them, or give the movie to track"
+                "export one of them, or give the movie to track or apply"
             )
         matrix = part.grid.matrix
         usable = np.isfinite(matrix).all() and np.linalg.det(matrix) != 0
         if not usable or min(*part.grid.size, *part.grid.spacing) <= 0:
             raise InputError(f"{path}: its header gives an impossible size, spacing or direction")
-    return [_checked(part, path) for part in parts]
+    return [_checked(replace(part, format=kind), path) for part in parts]
 
 
 def open_memory(source: Any) -> Stored:
@@ -146,8 +152,10 @@ def open_memory(source: Any) -> Stored:
 
 def _in_memory(source: Any) -> Stored:
     alpha: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
     if isinstance(source := as_image(source), sitk.Image):
         grid, pixels = Grid.of(source), sitk.GetArrayViewFromImage(source)
+        names = channels_of(source)
     elif hasattr(source, "GetLargestPossibleRegion"):
         import itk
 
@@ -179,7 +187,7 @@ def _in_memory(source: Any) -> Stored:
 
     dtype = itk_dtype(pixels.dtype, "the image")
     stored = Stored(grid, dtype, planes.shape[-1], read, *stated_calibration(grid), alpha=alpha)
-    return _checked(stored, "the image")
+    return _checked(replace(stored, channels=names), "the image")
 
 
 def _checked(stored: Stored, name: Path | str) -> Stored:

@@ -14,17 +14,17 @@ import SimpleITK as sitk
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from .images import ImageLike, is_image_file, open_file, open_together
+from .formats import format_of
+from .images import ImageLike, is_image_file, open_file, open_together, read_header
 from .interop import as_image
-from .opening import Spacing, check_spacing, common_pixel
-from .ordering import find_gaps, is_listing, list_items, order_files
+from .opening import Spacing, channel_names, check_spacing, common_pixel
+from .ordering import files_in, find_gaps, is_listing, list_items, order_files
 from .paths import as_items, is_folder
 from .series import Source, section_grid
 from .stored import Stored, check_count, check_whole, itk_dtype, reading, stated_calibration
 
 MovieLike: TypeAlias = ImageLike | Sequence[ImageLike]
 
-HDF5 = (".h5", ".hdf5")
 _LABEL_NAME = re.compile(r"(?<![a-z])(masks?|labels?|seg|segmentation)(?![a-z])", re.IGNORECASE)
 
 
@@ -41,6 +41,7 @@ class Movie:
     missing: list[float] = field(default_factory=list)  # frame numbers that nothing has
     skipped: list[str] = field(default_factory=list)
     labels: list[Path] = field(default_factory=list)  # the movie's own: beside its frames, or in it
+    channels: tuple[str, ...] = ()  # their names, if any
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -74,6 +75,12 @@ class Hdf5Movie(NamedTuple):
             return np.ascontiguousarray(file[f"{self.keys[index]}/{name}"][()].T)
 
 
+def is_hdf5(path: Path) -> bool:
+    return format_of(path) is None and (
+        path.suffix.lower() in (".h5", ".hdf5") or h5py.is_hdf5(path)
+    )
+
+
 def open_hdf5(path: Path) -> Hdf5Movie:
     with reading(path), h5py.File(path, locking=False) as file:
 
@@ -94,6 +101,17 @@ def open_hdf5(path: Path) -> Hdf5Movie:
         masked = [index for index, key in enumerate(keys) if holds(f"{key}/mask")]
         points = file["pointdat"][()] if holds("pointdat") else None
         return Hdf5Movie(path, keys, first.shape[1:], dtype, first.shape[0], masked, points)
+
+
+def holds_frames(source: Any, dimension: int) -> bool:
+    """Whether this is one file or image with a time series of images of that dimension."""
+    only, *others = as_items(source) or [None]
+    if not isinstance(only, Path):
+        return isinstance(image := as_image(only), sitk.Image) and image.GetDimension() == 4
+    if others or is_folder(only) or is_listing(only):
+        return False
+    first = read_header(only, False, movie=True)[0]
+    return first.frames > 1 or (dimension == 2 and first.is_time)
 
 
 def open_movie(source: MovieLike, *, spacing: Spacing | None = None, labels: bool = False) -> Movie:
@@ -128,8 +146,8 @@ def _open(source: Any, labels: bool) -> Movie:
     if not isinstance(only, Path):
         return _in_memory(as_image(only))
     if not is_folder(only):
-        return _of_hdf5(only.absolute()) if only.suffix.lower() in HDF5 else _of_file(only, labels)
-    files = [path for path in only.iterdir() if not is_folder(path)]
+        return _of_hdf5(only.absolute()) if is_hdf5(only) else _of_file(only, labels)
+    files, _ = files_in(only)
     own = [] if labels else sorted(path for path in files if _names_labels(path, files))
     frames = order_files(set(files) - set(own))
     images = [path for path in frames if is_image_file(path) and path.name[0] != "."]
@@ -190,7 +208,8 @@ def _joined(sources: list[Source], parts: list[Stored], labels: bool) -> Movie:
         return np.stack([parts[index].read(plane) for plane in range(first.depth)], dtype=dtype)
 
     known = first.thickness_known, first.time_step
-    return Movie(sources, first.grid, dtype, components, first.calibrated, read, *known)
+    movie = Movie(sources, first.grid, dtype, components, first.calibrated, read, *known)
+    return replace(movie, channels=channel_names(parts))
 
 
 def _of_hdf5(path: Path) -> Movie:

@@ -1,8 +1,7 @@
 """NIfTI-1. Geometry is read as ITK reads it; pixels are not, since ITK accepts truncated files."""
 
 import math
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,17 @@ import numpy as np
 
 from ..core.geometry import Grid
 from ..errors import InputError
-from .raw import GZIP, RawPlanes, write_compressed
-from .stored import Header, Stored, check_plane, itk_dtype, itk_header, seconds, stated_calibration
+from .formats import head_of, is_gzip
+from .itkfiles import ItkFile
+from .raw import GZIP, RawPlanes, by_channel, write_compressed
+from .stored import Header, Stored, check_plane, itk_dtype, seconds, stated_calibration
 
 _RGB24 = np.dtype([(colour, "u1") for colour in "RGB"])
 _LONGEST_SIDE = 32767
 
 
 def open_nifti(path: Path, labels: bool) -> list[Stored]:
-    compressed = path.suffix.lower() == ".gz"
-    with nibabel.openers.Opener(str(path)) as file:
-        block = file.read(348)
+    block = head_of(path)[:348]
     if block[4:7] == b"n+2":
         raise InputError(f"{path}: NIfTI-2 is not supported; save it as NIfTI-1, MHA or NRRD")
     if block[344:347] != b"n+1":
@@ -36,7 +35,7 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     depth, frames = (frames, 1) if is_time else (slices, frames)
 
     check_plane(path, width, height, channels)
-    whole = Grid.of(itk_header(path, "NiftiImageIO"))
+    whole = _grid(path, header)
     n = 3 if depth > 1 else min(len(whole.size), 3)
     direction = whole.axes[:n, :n].ravel().tolist()
     spacing = (*whole.spacing[:2], whole.spacing[0]) if is_time else whole.spacing[:n]
@@ -52,7 +51,7 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     # Each channel is a whole volume, so each gets its own place in the stream.
     count, skip = frames * depth * channels, max(header.get_data_offset(), 352)
     layout = path, stored, (height, width), count
-    streams = [RawPlanes(*layout, compressed=compressed, skip=skip) for _ in range(channels)]
+    streams = [RawPlanes(*layout, compressed=is_gzip(path), skip=skip) for _ in range(channels)]
 
     def read(index: int) -> np.ndarray:
         planes = [stream(c * frames * depth + index) for c, stream in enumerate(streams)]
@@ -73,11 +72,22 @@ def open_nifti(path: Path, labels: bool) -> list[Stored]:
     return [Stored(grid, dtype, components, read, *known, (), step, alpha, as_slice)]
 
 
+def holds_ras_vectors(path: Path) -> bool:
+    """As one whose intent is displacement does. ITK and ANTs write plain vectors, in LPS."""
+    header: Any = nibabel.Nifti1Header(head_of(path)[:348], check=False)
+    return header.get_intent()[0] == "displacement vector"
+
+
 def _as_slice(path: Path, header: Any) -> Grid:
     """ITK leaves out the z of a 2D header, or of one slice with channels."""
     header = header.copy()
     header["dim"][0], header["dim"][3:], header["intent_code"] = 3, 1, 0
-    return Grid.of(itk_header(path, "NiftiImageIO", header.binaryblock + bytes(4)))
+    return _grid(path, header)
+
+
+def _grid(path: Path, header: Any) -> Grid:
+    """ITK sees the header alone, since it would choose among files of like names for itself."""
+    return ItkFile(path, "NiftiImageIO", header.binaryblock + bytes(4)).grid
 
 
 def _time_step(header: Any) -> float | None:
@@ -108,26 +118,10 @@ def write_nifti(path: Path, bands: Iterable[np.ndarray], header: Header) -> None
     nifti.set_xyzt_units("mm" if header.calibrated else "unknown", "sec" if step else "unknown")
     nifti["pixdim"][4] = step or 1
     nifti.set_data_offset(352)
-    length = math.prod(shape) * header.dtype.itemsize
-    data = _by_channel(bands, length, path) if is_vector else (b.tobytes() for b in bands)
-    chunks = chain([nifti.binaryblock + bytes(4)], data)
+    bands = by_channel(bands, math.prod(shape[1:]), path.parent) if is_vector else bands
+    chunks = chain([nifti.binaryblock + bytes(4)], (band.tobytes() for band in bands))
     with path.open("wb") as file:
         if path.suffix.lower() == ".gz":
             write_compressed(file, chunks, GZIP)
         else:
             file.writelines(chunks)
-
-
-def _by_channel(planes: Iterable[np.ndarray], length: int, path: Path) -> Iterator[bytes]:
-    """One channel of `length` bytes after another; the later ones wait on disk beside `path`."""
-    with tempfile.TemporaryFile(dir=path.parent) as waiting:
-        done = 0
-        for plane in planes:
-            yield plane[..., 0].tobytes()
-            for c in range(1, plane.shape[-1]):
-                waiting.seek((c - 1) * length + done)
-                waiting.write(plane[..., c].tobytes())
-            done += plane[..., 0].nbytes
-        waiting.seek(0)
-        while chunk := waiting.read(1 << 20):
-            yield chunk

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..core.geometry import Grid
 from ..errors import InputError
+from .dicom import layout_of
 from .images import ImageLike, is_image_file, open_together
 from .ordering import (
     Gaps,
@@ -132,13 +134,22 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
             f"{bare[0].path}: has no pixel size, but {calibrated[0].name} has one; "
             "give --spacing for all sections"
         )
-    gaps = Gaps(list(range(len(planes))), [], [])
-    if len(items) > 1 and all(isinstance(item, Path) for item in items):
-        gaps = listed_gaps(listed) if listed else find_gaps(items)
+    gaps, no_volume = Gaps(list(range(len(planes))), [], []), ""
+    frame = first.grid if first.grid.size[2:] == (len(planes),) else None
     thickness = first.grid.spacing[-1] * (first.thickness_known and first.depth == len(planes))
-    if len(items) > 1:
+    if len(items) > 1 and all(part.format == "DICOM" for part in parts):
+        places, thickness, frame, no_volume = layout_of([part.grid for part in parts])
+        gaps = Gaps(places, [], [f"The DICOM slices {no_volume}."] * bool(no_volume))
+    elif len(items) > 1:
+        if all(isinstance(item, Path) for item in items):
+            gaps = listed_gaps(listed) if listed else find_gaps(items)
         thickness, gaps = _along_z(parts, gaps)
     dtype, components = common_pixel(images, labels)
+    counts = {part.components for part in parts}
+    # Grey pictures among colour ones become colour; imaging cycles are filled up with zeros.
+    ragged = len(counts) > 1 and (counts != {1, 3} or any(part.channels for part in parts))
+    if ragged:
+        gaps.assumptions.append(f"Sections with under {components} channels got empty ones.")
     return Series(
         sources=sources,
         grids=[section_grid(part.grid) for part in parts],
@@ -149,11 +160,15 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
         thickness=thickness,
         thickness_known=bool(thickness),
         calibrated=bool(calibrated),
-        frame=first.grid if first.grid.size[2:] == (len(planes),) else None,
+        frame=frame,
         is_time=first.is_time,
         dtype=dtype,
         components=components,
         _planes=[*planes],
+        channels=channel_names(parts),
+        fewest=min(counts) if ragged else None,
+        time_step=first.time_step if first.is_time else None,
+        no_volume=no_volume,
     )
 
 
@@ -172,6 +187,16 @@ def _along_z(slices: list[Stored], gaps: Gaps) -> tuple[float, Gaps]:
     return stated[0] if np.allclose(stated, stated[0], 0.01, 0) else 0.0, gaps
 
 
+def channel_names(parts: list[Stored]) -> tuple[str, ...]:
+    """A channel that has several names, as one of imaging cycles does, gets them all."""
+    if not any(part.channels for part in parts):
+        return ()
+    columns = zip_longest(
+        *dict.fromkeys(part.channels or ("",) * part.components for part in parts)
+    )
+    return tuple(" / ".join(dict.fromkeys(filter(None, names))) for names in columns)
+
+
 def common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, int]:
     """The type and component count that hold every section without changing its meaning."""
     widest = max(images, key=lambda source: images[source].components)
@@ -179,13 +204,13 @@ def common_pixel(images: dict[Source, Stored], labels: bool) -> tuple[np.dtype, 
     dtype = np.result_type(*{part.dtype for part in images.values()})
     for source, part in images.items():
         name = source.path or source.name
-        grey_among_colour = (part.components, model.components) == (1, 3) and not labels
-        if part.components != model.components and not grey_among_colour:
+        if labels and part.components != model.components:
             raise InputError(
                 f"{name}: has {part.components} channel(s), "
                 f"but {widest.name} has {model.components}"
             )
         comparable = part.dtype.kind == model.dtype.kind == "f" or (labels and dtype.kind != "f")
+        comparable |= part.format == model.format == "DICOM"  # which are rescaled to real units
         if part.dtype != model.dtype and not comparable:
             raise InputError(
                 f"{name}: has {part.dtype} pixels, but {widest.name} has {model.dtype}, so their "

@@ -14,11 +14,9 @@ def as_items(source: Any) -> list[Any]:
 
 
 def is_zarr(path: str | os.PathLike[str]) -> bool:
-    """An image that is a folder: by its name or, within another Zarr, by its metadata."""
-    path = Path(path)
-    inner = any(p.suffix.lower() == ".zarr" for p in path.parents)
-    group = inner and any((path / name).is_file() for name in (".zgroup", "zarr.json"))
-    return path.suffix.lower() == ".zarr" or group
+    """An image that is a folder: by its name or by its metadata."""
+    marks = (Path(path, name) for name in (".zgroup", "zarr.json"))
+    return Path(path).suffix.lower() == ".zarr" or any(map(os.path.isfile, marks))
 
 
 def is_our_zarr(path: Path) -> bool:

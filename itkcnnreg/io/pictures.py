@@ -1,6 +1,5 @@
 """PNG, JPEG and BMP."""
 
-import re
 import struct
 import warnings
 import zlib
@@ -13,6 +12,7 @@ from PIL import ExifTags, Image
 
 from ..core.geometry import Grid
 from ..errors import InputError
+from .itkfiles import ItkFile
 from .stored import Header, Stored, upright
 
 _HEADER = 33  # bytes of a PNG's signature and first chunk
@@ -29,7 +29,8 @@ def open_picture(path: Path, labels: bool) -> list[Stored]:
     deep = head[24:25] == b"\x10"  # 16 bits a sample, which Pillow cuts to 8 in colour
     components = {0: 1, 2: 3, 4: 2, 6: 4}[head[25]] if deep else Image.getmodebands(mode)
     dtype = np.dtype(np.uint16 if deep else np.uint8)
-    spacing = _scale(head)
+    # ITK writes and reads a PNG's sCAL chunk as millimetres.
+    spacing = ItkFile(path, "PNGImageIO").grid.spacing if b"sCAL\x01" in head else (1.0, 1.0)
 
     def read(_: int) -> np.ndarray:
         with _open(path) as picture:
@@ -75,11 +76,3 @@ def _mode(picture: Image.Image, labels: bool) -> str:
         colours = np.frombuffer(bytes(picture.palette.palette), np.uint8).reshape(-1, width)
         return "RGB" if np.ptp(colours[:, :3], axis=1).any() else "L"
     return "L" if Image.getmodebase(picture.mode) == "L" else "RGB"
-
-
-def _scale(head: bytes) -> tuple[float, ...]:
-    """The spacing in a PNG's sCAL chunk, which ITK writes and reads as millimetres."""
-    chunk = re.search(rb"\0\0\0(.)sCAL\x01", head, re.DOTALL)
-    if not chunk:
-        return (1.0, 1.0)
-    return tuple(map(float, head[chunk.end() : chunk.end() + chunk[1][0] - 1].split(b"\0")))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.resample import block_means
 from .alpha import without_alpha
-from .images import read_header
+from .images import flattened, read_header
 from .stored import Box, Level, Stored
 
 _KEPT, _KEPT_BYTES = 3, 400e6
@@ -127,4 +127,5 @@ class _LaterPlane(Plane):
 
 @lru_cache(2)
 def _open(path: Path, labels: bool, modified: int) -> tuple[list[list[Stored]], Recent]:
-    return [[part, without_alpha(part)] for part in read_header(path, labels)], Recent()
+    parts = map(flattened, read_header(path, labels))
+    return [[part, without_alpha(part)] for part in parts], Recent()

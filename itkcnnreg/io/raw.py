@@ -1,8 +1,9 @@
 """Planes that lie end to end in a file, plain or in one compressed stream."""
 
 import math
+import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -83,6 +84,26 @@ class RawPlanes:
 
     def _truncated(self) -> InputError:
         return InputError(f"{self.path}: the file is truncated; it ends before its last pixel")
+
+
+def by_channel(bands: Iterable[np.ndarray], rows: int, folder: Path) -> Iterator[np.ndarray]:
+    """Bands (y, x) of one channel after another, for each `rows`. Later ones wait in `folder`."""
+    with tempfile.TemporaryFile(dir=folder) as waiting:
+        heights: list[int] = []
+        done = 0
+        for band in bands:
+            _, width, channels = band.shape
+            for c in range(1, channels):
+                waiting.seek(((c - 1) * rows + done) * width * band.itemsize)
+                waiting.write(band[..., c].tobytes())
+            yield band[..., 0]
+            heights.append(len(band))
+            if (done := done + len(band)) == rows:
+                waiting.seek(0)
+                for height in heights * (channels - 1):
+                    data = waiting.read(height * width * band.itemsize)
+                    yield np.frombuffer(data, band.dtype).reshape(height, width)
+                heights, done = [], 0
 
 
 def write_compressed(file: BinaryIO, chunks: Iterable[bytes], wrapper: int) -> None:

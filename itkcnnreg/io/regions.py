@@ -10,11 +10,11 @@ import numpy as np
 from ..core.geometry import Grid
 from ..errors import InputError
 from .images import ImageLike, is_image_file, open_file, open_memory
-from .movies import HDF5, Hdf5Movie, Movie, open_hdf5
+from .movies import Hdf5Movie, Movie, is_hdf5, open_hdf5
 from .ordering import section_numbers
 from .paths import as_items, is_folder
 from .series import section_grid
-from .table import SUFFIXES as TABLES
+from .table import READ as TABLES
 from .table import Coordinates, Table, read_table
 
 LabelsLike: TypeAlias = ImageLike | Sequence[ImageLike] | Mapping[int, ImageLike]
@@ -65,7 +65,7 @@ def read_labelling(
             points = table.coordinates(axes, units, known * movie.calibrated, "px")
             files[str(item.absolute())] = points.unit
             found = _of_table(table, points, grid, len(items) > 1)
-        elif isinstance(item, Path) and item.suffix.lower() in HDF5:
+        elif isinstance(item, Path) and is_hdf5(item):
             found = _of_hdf5(open_hdf5(item), movie)
         else:
             found = _of_image(item, movie, flat)
@@ -219,9 +219,10 @@ def _of_table(
     table: Table, read: Coordinates, grid: Grid, several: bool
 ) -> Iterator[tuple[int | None, dict[str, Region]]]:
     points = read.pixels(grid.spacing)
-    frames = table.indices("frame").tolist() if table.has("frame") else [None] * len(points)
+    counter = table.counter("t", len(grid.size))
+    frames = table.indices(counter).tolist() if counter else [None] * len(points)
     column = next(filter(table.has, _NAME_COLUMNS), None)
-    if column and table.from_fiji and len(set(table.text(column))) == 1 < len(points):
+    if column and table.viewer == "Fiji" and len(set(table.text(column))) == 1 < len(points):
         column = None  # Fiji's Label is the image's title
     if column is None and (several or len(set(frames)) > 1):
         raise InputError(f"{table.path}: with several frames labelled, it needs a label column")

@@ -51,6 +51,10 @@ class Series(Sequence[sitk.Image]):
     dtype: np.dtype
     components: int
     _planes: list[Plane]
+    channels: tuple[str, ...] = ()  # their names, if any
+    fewest: int | None = None  # channels in a section, if some have fewer and are filled with zeros
+    time_step: float | None = None
+    no_volume: str = ""  # why the sections' own positions do not make one
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -94,6 +98,7 @@ class Series(Sequence[sitk.Image]):
             grids=[self.grids[k] for k in indices],
             planes=list(range(len(indices))),
             missing=[],
+            skipped=[],
             assumptions=[],
             frame=None,
             _planes=[self._planes[k] for k in indices],
@@ -121,8 +126,13 @@ class Series(Sequence[sitk.Image]):
                 raise InputError(
                     f"{name}: is {size} pixels; each side needs at least {SMALLEST_SIDE}"
                 )
+        name = self.sources[0].path or self.sources[0].name
+        if self.fewest and channel not in range(self.fewest):
+            raise InputError(
+                f"{name}: the sections have from {self.fewest} to {self.components} channels; "
+                "give --channel with one that all have"
+            )
         if channel is not None and not 0 <= channel < self.components:
-            name = self.sources[0].path or self.sources[0].name
             raise InputError(f"{name}: has no channel {channel}, only 0 to {self.components - 1}")
 
     def as_volume(self) -> "Series":
@@ -131,6 +141,10 @@ class Series(Sequence[sitk.Image]):
         name = source.path or "the input"
         if len({grid.size for grid in self.grids}) > 1:
             raise InputError(f"{name}: its planes differ in size, so are no volume")
+        if self.no_volume:
+            raise InputError(f"{Path(name).parent}: its slices {self.no_volume}, so are no volume")
+        if self.fewest:
+            raise InputError(f"{name}: its planes differ in their channels, so are no volume")
         if self.planes[-1] >= len(self):
             raise InputError(
                 f"{name}: its planes have gaps, so are no volume; if they lie at equal distances, "
@@ -146,7 +160,9 @@ class Series(Sequence[sitk.Image]):
         return replace(self, sources=sources, grids=[grid], planes=[0], _planes=[Plane(read)])
 
     def _image(self, pixels: np.ndarray, grid: Grid) -> sitk.Image:
-        if pixels.shape[-1] != self.components:
+        if self.fewest:
+            pixels = np.pad(pixels, [(0, 0), (0, 0), (0, self.components - pixels.shape[-1])])
+        elif pixels.shape[-1] != self.components:
             pixels = pixels.repeat(self.components, axis=-1)
         return to_image(pixels.astype(self.dtype, copy=False), grid)
 

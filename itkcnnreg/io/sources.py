@@ -11,10 +11,11 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from ..errors import InputError
+from .formats import format_of
 from .paths import is_folder
 from .stored import reading
+from .textheader import TextHeader
 
-_DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)(.*)", re.I | re.M | re.S)
 _STRAYS = re.compile(r"\.[^z].*|thumbs\.db|desktop\.ini|labels", re.I)  # in an OME-Zarr
 _SPELLINGS = (os.path.abspath, os.path.realpath)  # a link may move with a project, or stay behind
 _TICK = 2.0  # seconds within which a file may be written twice and show the same times
@@ -55,21 +56,10 @@ def _files(path: Path) -> list[Path]:
     """All that holds an image: the chunks of an OME-Zarr, or a header and its data files."""
     if path.is_dir():
         entries = sorted(path.iterdir(), key=lambda entry: entry.name)
-        return [f for entry in entries if not _STRAYS.fullmatch(entry.name) for f in _files(entry)]
-    if path.suffix.lower() not in (".mha", ".mhd", ".nrrd", ".nhdr"):
-        return [path]
-    with path.open("rb") as file:
-        field = _DATA_FILE.search(file.read(2**20))
-    name, *lines = (field[1].strip().splitlines() if field else []) or [b""]
-    if name.startswith(b"LIST"):
-        names = lines
-    elif numbered := re.fullmatch(rb"(.*%\d*[di]\S*)((?:\s+-?\d+){0,4})\s*", name):
-        pattern = re.sub(rb"%\d*[di]", b"[-0-9 ]*", numbered[1])
-        return [path, *sorted(path.parent.glob(os.fsdecode(pattern)))]
-    else:
-        names = [name]
-    named = (path.parent / os.fsdecode(each.strip()) for each in names if b"\0" not in each)
-    return [path, *filter(os.path.isfile, named)]
+        kept = (entry for entry in entries if not _STRAYS.fullmatch(entry.name))
+        return [file for entry in kept for file in (_files(entry) if entry.is_dir() else [entry])]
+    detachable = format_of(path) in ("MetaImage", "NRRD")
+    return [path, *(TextHeader(path).data_files() if detachable else ())]
 
 
 def relatives(path: str, folder: Path) -> list[str]:

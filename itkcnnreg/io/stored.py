@@ -1,12 +1,10 @@
 """What readers and writers share: an image's description, its units and the limits on its size."""
 
-import os
-import tempfile
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from threading import RLock
 from typing import NamedTuple, SupportsFloat, TypeAlias
 
 import numpy as np
@@ -45,8 +43,8 @@ MOST_CHANNELS = 1024
 MOST_PIXELS = 2**36  # of a plane that is stored in tiles: 262,144 a side
 MOST_WHOLE = 2**33  # bytes of what must be read at once: any other plane, or a volume
 
+CHANNELS = "channel_names"  # the key of an image's metadata that lists them, in JSON
 WHOLE_PLANE, BAND = 2**24, 1024  # pixels, and rows
-_STDERR = RLock()  # all threads share the one descriptor
 
 Box: TypeAlias = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
 
@@ -74,6 +72,8 @@ class Stored:
     time_step: float | None = None  # seconds from frame to frame
     alpha: tuple[int, ...] = ()  # the components that the file calls transparency
     as_slice: Grid | None = None  # the 3D grid of a 2D image whose file gives it a thickness
+    channels: tuple[str, ...] = ()  # a name for each component, which may be empty; or none
+    format: str = ""  # of its file
 
     @property
     def depth(self) -> int:
@@ -94,6 +94,7 @@ class Header(NamedTuple):
     frames: int | None = None  # of a movie
     time_step: float | None = None
     labels: bool = False  # which are not averaged in a pyramid
+    channels: tuple[str, ...] = ()
 
     @property
     def is_rgb(self) -> bool:
@@ -109,6 +110,18 @@ def stated_calibration(grid: Grid) -> tuple[bool, bool]:
     """Whether the pixel size and the thickness are known, where 1 is what ITK gives if not."""
     calibrated = grid.spacing[:2] != (1, 1)
     return calibrated, len(grid.size) == 3 and (calibrated or grid.spacing[2] != 1)
+
+
+def channels_of(image: sitk.Image) -> tuple[str, ...]:
+    """The names in an image's metadata, if it still has as many channels."""
+    names = json.loads(image[CHANNELS]) if image.HasMetaDataKey(CHANNELS) else []
+    return tuple(names) if len(names) == image.GetNumberOfComponentsPerPixel() else ()
+
+
+def with_channels(image: sitk.Image, names: tuple[str, ...]) -> sitk.Image:
+    if names:
+        image[CHANNELS] = json.dumps(names)
+    return image
 
 
 def seconds(step: SupportsFloat, unit: str) -> float | None:
@@ -134,7 +147,7 @@ def upright(plane: np.ndarray, orientation: int) -> np.ndarray:
 
 
 @contextmanager
-def reading(path: Path | str) -> Iterator[None]:
+def reading(path: Path | str, what: str = "an image") -> Iterator[None]:
     """Turn whatever a decoder raises into one line that names the file."""
     try:
         yield
@@ -143,60 +156,13 @@ def reading(path: Path | str) -> Iterator[None]:
     except Exception as error:  # Decoders meet damaged bytes with errors of every class.
         lines = (getattr(error, "strerror", None) or str(error)).strip().splitlines()
         cause = lines[-1].split("): ")[-1].strip() if lines else type(error).__name__
-        raise InputError(f"{path}: cannot be read as an image ({cause})") from error
+        raise InputError(f"{path}: cannot be read as {what} ({cause})") from error
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silence ITK's file readers, which write to the process's stderr from C++."""
-    with _STDERR, Path(os.devnull).open("wb") as nowhere:
-        saved = os.dup(2)
-        try:
-            os.dup2(nowhere.fileno(), 2)
-            yield
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-
-
-@contextmanager
-def itk_name(path: Path, content: bytes | None = None) -> Iterator[str]:
-    """A name for SimpleITK of the file, or of other `content` in its stead.
-
-    A name that is not UTF-8 would abort the process, so ITK is led there by a link.
-    """
-    if content is None and _utf8(str(path)) == str(path):
-        yield str(path)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        other = Path(folder, _utf8(path.name))
-        if content is not None:
-            other.write_bytes(content)
-        elif other.name == path.name:  # A header's data file lies beside it.
-            other.symlink_to(path.absolute().parent)
-            other /= path.name
-        else:
-            other.symlink_to(path.absolute())
-        yield str(other)
-
-
-def _utf8(name: str) -> str:
-    return name.encode(errors="replace").decode()
-
-
-def itk_header(path: Path, image_io: str, content: bytes | None = None) -> sitk.ImageFileReader:
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO(image_io)
-    path.open("rb").close()  # ITK gives no usable reason when it cannot open a file.
-    try:
-        with itk_name(path, content) as name, quiet():
-            reader.SetFileName(name)
-            reader.ReadImageInformation()
-    except RuntimeError as error:
-        if "orthonormal" in str(error):
-            raise InputError(f"{path}: its axes are sheared; resample it to square axes") from error
-        raise InputError(f"{path}: its header is damaged, or its data file is missing") from error
-    return reader
+def check_sizes(name: object, image: Stored) -> None:
+    check_count(name, max(image.depth, image.frames))
+    check_plane(name, image.grid.size[0], image.grid.size[1], image.components)
+    check_whole(name, 0 if image.levels else image.plane_bytes)
 
 
 def check_count(name: object, count: int) -> None:
@@ -215,5 +181,5 @@ def check_whole(name: object, size: int) -> None:
     if size > MOST_WHOLE:
         raise InputError(
             f"{name}: would take {size / 2**30:,.0f} GiB at once, and the limit is "
-            f"{MOST_WHOLE >> 30}; sections may be larger in a tiled TIFF or OME-Zarr"
+            f"{MOST_WHOLE >> 30}; sections may be larger in a tiled TIFF, CZI or OME-Zarr"
         )

@@ -2,11 +2,11 @@
 
 import csv
 import io
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,19 +14,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import InputError
-from .stored import MILLIMETRES
+from .columns import (
+    COUNTERS,
+    FIJI_MEASURES,
+    PIXELS,
+    QUPATH_POINTS,
+    UNIT_NAMES,
+    UNITS,
+    axis_of,
+    has_points,
+    is_centroid,
+    key,
+    napari_axes,
+    rank,
+)
+from .text import THOUSANDS, IsHeader, escape, parse_number, read_sheet, unescape
 
 SUFFIXES = (".csv", ".tsv", ".txt")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 reads two ways
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([., '\u2019\xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
-_END = "end of file"
-_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
-_AXIS = re.compile(r"([xyz])(?:[\s_.,/(\[-]+(?:in[ _])?(\w+)[\s.)\]]*)?")
-_PIXELS = 0.0  # in place of a unit's length
-_UNITS = MILLIMETRES | dict.fromkeys(["px", "pix", "pixel", "pixels", "voxel", "voxels"], _PIXELS)
-_UNIT_NAMES = {_PIXELS: "pixels", 1e-6: "nm", 1e-3: "µm", 1.0: "mm"}
-_FIJI = {"Area", "Mean", "StdDev", "Min", "Max", "XM", "YM", "Perim.", "IntDen", "Slice"}
+READ = (*SUFFIXES, ".xlsx", ".xls")  # Fiji gives the last to tab-separated text
 
 
 class Coordinates(NamedTuple):
@@ -34,10 +39,11 @@ class Coordinates(NamedTuple):
     physical: np.ndarray  # whether each axis is in mm
     unit: str  # as the table has it, in words
     converted: list[str]  # the columns that are not bare x, y or z in the usual unit
+    centre: np.ndarray  # of the first pixel: a half, where the table counts from its corner
 
     def pixels(self, spacing: ArrayLike) -> np.ndarray:
         """Lengths count from the first pixel, as a viewer's do."""
-        return self.values / np.where(self.physical, spacing, 1)
+        return self.values / np.where(self.physical, spacing, 1) - self.centre
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Table:
     delimiter: str = ","
 
     def has(self, name: str) -> bool:
-        return _key(name) in map(_key, self.columns)
+        return key(name) in map(key, self.columns)
 
     def text(self, name: str) -> list[str]:
         index = self._index(name)
@@ -62,29 +68,41 @@ class Table:
         values = np.empty(len(cells))
         for row, cell in enumerate(cells):
             try:
-                values[row] = _parse(cell, mark)
+                values[row] = parse_number(cell, mark)
             except ValueError as error:
                 line = self.lines[row] if self.lines else row + 2
                 raise InputError(f"{self.path}, line {line}: {name} is {cell!r}, {error}") from None
         return values
 
     def axis(self, axis: str) -> str:
-        """The column of x, y or z: the bare one, else one in pixels, else one in another unit."""
-        units = {name: found[1] for name in self.columns if (found := _axis(name))[0] == axis}
-        ranked = sorted(units, key=lambda name: (units[name] is not None, units[name] != _PIXELS))
-        return ranked[0] if ranked else axis
+        """The column of x, y or z."""
+        if napari := napari_axes(self.columns)["xyz".index(axis) :]:
+            return napari[0]
+        named = sorted((name for name in self.columns if axis_of(name)[0] == axis), key=rank)
+        return named[0] if named else (axis == "z" and self.counter("z", 2)) or axis
 
-    @property
-    def from_fiji(self) -> bool:
-        """Whether it is laid out as Fiji's Results, whose X and Y are in the image's own unit."""
+    @cached_property
+    def viewer(self) -> str | None:
+        """Fiji, QuPath or napari, if the table is laid out as theirs are."""
+        names, x = {*self.columns}, self.axis("x")
+        if napari_axes(self.columns):
+            return "napari"
+        if is_centroid(x) or {"x", "y", "class", "name", "color"} <= names <= QUPATH_POINTS:
+            return "QuPath"
         numbered = not self.columns[0] and all(re.match(r" *[1-9]", row[0]) for row in self.rows)
-        measured = numbered or len(_FIJI & {*self.columns}) > 1
+        measured = numbered or len(FIJI_MEASURES & names) > 1
         applied = self.has("voxel_x") or self.has("volume_x")
-        return measured and {"X", "Y"} <= {*self.columns} and not applied
+        return "Fiji" if measured and x in ("X", "XM") and not applied else None
+
+    def counter(self, axis: str, dimension: int) -> str | None:
+        """The column that counts images of this dimension along "z" or "t", if there is one."""
+        own = COUNTERS.get(self.viewer or "", {}).get(axis, ())
+        names = [*["frame"] * (axis == "t"), *own, *napari_axes(self.columns)[dimension:]]
+        return next(filter(self.has, names), None)
 
     def indices(self, name: str) -> np.ndarray:
         """From 0, although Fiji counts from 1."""
-        return self.numbers(name) - (self.from_fiji and name in ("frame", "slice"))
+        return self.numbers(name) - (self.viewer == "Fiji" and key(name) in ("frame", "slice"))
 
     def coordinates(self, axes: str, units: str | None, known: str, usual: str) -> Coordinates:
         """In the unit that each header states, else `units`, else the `usual` one.
@@ -92,13 +110,15 @@ class Table:
         The images are calibrated along the `known` axes.
         """
         names = [self.axis(axis) for axis in axes]
-        values, stated = np.transpose([*map(self.numbers, names)]), [_axis(n)[1] for n in names]
-        bare = _UNITS.get(_key(units or ("px" if self.from_fiji else usual)))
+        values, stated = np.transpose([*map(self.indices, names)]), [axis_of(n)[1] for n in names]
+        if self.viewer in COUNTERS and axes[2:] and key(names[2]) == self.counter("z", 2):
+            stated[2] = PIXELS
+        bare = UNITS.get(key(units or ("px" if self.viewer else usual)))
         if bare is None:
             raise InputError(f"--units {units}: give px, or a length such as nm, um or mm")
         if units and None not in stated and bare not in stated:
             raise InputError(f"{self.path}: its header {names[0]!r} contradicts --units {units}")
-        if not units and known and self.from_fiji:
+        if not units and known and self.viewer == "Fiji":
             raise InputError(
                 f"{self.path}: is laid out as Fiji's Results, whose X and Y may be pixels or "
                 "lengths; give --units px, or the image's unit, such as --units um"
@@ -115,17 +135,25 @@ class Table:
                     f"{self.path}: {name} is a length, but the images' spacing along {axis} is "
                     "unknown; give the points in pixels, or make the result with --spacing"
                 )
-        words = dict.fromkeys(_UNIT_NAMES.get(size, f"units of {size:g} mm") for size in sizes)
-        converted = [n for n in names if _axis(n)[1] is not None or bare != _UNITS[usual]]
+        words = dict.fromkeys(UNIT_NAMES.get(size, f"units of {size:g} mm") for size in sizes)
+        centre = np.outer(self._from_corner(), [0.5, 0.5, 0][: len(axes)])
+        changed = bare != UNITS[usual] or centre.any()
+        converted = [n for n in names if axis_of(n)[1] is not None or (changed and axis_of(n)[0])]
         scaled = values * [size or 1 for size in sizes]
-        return Coordinates(scaled, np.array(sizes, bool), " and ".join(words), converted)
+        return Coordinates(scaled, np.array(sizes, bool), " and ".join(words), converted, centre)
+
+    def _from_corner(self) -> np.ndarray:
+        """For each row. Fiji measures areas from the first pixel's corner, but not points."""
+        if self.viewer == "Fiji" and self.axis("x") == "X" and self.has("Area"):
+            return np.array([bool(re.search("[1-9]", cell)) for cell in self.text("Area")])
+        return np.full(len(self.rows), self.viewer == "QuPath" or self.axis("x") == "XM")
 
     def set_aside(self, names: Iterable[str]) -> Self:
         """A copy in which the columns of these names have the prefix previous_."""
-        keys, columns = set(map(_key, names)), list(self.columns)
+        keys, columns = set(map(key, names)), list(self.columns)
         for index, name in enumerate(self.columns):
-            if _key(name) in keys:
-                while _key(name) in map(_key, columns):
+            if key(name) in keys:
+                while key(name) in map(key, columns):
                     name = f"previous_{name}"
                 columns[index] = name
         return replace(self, columns=columns)
@@ -149,57 +177,37 @@ class Table:
 
     def without(self, names: Iterable[str]) -> Self:
         dropped = set(names)
-        kept = [index for index, name in enumerate(self.columns) if _key(name) not in dropped]
+        kept = [index for index, name in enumerate(self.columns) if key(name) not in dropped]
         columns, *rows = ([row[index] for index in kept] for row in [self.columns, *self.rows])
         return replace(self, columns=columns, rows=rows)
 
     def _index(self, name: str) -> int:
-        keys = [_key(column) for column in self.columns]
-        if (count := keys.count(_key(name))) != 1:
+        keys = [key(column) for column in self.columns]
+        if (count := keys.count(key(name))) != 1:
             raise InputError(f"{self.path}: has {'more than one' if count else 'no'} {name} column")
-        return keys.index(_key(name))
+        return keys.index(key(name))
 
     def _decimal_mark(self) -> str:
         """The mark that the coordinates show beyond doubt, else the delimiter's usual one."""
-        indices = [i for i, name in enumerate(self.columns) if _axis(name)[0]]
+        napari = napari_axes(self.columns)
+        indices = [
+            i for i, name in enumerate(self.columns) if axis_of(name)[0] or key(name) in napari
+        ]
         cells = [row[i].strip() for row in self.rows for i in indices]
-        clear = (re.search(r"[.,](?=\d+$)", c) for c in cells if not _THOUSANDS.fullmatch(c))
+        clear = (re.search(r"[.,](?=\d+$)", c) for c in cells if not THOUSANDS.fullmatch(c))
         marks = {found[0] for found in clear if found}
         if len(marks) == 1:
             return marks.pop()
         return "," if self.delimiter == ";" and any("," in cell for cell in cells) else "."
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        return Path(path).read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: is not UTF-8 text; save it as UTF-8, or as CSV UTF-8") from error
-
-
-def read_table(path: str | os.PathLike[str]) -> Table:
-    """Read a CSV or TSV file. Its header is the first row with both an x and a y column."""
-    text = read_text(path)
-    for delimiter in ",;\t":
-        # An unclosed quotation mark would swallow the rest of the file, and this last row with it.
-        lines = [*io.StringIO(text, newline=""), _END]
-        reader = csv.reader(lines, delimiter=delimiter)
-        try:
-            header = next((row for row in reader if {*"xy"} <= {_axis(c)[0] for c in row}), None)
-            body = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}") from error
-        if header:
-            break
-    else:
+def read_table(path: str | os.PathLike[str], is_header: IsHeader = has_points) -> Table:
+    """Read CSV, TSV or a workbook. By default the header is the first row with an x and a y."""
+    if not (sheet := read_sheet(path, is_header)):
         raise InputError(
             f"{path}: has no header row with columns named x and y, or x (µm) and y (µm)"
         )
-    rows = dict(body)
-    if rows.pop(len(lines), None) != [_END]:
-        raise InputError(f"{path}: a quotation mark is opened and never closed")
+    header, rows, delimiter = sheet
     width = len(header)
     for line, row in rows.items():
         if any(map(str.strip, row[width:])):
@@ -208,8 +216,8 @@ def read_table(path: str | os.PathLike[str]) -> Table:
             )
         row += [""] * (width - len(row))
     used = [i for i in range(width) if header[i].strip() or any(row[i] for row in rows.values())]
-    columns = [_unescape(header[i]).strip() for i in used]
-    cells = [[_unescape(row[i]) for i in used] for row in rows.values()]
+    columns = [unescape(header[i]).strip() for i in used]
+    cells = [[unescape(row[i]) for i in used] for row in rows.values()]
     return Table(columns, cells, str(path), list(rows), delimiter)
 
 
@@ -218,51 +226,14 @@ def write_table(path: str | os.PathLike[str], table: Table) -> None:
     delimiter = ";" if table.delimiter == ";" else ","
     text = io.StringIO()
     writer = csv.writer(text, delimiter="\t" if Path(path).suffix.lower() == ".tsv" else delimiter)
-    writer.writerows(map(_escape, row) for row in [table.columns, *table.rows])
+    writer.writerows(map(escape, row) for row in [table.columns, *table.rows])
     content = text.getvalue()
     # Excel needs the byte-order mark to read anything beyond ASCII.
     encoding = "ascii" if content.isascii() else "utf-8-sig"
     Path(path).write_bytes(content.encode(encoding, "backslashreplace"))
 
 
-def _key(name: str) -> str:
-    return name.strip().strip('"').casefold()
-
-
-def _axis(name: str) -> tuple[str | None, float | None]:
-    """The axis that a header names, and the unit that it states."""
-    found = _AXIS.fullmatch(_key(name))
-    if not found or (found[2] and found[2] not in _UNITS):
-        return None, None
-    return found[1], _UNITS.get(found[2])
-
-
-def _parse(cell: str, mark: str) -> float:
-    cell = cell.replace("−", "-")
-    if _THOUSANDS.fullmatch(cell):
-        if mark not in cell:
-            raise ValueError("which may be a decimal or thousands; remove thousands separators")
-    elif grouped := _GROUPED.fullmatch(cell):
-        cell = cell.replace(grouped[1], "")
-    if not _NUMBER.fullmatch(cell) or not math.isfinite(value := float(cell.replace(",", "."))):
-        raise ValueError("which is not a number")
-    return value
-
-
 def _format(value: object, mark: str) -> str:
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else f"{value + 0.0:.12g}".replace(".", mark)
     return "" if value is None else str(value)
-
-
-def _is_formula(cell: str) -> bool:
-    return bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell.strip())
-
-
-def _escape(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    return "'" + cell if _is_formula(cell) else cell
-
-
-def _unescape(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell

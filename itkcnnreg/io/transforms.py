@@ -1,4 +1,4 @@
-"""ITK transform files."""
+"""Transform files."""
 
 import errno
 import io
@@ -9,8 +9,14 @@ from typing import Any, TypeVar
 import h5py
 import SimpleITK as sitk
 
+from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from .stored import itk_name, quiet
+from .elastix import is_elastix, read_elastix
+from .formats import format_of
+from .itkfiles import itk_name, quiet
+from .nifti import holds_ras_vectors
+from .stored import reading
+from .whole import read_image
 
 _Item = TypeVar("_Item")
 
@@ -33,15 +39,33 @@ class Lazy(Sequence[_Item]):
 
 
 def read_transform(path: Path) -> sitk.Transform:
+    """One of ITK or elastix, or a vector image of displacements such as a warp of ANTs."""
     if not path.is_file():
         hint = "is a folder; name a file, such as its transforms/0000.tfm"
         raise InputError(f"{path}: {hint if path.is_dir() else 'no such file'}")
+    if format_of(path):
+        return _read_field(path)
+    with reading(path, "a transform"):
+        if is_elastix(path):
+            return read_elastix(path, read_transform)
     try:
         with itk_name(path) as name, quiet():
             transform = sitk.ReadTransform(name)
     except RuntimeError as error:
-        raise InputError(f"{path}: is damaged, or is not an ITK transform file") from error
+        raise InputError(
+            f"{path}: is damaged, or is no transform of ITK, ANTs or elastix"
+        ) from error
     return transform.Downcast()
+
+
+def _read_field(path: Path) -> sitk.Transform:
+    image = read_image(path)
+    grid, vectors = Grid.of(image), sitk.GetArrayFromImage(image).astype(float)
+    if image.GetNumberOfComponentsPerPixel() != len(grid.size):
+        raise InputError(f"{path}: is an image, but not a field with a component for each axis")
+    if format_of(path) == "NIfTI" and holds_ras_vectors(path):
+        vectors[..., :2] *= -1
+    return sitk.DisplacementFieldTransform(to_image(vectors, grid))
 
 
 def write_transform(path: Path, transform: sitk.Transform) -> None:
@@ -49,7 +73,7 @@ def write_transform(path: Path, transform: sitk.Transform) -> None:
     if path.suffix == ".h5":  # HDF5 crashes the process if it runs out of room, so try that first.
         path.write_bytes(bytes(_room(transform)))
     try:
-        with itk_name(path) as name, quiet():
+        with itk_name(path, writing=True) as name, quiet():
             sitk.WriteTransform(transform, name)
         if path.suffix != ".h5":  # ITK does not notice when text is cut short
             with path.open("ab") as file:

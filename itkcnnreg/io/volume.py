@@ -12,13 +12,14 @@ from numpy.typing import DTypeLike
 from ..core.geometry import Grid
 from ..errors import InputError
 from ..options import Format
+from .metaimage import write_meta
 from .nifti import write_nifti
+from .nrrd import write_nrrd
+from .ometiff import write_tiff
 from .paths import is_zarr
 from .pictures import write_png
 from .staging import staged_file
-from .stored import Header, band_height, itk_dtype, stated_calibration
-from .textheader import write_meta, write_nrrd
-from .tiff import write_tiff
+from .stored import Header, band_height, channels_of, itk_dtype, stated_calibration
 from .zarr import libraries, write_zarr
 
 FORMATS: dict[str, str] = {name: f".{name}" for name in get_args(Format)}
@@ -53,10 +54,18 @@ def write_volume(
     *,
     calibrated: bool,
     labels: bool = False,
+    channels: tuple[str, ...] = (),
+    time_step: float | None = None,
 ) -> None:
-    """Write (y, x[, component]) arrays, one at a time: the planes of `grid`, or their bands."""
+    """Write (y, x[, component]) arrays, one at a time: the planes of `grid`, or their bands.
+
+    A `time_step` says that the planes are the frames of a time lapse.
+    """
     check_writable(path)
-    _write(Path(path), planes, Header(grid, np.dtype(dtype), components, calibrated, labels=labels))
+    header = Header(
+        grid, np.dtype(dtype), components, calibrated, None, time_step, labels, channels
+    )
+    _write(Path(path), planes, header)
 
 
 def write_movie(
@@ -68,12 +77,15 @@ def write_movie(
     components: int,
     calibrated: bool,
     time_step: float | None = None,
+    channels: tuple[str, ...] = (),
+    labels: bool = False,
 ) -> None:
     """Write ([z,] y, x[, component]) arrays on `grid`, `time_step` seconds apart, one at a time."""
-    if not path.name.lower().endswith((".tif", ".tiff", ".nii", ".nii.gz")):
-        raise InputError(f"{path}: a movie is written as .nii.gz, .nii or .ome.tif")
+    if not path.name.lower().endswith((".tif", ".tiff", ".nii", ".nii.gz", ".zarr")):
+        raise InputError(f"{path}: a movie is written as .nii.gz, .nii, .ome.tif or .ome.zarr")
     planes = (p for frame in frames for p in frame.reshape(-1, *grid.size[1::-1], components))
-    _write(path, planes, Header(grid, dtype, components, calibrated, count, time_step))
+    header = Header(grid, dtype, components, calibrated, count, time_step, labels, channels)
+    _write(path, planes, header)
 
 
 def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:
@@ -82,7 +94,8 @@ def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:
     Args:
         path: The file to write or replace. It ends in .nii.gz, .nii, .mha, .nrrd, .ome.tif or
             .ome.zarr, or in .png for a 2D image whose pixels PNG holds exactly.
-        image: Of scalar or vector pixels, with its spacing in mm.
+        image: Of scalar or vector pixels, with its spacing in mm. The channel names that
+            `read_image` gave it are kept in the OME formats.
 
     Example:
         >>> import tempfile
@@ -94,8 +107,9 @@ def write_image(path: str | os.PathLike[str], image: sitk.Image) -> None:
     check_writable(path, png=True)
     grid, components = Grid.of(image), image.GetNumberOfComponentsPerPixel()
     planes = sitk.GetArrayViewFromImage(image).reshape(-1, *grid.size[1::-1], components)
+    header = Header(grid, planes.dtype, components, stated_calibration(grid)[0])
     with staged_file(path, overwrite=True, inputs=[]) as staged:
-        _write(staged, planes, Header(grid, planes.dtype, components, stated_calibration(grid)[0]))
+        _write(staged, planes, header._replace(channels=channels_of(image)))
 
 
 def _write(path: Path, parts: Iterable[np.ndarray], header: Header) -> None:

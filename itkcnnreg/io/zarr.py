@@ -6,23 +6,28 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count, cycle, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..core.geometry import Grid
 from ..core.resample import block_means
-from ..errors import InputError
+from ..errors import InputError, extra
+from .hyperstack import Choice, Metadata, choose, hyperstack
 from .paths import ZARR_GEOMETRY
-from .stored import MILLIMETRES, Box, Header, Level, Stored, itk_dtype, seconds
+from .stored import MILLIMETRES, Box, Header, Level, Stored, seconds
+from .tiffmeta import SLIDE_EXTRAS
 
 _CHUNK = 512
+_COLOURS = "0000FF", "00FF00", "FF0000", "FF00FF", "00FFFF", "FFFF00"
 _LEVELS = 10  # at most, since bands are only so many times even
 
 
-def open_zarr(path: Path, labels: bool) -> list[Stored]:
+def open_zarr(path: Path, labels: bool, image: Choice) -> list[Stored]:
     zarr, ome = libraries(path)
+    images = _images(path, zarr.open_group(path, mode="r"))
+    path /= [*images][choose(path, [*images.values()], image)]
     location = ome.io.parse_url(path)
     node = next(iter(ome.reader.Reader(location)()), None) if location else None
     specs = [s for s in node.specs if isinstance(s, ome.reader.Multiscales)] if node else []
@@ -34,7 +39,6 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
     if not {"x", "y"} <= set(names) <= set("tczyx"):
         raise InputError(f"{path}: has axes {', '.join(names)}; expected y, x and any of t, c, z")
     sides = dict.fromkeys("tcz", 1) | dict(zip(names, arrays[0].shape, strict=True))
-    is_time = sides["t"] > 1 and sides["z"] == 1
 
     def level(array: Any) -> Level:
         def read(index: int, box: Box) -> np.ndarray:
@@ -48,7 +52,7 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
 
     others = [(k, sides[name]) for k, name in enumerate(names) if name in "tcz"]
     levels = tuple(level(a) for a in arrays if all(a.shape[k] == side for k, side in others))
-    (whole_image, *_) = group.attrs.get("ome", group.attrs)["multiscales"]
+    (whole_image, *_) = _notes(group)["multiscales"]
     scales, shifts = np.ones(len(names)), np.zeros(len(names))
     for owner in (whole_image["datasets"][0], whole_image):
         for step in owner.get("coordinateTransformations") or []:
@@ -56,27 +60,33 @@ def open_zarr(path: Path, labels: bool) -> list[Stored]:
             scales, shifts = scales * factors, shifts * factors + step.get("translation", 0)
     scale, shift = (dict(zip(names, each.tolist(), strict=True)) for each in (scales, shifts))
     words = {name: axis.get("unit", "") for name, axis in zip(names, axes, strict=True)}
-    units = {name: MILLIMETRES.get(word.lower(), 0) for name, word in words.items()}
-    known = {name: bool(units.get(name) and scale[name]) for name in "xyz"}
-    calibrated, depth = known["x"] and known["y"], sides["t" if is_time else "z"]
-    spacing = [scale[n] * units[n] if calibrated and known[n] else 1.0 for n in "xyz"]
-    origin = [shift[n] * units[n] if calibrated and known[n] else 0.0 for n in "xyz"]
-    thickness_known = calibrated and known["z"] and not is_time
-    spacing[2] = spacing[2 if thickness_known else 0]
-    geometry = {name: tuple(values) for name, values in group.attrs.get(ZARR_GEOMETRY, {}).items()}
-    n = 3 if depth > 1 or len(geometry.get("origin", ())) == 3 else 2
-    grid = Grid.plain((sides["x"], sides["y"], depth)[:n], tuple(spacing[:n]))
-    grid = replace(grid, origin=tuple(origin[:n]))
-    if geometry and (not calibrated or np.allclose(geometry["spacing"], grid.spacing, 1e-9, 0)):
-        grid = replace(grid, **geometry)
+    units = {name: MILLIMETRES.get(words.get(name, "").lower(), 0) for name in "xyz"}
+    metadata = Metadata(
+        spacing=[scale.get(name, 0) * unit for name, unit in units.items()],
+        time_step=seconds(scale.get("t", 0), words.get("t", "")),
+        channels=[c.get("label", "") for c in _notes(group).get("omero", {}).get("channels", [])],
+        origin=[shift.get(name, 0) * unit for name, unit in units.items()],
+        geometry=group.attrs.get(ZARR_GEOMETRY),
+    )
 
     def read(index: int) -> np.ndarray:
         return levels[0].read(index, (0, 0, *levels[0].size))
 
-    dtype, frames = itk_dtype(arrays[0].dtype, path), 1 if is_time else sides["t"]
-    interval = seconds(scale["t"], words["t"]) if sides["t"] > 1 else None
-    stated = calibrated, thickness_known and n == 3, is_time, frames
-    return [Stored(grid, dtype, sides["c"], read, *stated, levels, interval)]
+    sizes = {name.upper(): side for name, side in sides.items()}
+    return [replace(hyperstack(path, sizes, arrays[0].dtype, read, metadata), levels=levels)]
+
+
+def _notes(group: Any) -> Any:
+    return group.attrs.get("ome", group.attrs)
+
+
+def _images(path: Path, root: Any) -> dict[str, str]:
+    """Each image's name by its folder. bioformats2raw numbers them, with the slide's label last."""
+    if "bioformats2raw.layout" not in _notes(root) or "multiscales" in _notes(root):
+        return {"": ""}
+    keys = takewhile(lambda key: (path / key).is_dir(), map(str, count()))
+    names = {key: _notes(root[key])["multiscales"][0].get("name") or "" for key in keys}
+    return {k: n for k, n in names.items() if k == "0" or not n.lower().startswith(SLIDE_EXTRAS)}
 
 
 @contextmanager
@@ -102,52 +112,69 @@ def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
     zarr, ome = libraries(path)
     grid, labels = header.grid, header.labels
     width, height, depth = (*grid.size, 1)[:3]
-    count = min(max(math.ceil(math.log2(max(width, height) / 256)), 1), _LEVELS - 1) + 1
+    levels = min(max(math.ceil(math.log2(max(width, height) / 256)), 1), _LEVELS - 1) + 1
+    times = [header.frames] if header.frames else []
     group = zarr.open_group(path, mode="w", zarr_format=2)
     arrays = [
         group.create_array(
             str(k),
-            shape=(header.components, depth, -(-height >> k), -(-width >> k)),
+            shape=(*times, header.components, depth, -(-height >> k), -(-width >> k)),
             dtype=header.dtype,
-            chunks=(1, 1, _CHUNK, _CHUNK),
+            chunks=(*[1] * len(times), 1, 1, _CHUNK, _CHUNK),
             chunk_key_encoding={"name": "v2", "separator": "/"},
         )
-        for k in range(count)
+        for k in range(levels)
     ]
     row = 0
     for band in bands:
-        (z, top), pixels = divmod(row, height), band
+        (plane, top), pixels = divmod(row, height), band
+        at = (plane // depth, slice(None), plane % depth)[1 - len(times) :]
         row += len(band)
         for k, array in enumerate(arrays):
             if k:
                 pixels = pixels[::2, ::2] if labels else block_means(pixels, 2)
-            array[:, z, top >> k : (top >> k) + len(pixels)] = np.moveaxis(pixels, 2, 0)
+            array[*at, top >> k : (top >> k) + len(pixels)] = np.moveaxis(pixels, 2, 0)
 
     unit = 1000 if header.calibrated else 1
     spacing = np.array([*grid.spacing, 1][2::-1]) * unit
     origin = np.array([*grid.origin, 0][2::-1]) * unit
     datasets = []
-    for k in range(count):
+    for k in range(levels):
         factors = np.array([1, 2**k, 2**k])
         shift = origin + (0 if labels else (factors - 1) / 2 * spacing)
-        steps = {"scale": np.r_[1.0, spacing * factors], "translation": np.r_[0.0, shift]}
+        leading = [header.time_step or 1.0] * len(times) + [1.0]
+        steps = {
+            "scale": np.r_[leading, spacing * factors],
+            "translation": np.r_[np.zeros(len(leading)), shift],
+        }
         moves = [{"type": kind, kind: values.tolist()} for kind, values in steps.items()]
         datasets.append({"path": str(k), "coordinateTransformations": moves})
     lengths = {"unit": "micrometer"} if header.calibrated else {}
     space = [{"name": name, "type": "space"} | lengths for name in "zyx"]
-    axes, version = [{"name": "c", "type": "channel"}, *space], ome.format.FormatV04()
-    ome.writer.write_multiscales_metadata(group, datasets, version, axes, name="image")
+    time = {"name": "t", "type": "time"} | ({"unit": "second"} if header.time_step else {})
+    axes = [*[time] * len(times), {"name": "c", "type": "channel"}, *space]
+    ome.writer.write_multiscales_metadata(
+        group, datasets, ome.format.FormatV04(), axes, name="image"
+    )
+    if header.channels:
+        group.attrs["omero"] = {"channels": _channels(header)}
     group.attrs[ZARR_GEOMETRY] = {n: getattr(grid, n) for n in ("spacing", "origin", "direction")}
 
 
+def _channels(header: Header) -> list[dict[str, Any]]:
+    """The format asks for a colour and a display range with each name."""
+    top = 1 if header.dtype.kind == "f" else int(np.iinfo(header.dtype).max)
+    window = {"min": 0, "max": top, "start": 0, "end": top}
+    rows = zip(header.channels, cycle(_COLOURS))
+    return [{"label": name, "color": colour, "window": window} for name, colour in rows]
+
+
 def libraries(path: Path) -> tuple[Any, Any]:
-    try:
+    with extra(f"{path}: OME-Zarr", "zarr", "ome-zarr"):
         import ome_zarr.format
         import ome_zarr.io
         import ome_zarr.reader
         import ome_zarr.writer
         import zarr
-    except ImportError as error:
-        raise InputError(f"{path}: OME-Zarr needs pip install 'itkcnnreg[zarr]'") from error
     logging.getLogger("ome_zarr").setLevel(logging.ERROR)  # it warns of every older version
     return zarr, ome_zarr

@@ -43,7 +43,7 @@ def in_order_of(record: Record, series: Series) -> Series:
     if len(series) != count:
         raise InputError(f"{name}: is part of {len(series)} section(s), but the result has {count}")
     theirs, ours = _files(series.sources), _files([s.source for s in record.sections])
-    if not (theirs and ours):
+    if series.frame or not (theirs and ours):  # DICOM slices have their order from their positions
         return series
     stems = [[path.stem for path in paths] for paths in (theirs, ours)]
     numbers = [section_numbers(paths) for paths in (theirs, ours)]

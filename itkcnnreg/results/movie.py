@@ -112,7 +112,7 @@ class Tracking(Result):
                 pictures.add(index, pixels, moved, self._regions.__getitem__)
 
         path, pixel = folder / f"aligned{suffix}", (movie.dtype, movie.components)
-        write_movie(path, registered(), count, record.canvas, *pixel, *header)
+        write_movie(path, registered(), count, record.canvas, *pixel, *header, movie.channels)
         if record.settings["labelled"]:
             drawn, grid = map(self._drawn, range(count)), self._frames(movie).grid
             write_movie(folder / _LABELS, drawn, count, grid, self._label_type, 1, *header)

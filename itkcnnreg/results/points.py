@@ -1,5 +1,6 @@
 """Points between the pixels of the sections and the coordinates of the volume."""
 
+import re
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ..core.displacement import carry_back
 from ..errors import InputError
+from ..io.columns import napari_axes
 from ..io.images import is_image_file
 from ..io.record import Record
 from ..io.table import Table
@@ -65,7 +67,7 @@ def table_to_aligned(record: Record, table: Table, units: str | None) -> tuple[T
     sections = _sections_of(record, table)
     pixels = read.pixels(np.array([each.grid.spacing for each in record.sections])[sections])
     sizes = np.array([section.grid.size for section in record.sections])[sections]
-    for row in np.flatnonzero((np.abs(pixels / sizes - 0.5) > 0.6).any(1)):
+    for row in outside(pixels, sizes):
         raise InputError(
             f"{table.path}, line {table.lines[row]}: lies outside its section, if read in "
             f"{read.unit}; the image that was aligned has {'×'.join(map(str, sizes[row]))} pixels"
@@ -73,6 +75,7 @@ def table_to_aligned(record: Record, table: Table, units: str | None) -> tuple[T
     points = to_aligned(record, sections, pixels)
     voxels = output.to_index(points)
 
+    table = _with_napari(table, np.c_[voxels, sections] if record.kind == "movie" else voxels)
     own_z = record.kind == "stack" and table.has("z")
     returned = output.to_index(_read(table, "volume_", space))
     returned[:, record.dimension :] = returned[:, record.dimension :].round()
@@ -102,11 +105,12 @@ def table_to_source(record: Record, table: Table, units: str | None) -> tuple[Ta
         raise InputError(f"{table.path}: has volume_x, so x and y are pixels; leave out --inverse")
     read = table.coordinates(space, units, space * record.calibrated, "mm")
     points, unit = read.values, f"{read.unit if record.calibrated else 'units'} of physical space"
-    if table.from_fiji or not read.physical.all():
+    if table.viewer or not read.physical.all():
         points = output.to_physical(read.pixels(output.spacing))
         unit = f"{read.unit}, from the aligned image's first pixel"
     sections, pixels = to_source(record, points)
 
+    table = _with_napari(table, np.c_[pixels, sections] if record.kind == "stack" else pixels)
     names = [record.sections[k].source.name if k >= 0 else "" for k in sections]
     found = {"source": names, "section": [str(k) if k >= 0 else "" for k in sections]}
     theirs = [name for name, cells in found.items() if not _holds(table, name, cells)]
@@ -114,6 +118,22 @@ def table_to_source(record: Record, table: Table, units: str | None) -> tuple[Ta
         table = table.without(_named("voxel_", points))
     table = table.set_aside([*read.converted, *theirs, *_named("volume_", points)])
     return table.with_columns(found | _named("", pixels.round(6)) | _named("volume_", points)), unit
+
+
+def outside(pixels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The rows that lie beyond their image by more than a tenth of it."""
+    return np.flatnonzero((np.abs(pixels / sizes - 0.5) > 0.6).any(1))
+
+
+def _with_napari(table: Table, indices: np.ndarray) -> Table:
+    """A layer of napari gets the new indices, x first, on its axes, so that napari opens it."""
+    if table.viewer != "napari":
+        return table
+    if not (table.has("voxel_x") or table.has("volume_x")):
+        table = table.set_aside("xyz")
+    unused = napari_axes(table.columns)[indices.shape[1] :]
+    columns = [*map(table.numbers, unused[::-1]), *indices.round(6).T[::-1]]
+    return table.with_columns({f"axis-{k}": values for k, values in enumerate(columns)})
 
 
 def _read(table: Table, prefix: str, axes: str) -> np.ndarray:
@@ -150,9 +170,12 @@ def _sections_of(record: Record, table: Table) -> np.ndarray:
     count, column = len(record.sections), _source_column(record, table)
     paged = record.sections[0].source.page is not None
     unit = "frame" if record.kind == "movie" else "section"
-    counter = "slice" if table.from_fiji and not table.has(unit) else unit
-    if count > 1 and table.has(counter) and (column is None or paged):
-        numbers = table.indices(counter)
+    counter = unit if table.has(unit) else table.counter("zt"[unit == "frame"], record.dimension)
+    named = None if column or table.has(unit) else section_named(record, Path(table.path).name)
+    if named is not None and not (counter and table.indices(counter).any()):
+        return np.full(len(table.rows), named)
+    if count > 1 and counter and (column is None or paged):
+        numbers = table.indices(counter).round(0 if table.viewer == "napari" else 9)
         for number, line in zip(numbers, table.lines, strict=True):
             if number not in range(count):
                 raise InputError(
@@ -175,9 +198,22 @@ def _sections_of(record: Record, table: Table) -> np.ndarray:
     return np.array([*map(min, sections)], int)
 
 
+def section_named(record: Record, name: str) -> int | None:
+    """The section whose own file's name begins this one, as s12.svs does s12_cells.csv."""
+    lengths = {}
+    for index, section in enumerate(record.sections if record.kind != "pair" else ()):
+        stem = re.sub(r"(\.[a-z]\w*)+$", "", section.source.name.casefold())
+        if section.source.page is None and re.match(
+            rf"{re.escape(stem)}(?![^\W_]|\.\d)", name.casefold()
+        ):
+            lengths[index] = len(stem)
+    longest = [index for index, length in lengths.items() if length == max(lengths.values())]
+    return longest[0] if len(longest) == 1 else None
+
+
 def _source_column(record: Record, table: Table) -> str | None:
     """The first that names files. A column of the user's own may be called source too."""
-    for column in (*_SOURCE_COLUMNS, *["label"] * table.from_fiji):
+    for column in (*_SOURCE_COLUMNS, *["label"] * (table.viewer == "Fiji")):
         with suppress(InputError):
             texts = [*set(table.text(column))]
             files = column != "label" and any(is_image_file(Path(text)) for text in texts)
@@ -187,11 +223,11 @@ def _source_column(record: Record, table: Table) -> str | None:
 
 
 def _owners(record: Record, texts: list[str]) -> list[set[int]]:
-    """The sections that each text names. Fiji joins the names of image, region and slice by :."""
+    """The sections that each text names. Fiji and QuPath add more to an image's name."""
     owners: dict[str, set[int]] = {}
     for index, section in enumerate(record.sections):
         name = section.source.name
         for key in (name, PureWindowsPath(name).stem, section.source.path or name):
             owners.setdefault(key.casefold(), set()).add(index)
-    keys = ((t, PureWindowsPath(t).name, *t.split(":")) for t in map(str.casefold, texts))
+    keys = ((t, PureWindowsPath(t).name, *re.split(":| - ", t)) for t in map(str.casefold, texts))
     return [next(filter(None, map(owners.get, each)), set()) for each in keys]

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, product
+from itertools import islice, product, starmap
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,10 +18,10 @@ from ..core.models import to_linear
 from ..core.resample import cast, resample
 from ..errors import InputError
 from ..io.movies import Movie
-from ..io.opening import SeriesLike
+from ..io.opening import SeriesLike, open_series
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, Source
-from ..io.stored import Box, band_height
+from ..io.stored import Box, band_height, with_channels
 from ..io.transforms import Lazy
 from ..movie.frames import Frames
 from ..stack.filling import blend, sources_of
@@ -108,13 +108,14 @@ class Resampler:
         for band in self.bands():
             rows[top : top + len(band)] = band
             top += len(band)
-        return to_image(pixels, self.output)
+        return with_channels(to_image(pixels, self.output), self.series.channels)
 
     def _bands(self, workers: Workers) -> Iterator[np.ndarray]:
         if self.record.dimension == 3:
             yield from _draw(*next(self._tiles()))
             return
-        tiles, width = workers(_draw, self._tiles()), self.output.size[0]
+        calls = self._tiles() if workers is here else starmap(_cut_out, self._tiles())
+        tiles, width = workers(_draw, calls), self.output.size[0]
         for tile in tiles:
             rest = [*islice(tiles, -(-width // tile.shape[1]) - 1)]
             yield np.concatenate([tile, *rest], 1) if rest else tile
@@ -224,6 +225,23 @@ def _draw(layers: list[_Layer], grid: Grid, labels: bool) -> np.ndarray:
             pixels = cast(pixels * np.array(stain[0]) + stain[1], section.dtype)
         parts.append((pixels, weight))
     return pixels if len(parts) == 1 else cast(blend(parts), pixels.dtype)
+
+
+def _cut_out(layers: list[_Layer], grid: Grid, labels: bool) -> tuple[list[_Layer], Grid, bool]:
+    """The same arguments, with only what the tile shows of sections that no worker can read."""
+    cut = []
+    for layer in layers:
+        if layer.transform and not layer.section.sources[0].path:
+            part = _needed(layer.section, grid, layer.transform)
+            layer = (
+                layer._replace(transform=None)
+                if part is None
+                else layer._replace(section=open_series(part))
+            )
+        if not layer.transform:
+            layer = layer._replace(section=replace(layer.section, _planes=[]))
+        cut.append(layer)
+    return cut, grid, labels
 
 
 def _moved(

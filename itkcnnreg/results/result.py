@@ -148,7 +148,8 @@ class Result:
 
         path, pixel = folder / f"aligned{suffix}", (moving.dtype, moving.components)
         written = counted(bands(), "Writing", count, progress)
-        write_volume(path, written, record.output, *pixel, calibrated=record.calibrated)
+        notes = {"channels": moving.channels, "time_step": moving.time_step}
+        write_volume(path, written, record.output, *pixel, calibrated=record.calibrated, **notes)
         write_page(folder / "report.html", record, previews)
 
     def _input(self, role: str = "moving") -> Any:

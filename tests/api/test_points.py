@@ -102,9 +102,9 @@ def test_units_are_read_on_the_way_back(carry, result):
 @pytest.mark.parametrize(
     "text",
     [
-        " ,Label,Area,X,Y,Slice\n1,s30.png:0001-0002,9,80,100,1",
+        " ,Label,Area,X,Y,Slice\n1,s30.png:0001-0002,0,80,100,1",
         ",X,Y,Slice\n1,80,100,3",
-        "Area,Mean,X,Y,section\n9,3,80,100,2",
+        "Area,Mean,X,Y,section\n0,3,80,100,2",
     ],
 )
 def test_fijis_results_need_their_unit(carry, result, text):

@@ -1,5 +1,6 @@
 """Large sections, tiles, OME-Zarr and Dask."""
 
+import pickle
 import runpy
 import struct
 import tracemalloc
@@ -17,6 +18,7 @@ import itkcnnreg
 from itkcnnreg.core.geometry import Grid, move
 from itkcnnreg.core.models import to_matrix
 from itkcnnreg.io.opening import open_series
+from itkcnnreg.results.resampler import Resampler
 from itkcnnreg.synthetic.sectioning import mount
 
 Slide = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "slide.py"))["Slide"]
@@ -99,6 +101,20 @@ def test_tiles_give_the_volume_that_whole_planes_do(specimen, tmp_path, request,
     assert np.abs(pixels(tiled).astype(int) - pixels(whole)).max() <= 1
     assert (pixels(tiled) != pixels(whole)).mean() < 1e-3
     assert_grid(Grid.of(tiled), Grid.of(whole))
+
+
+def test_a_worker_gets_only_its_part_of_a_section_in_memory(specimen, small_bands):
+    images = mount(ndi.zoom(specimen[:2], (1, 9, 5), order=1), angle=20, shift=5).images
+    stack, sizes = itkcnnreg.align_stack(images), []
+
+    def elsewhere(task, calls):
+        for arguments in calls:
+            sizes.append(len(pickle.dumps(arguments)))
+            yield task(*arguments)
+
+    sent = np.concatenate([*Resampler(stack.record, open_series(images)).bands(elsewhere)])
+    assert np.abs(sent.ravel().astype(int) - pixels(stack.resample()).ravel()).max() <= 1
+    assert max(sizes) < images[0].nbytes / 2
 
 
 def test_memory_does_not_grow_with_the_stack(tmp_path):

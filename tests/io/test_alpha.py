@@ -9,9 +9,10 @@ from PIL import Image
 from scipy import ndimage
 from support import assert_pixels, noise
 
-from itkcnnreg.io.images import open_together, read_image
+from itkcnnreg.io.images import open_together
 from itkcnnreg.io.movies import open_movie
 from itkcnnreg.io.planes import Recent, StoredPlane
+from itkcnnreg.io.whole import read_image
 
 Y, X = np.indices((90, 120))
 DISC = 1.0 * (np.hypot(Y - 45, X - 60) < 30)

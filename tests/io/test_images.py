@@ -9,8 +9,9 @@ from PIL import Image, ImageOps
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
 from itkcnnreg.core.geometry import Grid
-from itkcnnreg.io.images import open_file, open_together, read_image
+from itkcnnreg.io.images import open_file, open_together
 from itkcnnreg.io.opening import open_series
+from itkcnnreg.io.whole import read_image
 
 GREY = {"photometric": "minisblack"}
 

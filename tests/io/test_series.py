@@ -54,7 +54,7 @@ def test_unlike_sections(tmp_path):
     with refused("section 1: is a stack"):
         open_series([small, noise((2, 5, 7))])
     with refused("channel"):
-        open_series([small, noise((5, 7, 4))])
+        open_series([small, noise((5, 7, 4))], labels=True)
     with refused("holds no"):
         open_series(tmp_path)
     write_image(tmp_path / "1.tif", image_on(awkward_grid((7, 5)), small))

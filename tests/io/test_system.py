@@ -15,9 +15,9 @@ from PIL import Image
 from support import assert_pixels, noise, refused
 
 import itkcnnreg
+from itkcnnreg.io.itkfiles import quiet
 from itkcnnreg.io.movies import open_movie
 from itkcnnreg.io.staging import staged_file
-from itkcnnreg.io.stored import quiet
 from itkcnnreg.io.transforms import read_transform, write_transform
 from itkcnnreg.io.volume import write_image, write_movie
 from itkcnnreg.networks.model import load_model

@@ -69,3 +69,11 @@ def test_any_text_survives_and_none_is_a_formula(tmp_path, suffix):
         header, *written = csv.reader(file, delimiter="," if suffix == ".csv" else "\t")
     assert {row[0] for row in written} == {"-1.5"}
     assert not any(row[2].lstrip().startswith(tuple("=+-@")) for row in [header, *written])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "Größe ±5°", "µ€…"])
+def test_encodings_need_no_option(tmp_path, encoding, word):
+    (tmp_path / "a.txt").write_bytes(f"{word}\tx (µm)\ty\r\n{word}\t1\t2\r\n".encode(encoding))
+    table = read_table(tmp_path / "a.txt")
+    assert (table.columns, table.rows) == ([word, "x (µm)", "y"], [[word, "1", "2"]])

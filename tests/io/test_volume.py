@@ -8,9 +8,9 @@ import tifffile
 from support import assert_grid, assert_pixels, awkward_grid, image_on, noise, pixels, refused
 
 from itkcnnreg.core.geometry import Grid
-from itkcnnreg.io.images import read_image
 from itkcnnreg.io.opening import open_series
 from itkcnnreg.io.volume import FORMATS, check_writable, write_image, write_volume
+from itkcnnreg.io.whole import read_image
 
 PIXELS = [("u1", 1), ("u1", 3), ("u1", 4), ("i1", 1), ("u2", 3), ("i4", 1), ("f4", 2), ("f8", 1)]
 

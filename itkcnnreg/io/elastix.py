@@ -56,9 +56,7 @@ def read_elastix(
 
 def _fields(text: str) -> Fields:
     if entries := _ENTRY.findall(text):
-        return {
-            k: [*map(str.strip, v.split('"')[1::2])] if '"' in v else v.split() for k, v in entries
-        }
+        return {name: re.findall(r'"(.*?)"', rest) or rest.split() for name, rest in entries}
     return {k: v if isinstance(v, list) else [v] for k, v in tomllib.loads(text).items()}
 
 
@@ -78,36 +76,26 @@ def _transform(fields: Fields, path: Path) -> sitk.Transform:
     def numbers(name: str) -> list[float]:
         return [*map(float, fields[name])]
 
-    kind, n = (
-        fields["Transform"][0].removesuffix("Transform"),
-        int(fields["FixedImageDimension"][0]),
-    )
+    kind = fields["Transform"][0].removesuffix("Transform")
+    n, parameters = int(fields["FixedImageDimension"][0]), numbers("TransformParameters")
     if kind == "Translation":
         transform = sitk.TranslationTransform(n)
     elif kind in ("Euler", "Similarity", "Affine"):
-        transform = (
-            sitk.AffineTransform(n) if kind == "Affine" else getattr(sitk, f"{kind}{n}DTransform")()
-        )
-        if "ITKTransformParameters" not in fields:
-            transform.SetCenter(numbers("CenterOfRotationPoint"))
+        own = getattr(sitk, f"{kind}{n}DTransform", None)
+        transform = own() if own else sitk.AffineTransform(n)
+        transform.SetCenter(numbers("CenterOfRotationPoint"))
         if (kind, n) == ("Euler", 3):
             transform.SetComputeZYX(str(fields.get("ComputeZYX", [""])[0]).lower() == "true")
     elif kind in ("BSpline", "RecursiveBSpline"):
         transform = sitk.BSplineTransform(n, int(fields.get("BSplineTransformSplineOrder", [3])[0]))
-        if "ITKTransformParameters" not in fields:
-            if np.prod(size := numbers("GridSize")) * n != len(fields["TransformParameters"]):
-                raise ValueError("the parameters do not fill the grid")
-            axes = np.reshape(numbers("GridDirection"), (n, n)).T  # stored column by column
-            spacing = numbers("GridSpacing")
-            origin = numbers("GridOrigin") + axes @ np.multiply(numbers("GridIndex"), spacing)
-            transform.SetFixedParameters(np.r_[size, origin, spacing, axes.ravel()].tolist())
+        if np.prod(size := numbers("GridSize")) * n != len(parameters):
+            raise ValueError("the parameters do not fill the grid")
+        axes = np.reshape(numbers("GridDirection"), (n, n)).T  # stored column by column
+        spacing = numbers("GridSpacing")
+        origin = numbers("GridOrigin") + axes @ np.multiply(numbers("GridIndex"), spacing)
+        transform.SetFixedParameters(np.r_[size, origin, spacing, axes.ravel()].tolist())
     else:
         raise InputError(f"{path}: {kind} has no ITK form; have transformix write the whole field")
-    if itk_style := "ITKTransformParameters" in fields:
-        transform.SetFixedParameters(
-            numbers("ITKTransformFixedParameters") if kind != "Translation" else []
-        )
-    parameters = numbers("ITK" * itk_style + "TransformParameters")
     if len(parameters) != transform.GetNumberOfParameters():
         raise ValueError("the count of parameters is wrong")
     transform.SetParameters(parameters)

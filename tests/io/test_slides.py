@@ -1,11 +1,13 @@
 """Small files that are laid out as slide scanners and bioformats2raw lay theirs out."""
 
+import io
+import re
 import struct
 
-import imagecodecs
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 from support import assert_pixels, noise, pixels, refused
 
 from itkcnnreg import read_image
@@ -61,18 +63,25 @@ def akoya(path):
 
 
 def hamamatsu(path):
-    """Each page is one JPEG, and offsets take eight bytes."""
+    """Each page is one JPEG, whose restart markers make tiles. Offsets take eight bytes."""
     data, link = bytearray(b"II*\0" + bytes(8)), 4
     for array, power in ((SCAN, 20), (SMALL, 10), (MACRO, -1), (LABEL, -2)):
-        start, jpeg = len(data), imagecodecs.jpeg8_encode(array, 100, subsampling="444")
+        options = {"quality": 100, "subsampling": 0, "restart_marker_blocks": 4}
+        Image.fromarray(array).save(buffer := io.BytesIO(), "JPEG", **options)
+        start, jpeg = len(data), buffer.getvalue()
+        tiles = [jpeg.index(b"\xff\xda") + 14]
+        tiles += [marker.end() for marker in re.finditer(b"\xff[\xd0-\xd7]", jpeg)]
         data += struct.pack("<4I", 10_000_000, 502, 10_000_000, 502) + jpeg
         height, width, _ = array.shape
         tags = {256: width, 257: height, 258: 8, 259: 7, 262: 6, 271: ord("H"), 273: start + 16}
         tags |= {277: 3, 278: height, 279: len(jpeg), 282: start, 283: start + 8, 296: 3, 65420: 1}
-        kinds = {271: 2, 282: 5, 283: 5}
+        tags |= {65426: len(data)} if power > 0 else {}
+        data += np.array(tiles, "<u4").tobytes()
+        kinds = {271: (2, 1), 282: (5, 1), 283: (5, 1), 65426: (4, len(tiles))}
         struct.pack_into("<Q", data, link, len(data))
         data += struct.pack("<H", len(tags) + 1)
-        data += b"".join(struct.pack("<HHII", k, kinds.get(k, 4), 1, v) for k, v in tags.items())
+        for code, value in tags.items():
+            data += struct.pack("<HHII", code, *kinds.get(code, (4, 1)), value)
         data += struct.pack("<HHIf", 65421, 11, 1, power)
         link = len(data)
         data += bytes(8 + 4 * (len(tags) + 1))
@@ -89,10 +98,10 @@ def test_only_the_scan_is_read_and_it_is_calibrated(tmp_path, name, write, renam
     series = open_series(path)
     assert (len(series), series.calibrated) == (1, True)
     assert series.grids[0].spacing == pytest.approx((0.000502, 0.000502))
-    assert np.abs(pixels(series[0]).astype(int) - SCAN).max() <= 4 * (write is hamamatsu)
+    part, small = series.region(0, (20, 9, 101, 77)), series.overview(96)[0]
+    for found, wanted in ((series[0], SCAN), (part, SCAN[9:77, 20:101]), (small, SMALL)):
+        assert np.abs(pixels(found).astype(int) - wanted).max() <= 4 * (write is hamamatsu)
     assert series.channels == (("DAPI", "FITC", "Cy5") if write is akoya else ())
-    if write is not hamamatsu:
-        assert_pixels(series.overview(96)[0], SMALL)
 
 
 def test_a_slide_of_several_scans_lists_them(tmp_path):

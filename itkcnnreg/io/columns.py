@@ -52,8 +52,10 @@ def napari_axes(names: Sequence[str]) -> list[str]:
 
 def slicer_axes(names: Sequence[str]) -> str:
     """lps or ras, if these are the columns of 3D Slicer's control points."""
-    keys = [*map(key, names[:4])]
-    return "".join(keys[1:]) if keys in (["label", *"lps"], ["label", *"ras"]) else ""
+    keys = {*map(key, names)}
+    return next(
+        (axes for axes in ("lps", "ras") if {"label", *axes} <= keys and "x" not in keys), ""
+    )
 
 
 def has_points(names: list[str]) -> bool:

@@ -75,6 +75,7 @@ def holds_image(path: Path) -> bool:
 
 def in_order(paths: Sequence[Path]) -> list[Path]:
     """The files of one series by their position or, if they share it, by instance number."""
+    check_count(paths[0].parent, len(paths))
     tags = {path: _tags(path) for path in paths}
     groups: dict[Any, list[Path]] = {}
     for path, each in tags.items():

@@ -39,10 +39,16 @@ class Feature(NamedTuple):
         notes = (self.content.get("properties") or {}).get("metadata")
         return notes.get("source_image") if isinstance(notes, dict) else None
 
-    def move_to(self, z: int, source: str | None) -> None:
-        if (plane := self.plane)["z"] != z:
+    @property
+    def index(self) -> int:
+        """Of its image in a series, which runs along time or else along z."""
+        return self.plane["t"] or self.plane["z"]
+
+    def move_to(self, index: int, source: str | None) -> None:
+        if index != self.index:
+            plane = self.plane | {"t" if self.plane["t"] else "z": index}
             for geometry in self.geometries:
-                geometry["plane"] = plane | {"z": z}
+                geometry["plane"] = plane
         if source:
             properties = self.content["properties"] = self.content.get("properties") or {}
             if isinstance(notes := properties.setdefault("metadata", {}), dict):
@@ -105,6 +111,8 @@ def _runs(geometry: Json) -> Iterator[Run]:
         yield from (run for part in geometry["geometries"] for run in _runs(part))
     elif kind == "Point":
         yield Run([*filter(None, [geometry["coordinates"]])], False)
+    elif kind not in _DEPTHS:
+        raise ValueError(f"{kind!r} is no kind of geometry")
     else:
         lists = [geometry["coordinates"]]
         for _ in range(_DEPTHS[kind]):

@@ -134,11 +134,13 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
             f"{bare[0].path}: has no pixel size, but {calibrated[0].name} has one; "
             "give --spacing for all sections"
         )
+    grids = [section_grid(part.grid) for part in parts]
     gaps, no_volume = Gaps(list(range(len(planes))), [], []), ""
     frame = first.grid if first.grid.size[2:] == (len(planes),) else None
     thickness = first.grid.spacing[-1] * (first.thickness_known and first.depth == len(planes))
     if len(items) > 1 and all(part.format == "DICOM" for part in parts):
         places, thickness, frame, no_volume = layout_of([part.grid for part in parts])
+        grids = [replace(grid, origin=grids[0].origin) for grid in grids]  # as in one volume
         gaps = Gaps(places, [], [f"The DICOM slices {no_volume}."] * bool(no_volume))
     elif len(items) > 1:
         if all(isinstance(item, Path) for item in items):
@@ -152,7 +154,7 @@ def _open(source: Any, labels: bool, spacing_given: bool) -> Series:
         gaps.assumptions.append(f"Sections with under {components} channels got empty ones.")
     return Series(
         sources=sources,
-        grids=[section_grid(part.grid) for part in parts],
+        grids=grids,
         planes=gaps.planes,
         missing=gaps.missing,
         skipped=skipped,

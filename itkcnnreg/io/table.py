@@ -32,6 +32,8 @@ from .text import THOUSANDS, IsHeader, escape, parse_number, read_sheet, unescap
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 READ = (*SUFFIXES, ".xlsx", ".xls")  # Fiji gives the last to tab-separated text
+_SUMMARY = "mean", "sd", "min", "max"  # the rows that Fiji's Summarize adds
+_TOTALS = {"total", "totals", "sum", "mean", "average"}
 
 
 class Coordinates(NamedTuple):
@@ -208,6 +210,15 @@ def read_table(path: str | os.PathLike[str], is_header: IsHeader = has_points) -
             f"{path}: has no header row with columns named x and y, or x (µm) and y (µm)"
         )
     header, rows, delimiter = sheet
+    ends = [(line, {*map(key, row[:2])}) for line, row in [*rows.items()][-4:]]
+    if len(ends) == 4 and all(
+        word in cells for word, (_, cells) in zip(_SUMMARY, ends, strict=True)
+    ):
+        rows = dict([*rows.items()][:-4])
+    elif ends and ends[-1][1] & _TOTALS:
+        raise InputError(
+            f"{path}, line {ends[-1][0]}: looks like a row of totals; remove or rename it"
+        )
     width = len(header)
     for line, row in rows.items():
         if any(map(str.strip, row[width:])):

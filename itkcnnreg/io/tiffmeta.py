@@ -25,7 +25,7 @@ def scans(path: Path, tiff: tifffile.TiffFile) -> list[Any]:
     if not series:
         return []
     first = series[0].keyframe
-    if tiff.is_bif:
+    if tiff.is_bif and b"SlideStitchInfo" in first.tags.valueof("XMP", b""):
         raise InputError(f"{path}: a Ventana slide's tiles overlap; convert it to OME-TIFF")
     if tiff.is_scn:
         return [each for k, each in enumerate(series) if not _leica(tiff, k)[1]] or series

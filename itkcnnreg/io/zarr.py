@@ -82,7 +82,7 @@ def _notes(group: Any) -> Any:
 
 def _images(path: Path, root: Any) -> dict[str, str]:
     """Each image's name by its folder. bioformats2raw numbers them, with the slide's label last."""
-    if "bioformats2raw.layout" not in _notes(root) or "multiscales" in _notes(root):
+    if "bioformats2raw.layout" not in _notes(root) or {"multiscales", "plate"} & {*_notes(root)}:
         return {"": ""}
     keys = takewhile(lambda key: (path / key).is_dir(), map(str, count()))
     names = {key: _notes(root[key])["multiscales"][0].get("name") or "" for key in keys}

@@ -57,18 +57,19 @@ def _section_of(
     inverse: bool,
     sections: Callable[[str], int | None],
 ) -> int:
-    count, plane = len(record.sections), feature.plane
+    count = len(record.sections)
+    plane = feature.plane["t"] if record.settings.get("project") else feature.index
     if count == 1:
         return 0
     if inverse:
         for index, section in enumerate(record.sections):
-            if section.plane == plane["z"] and record.shows(section):
+            if section.plane == plane and record.shows(section):
                 return index
-        raise InputError(f"{path}: has an outline on plane {plane['z']}, where no section lies")
+        raise InputError(f"{path}: has an outline on plane {plane}, where no section lies")
     if record.kind == "movie" or record.sections[0].source.page is not None:
-        if (index := plane["t"] or plane["z"]) not in range(count):
-            raise InputError(f"{path}: plane or frame {index} is not one of 0 to {count - 1}")
-        return index
+        if plane not in range(count):
+            raise InputError(f"{path}: plane or frame {plane} is not one of 0 to {count - 1}")
+        return plane
     for name in (path.name, feature.source):
         if name and (named := sections(str(name))) is not None:
             return named

@@ -51,6 +51,7 @@ def test_a_folder_is_a_volume(tmp_path, compress):
     report.file_meta.MediaStorageSOPClassUID = pydicom.uid.BasicTextSRStorage
     report.save_as(tmp_path / "report.dcm")
     sitk.WriteImage(sitk.Image(9, 9, sitk.sitkUInt8), tmp_path / "preview.png")
+    assert len({*open_series(tmp_path).grids}) == 1
     for image in (read_image(tmp_path), open_series(sorted(files)).as_volume()[0]):
         assert_pixels(image, VOLUME)
         np.testing.assert_allclose(Grid.of(image).matrix, GRID.matrix, atol=1e-5)

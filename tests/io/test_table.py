@@ -23,6 +23,7 @@ def read(tmp_path):
         "name,x,y\né,1234.5,-2\n",
         "\ufeffName , X , Y \r\né, 1234.5, -2\r\n,,\r\n",
         "Landmarks, day 1;;\n\nname;x;y;\n\né;1.234,5;-2,0;\n",
+        "name,x,y\né,1234.5,-2\nMean,1,1\nSD,0,0\nMin,1,1\nMax,1,1\n",
         "sep=;\nname;x;y\né;1234,5;−2",
         "name\tx\ty\ré\t1.2345E+03\t-2\r",
         'name,x,y\né,"1,234.5",-2\n',
@@ -46,6 +47,7 @@ def test_spreadsheet_forms(read, text):
         ("x,y,X\n1,2,3\n", "more than one x"),
         ('x,y,note\n1,2,"open\n3,4,b\n', "never closed"),
         ("a,b\n1,2\n", "no header"),
+        ("name,x,y\na,1,2\nTotal,1,2\n", "line 3: looks like a row of totals"),
     ],
 )
 def test_refusals(read, text, message):

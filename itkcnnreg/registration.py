@@ -102,7 +102,7 @@ def register(
 
     blank = pair.blank and any(stage.automatic for stage in pipeline)
     status = "blank" if blank else "ok" if found.confidence >= 0.5 else "doubtful"
-    figures = status, found.confidence, found.similarity, 0.0, pair.moving.foreground.background
+    figures = status, found.confidence, found.similarity, 0.0, pair.moving.foreground.beyond
     record = Record(
         kind="pair",
         settings={

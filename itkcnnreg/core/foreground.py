@@ -63,6 +63,13 @@ class Foreground:
         return replace(self, grid=self.grid.moved(matrix), centre=centre, outline=outline)
 
     @property
+    def beyond(self) -> tuple[float, ...]:
+        """What to show outside the image: a volume's padding goes on, or else the background."""
+        if self.fill is None or (self.fill and len(self.background) > 1):
+            return self.background
+        return (float(self.fill),) * len(self.background)
+
+    @property
     def half_width(self) -> float:
         """Of the square view that shows the tissue best."""
         return min(_MARGIN * self.radius if self.area else np.inf, self.grid.half_width)

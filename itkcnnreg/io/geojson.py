@@ -40,12 +40,12 @@ class Feature(NamedTuple):
         return notes.get("source_image") if isinstance(notes, dict) else None
 
     @property
-    def index(self) -> int:
+    def number(self) -> int:
         """Of its image in a series, which runs along time or else along z."""
         return self.plane["t"] or self.plane["z"]
 
     def move_to(self, index: int, source: str | None) -> None:
-        if index != self.index:
+        if index != self.number:
             plane = self.plane | {"t" if self.plane["t"] else "z": index}
             for geometry in self.geometries:
                 geometry["plane"] = plane

@@ -58,7 +58,7 @@ def _section_of(
     sections: Callable[[str], int | None],
 ) -> int:
     count = len(record.sections)
-    plane = feature.plane["t"] if record.settings.get("project") else feature.index
+    plane = feature.plane["t"] if record.settings.get("project") else feature.number
     if count == 1:
         return 0
     if inverse:

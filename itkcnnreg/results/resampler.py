@@ -143,7 +143,7 @@ class Resampler:
         if self.labels and self.series.components == 1:
             background = (0,)
         elif self.given:
-            background = find_foreground(one.overview()[0]).background
+            background = find_foreground(one.overview()[0]).beyond
         stain = None if self.given or self.labels else section.stain
         return _Layer(one, _transform(self.record, index), background, stain, weight)
 

@@ -10,6 +10,7 @@ from support import (
     assert_pixels,
     bent_pair,
     errors_on_tissue,
+    noise,
     oblique_volume,
     pixels,
     refused,
@@ -119,3 +120,11 @@ def test_a_volume_of_one_millimetre_pairs_with_a_finer_one(tmp_path):
     assert errors_on_tissue(found.transform, truth, fixed).mean() < 0.1
     with refused("has no pixel size; give x and y with z"):
         register(fixed, moving, spacing=(None, None, 0.02))
+
+
+def test_a_padded_volume_goes_on_as_its_padding():
+    block = np.pad(noise((16, 18, 20)) // 2 + 100, 5)
+    moved, shift = np.roll(block, 3, 1), sitk.TranslationTransform(3, (0, 3, 0))
+    found = itkcnnreg.register(block, moved, stages=[lambda *_: shift])
+    for image in (found.resample(), found.resample(moved, labels=False)):
+        np.testing.assert_array_equal(pixels(image), block)

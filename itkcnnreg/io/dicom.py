@@ -1,5 +1,6 @@
 """DICOM. pydicom reads the tags that say which files make a volume, and ITK the pixels."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from .itkfiles import ItkFile
 from .stored import Stored, check_count, check_plane, check_whole, reading, seconds
 
 _SLACK = 0.1  # of a step or a pixel, since positions are stored rounded
+_PLAIN = "1.2.840.10008.1.2", "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.2"  # transfer syntaxes
 # By transfer syntax and samples: run-length colour, and big-endian grey.
 _MOST_BITS = {("1.2.840.10008.1.2.5", 3): 8, ("1.2.840.10008.1.2.2", 1): 16}
 
@@ -47,7 +49,7 @@ def open_dicom(path: Path, labels: bool) -> list[Stored]:
     frames, rows, columns, samples, _ = tags.shape
     check_count(path, frames)
     check_plane(path, columns, rows, samples)
-    check_whole(path, int(np.prod(tags.shape, dtype=object)))
+    check_whole(path, math.prod(tags.shape))
     if tags.fault:
         raise InputError(f"{path}: {tags.fault}")
     stored = ItkFile(path, "GDCMImageIO").stored()
@@ -150,7 +152,7 @@ def _read_tags(path: Path, size: int, modified: int) -> _Tags:
             grid=grid,
             places=[[*map(float, each.ImagePositionPatient)] for each in placed],
             frame_time=seconds(data.get("FrameTime") or 0, "ms"),
-            fault=_fault(data),
+            fault=_fault(data, size - file.tell() - 8 < math.prod(shape)),
         )
 
 
@@ -165,7 +167,8 @@ def _grid(data: Any, shape: tuple[int, ...]) -> Grid | None:
     return Grid((shape[2], shape[1], 1), (dx, dy, thickness), tuple(origin), direction)
 
 
-def _fault(data: Any) -> str:
+def _fault(data: Any, short: bool) -> str:
+    """`short` says that the file has fewer bytes left than plain pixels would take."""
     if "MOSAIC" in (data.get("ImageType") or ()):
         return "is a mosaic of slices; convert it to NIfTI"
     if "TotalPixelMatrixColumns" in data:
@@ -173,4 +176,5 @@ def _fault(data: Any) -> str:
     syntax, bits = str(data.file_meta.get("TransferSyntaxUID")), data.get("BitsAllocated") or 0
     if bits > _MOST_BITS.get((syntax, data.get("SamplesPerPixel")), bits):
         return "ITK decodes pixels of this kind wrongly; convert it to NIfTI or TIFF"
-    return "" if "Rows" in data else "the file is truncated or damaged"
+    packed = syntax not in _PLAIN or "422" in data.get("PhotometricInterpretation", "")
+    return "" if "Rows" in data and (packed or not short) else "the file is truncated or damaged"

@@ -158,7 +158,7 @@ def test_each_section_is_read_once_or_twice(specimen, tmp_path, monkeypatch, zoo
     for function in (Series.overview, itkcnnreg.AlignedStack._located):
         monkeypatch.setattr(function, "__defaults__", (160,))
     images = mount(specimen[:9], angle=10, shift=4).images.repeat(zoom, 1).repeat(zoom, 2)
-    sitk.WriteImage(sitk.GetImageFromArray(images), tmp_path / "in.mha")
+    sitk.WriteImage(sitk.GetImageFromArray(images), tmp_path / "in.mha", True)
     itkcnnreg.align_stack(tmp_path / "in.mha").save(tmp_path / "raw")
     reads, read = Counter(), RawPlanes.__call__
     monkeypatch.setattr(RawPlanes, "__call__", lambda s, k: reads.update([k]) or read(s, k))

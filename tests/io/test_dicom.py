@@ -1,3 +1,4 @@
+import locale
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,14 @@ from itkcnnreg.core.geometry import Grid
 from itkcnnreg.io.opening import open_series
 
 GRID, VOLUME = oblique_volume((37, 36, 5)), noise((5, 36, 37), "i2") // 16
+
+
+@pytest.fixture(autouse=True)
+def keep_locale():
+    """ITK's DICOM writer resets it for the whole process."""
+    before = locale.setlocale(locale.LC_ALL)
+    yield
+    locale.setlocale(locale.LC_ALL, before)
 
 
 def write_series(folder, volume=VOLUME, grid=GRID, number=1, places=None, compress=False):

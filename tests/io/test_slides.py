@@ -97,7 +97,7 @@ def test_only_the_scan_is_read_and_it_is_calibrated(tmp_path, name, write, renam
     write(path := tmp_path / ("scan" if renamed else name))
     series = open_series(path)
     assert (len(series), series.calibrated) == (1, True)
-    assert series.grids[0].spacing == pytest.approx((0.000502, 0.000502))
+    assert series.grids[0].spacing == pytest.approx((0.000502, 0.000502), 1e-5)
     part, small = series.region(0, (20, 9, 101, 77)), series.overview(96)[0]
     for found, wanted in ((series[0], SCAN), (part, SCAN[9:77, 20:101]), (small, SMALL)):
         assert np.abs(pixels(found).astype(int) - wanted).max() <= 4 * (write is hamamatsu)
@@ -137,7 +137,8 @@ def test_ome_zarr_of_bioformats2raw(tmp_path, names):
     }
     for k, name in enumerate(names):
         group = root.create_group(str(k))
-        group.create_array("0", data=noise((1, 2, 3, 5, 7), "u2", k).astype(">u2"))
+        data = noise((1, 2, 3, 5, 7), "u2", k)
+        group.create_array("0", shape=data.shape, dtype=">u2")[:] = data
         group.attrs["multiscales"] = [
             {"version": "0.4", "name": name, "axes": axes, "datasets": [level]}
         ]

@@ -51,7 +51,7 @@ def test_nifti(tmp_path, stated, unit, step):
 def test_zarr(tmp_path):
     zarr, writer = (pytest.importorskip(name) for name in ("zarr", "ome_zarr.writer"))
     group = zarr.open_group(tmp_path / "a.zarr", mode="w")
-    group.create_array("0", data=FRAMES)
+    group.create_array("0", shape=FRAMES.shape, dtype=FRAMES.dtype)[:] = FRAMES
     axes = [{"name": "t", "type": "time", "unit": "millisecond"}]
     axes += [{"name": name, "type": "space"} for name in "yx"]
     scale = [{"type": "scale", "scale": [250.0, 1.0, 1.0]}]

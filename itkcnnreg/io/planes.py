@@ -95,7 +95,8 @@ class StoredPlane(Plane):
         """Another process opens the file for itself."""
         if self.origin:
             return _LaterPlane, (*self.origin, self.index, self.stored.components)
-        return Plane, (self.whole().view,)
+        # A copy, since Dask may send the pixels after the image that they view is gone.
+        return Plane, (self.whole().copy().view,)
 
 
 @dataclass(eq=False)

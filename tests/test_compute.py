@@ -76,6 +76,7 @@ def elsewhere(monkeypatch):
             patch.setattr(torch.inference_mode, "__enter__", torch.no_grad.__enter__)
             patch.setattr(torch.inference_mode, "__exit__", torch.no_grad.__exit__)
             patch.setattr(torch, "tensor", from_values)
+            patch.setattr(torch, "Generator", lambda _, make=torch.Generator: make())
             patch.setattr(Away, "new_tensor", lambda t, v: from_values(v, t.dtype, AWAY), False)
             result = function()
         assert mode.count > 100

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from ..core.similarity import average, ncc
 from .pyramid import Level
 from .residuals import by_difference, by_information, opposition
 
-_OTHER_CONTRAST = 0.06  # the share of opposed edges from which greys are not compared directly
-_OTHER_SEQUENCE = 0.02  # the same for volumes, of which two subjects have under 0.01
+_OTHER_CONTRAST = 0.025  # the share of opposed edges from which greys are not compared directly
 _MOST_WORK = 12_000_000  # pixels times steps, at one level
 _SAME = 0.98  # above this correlation, a joint histogram is too coarse to be exact
+# The share of the squared difference that lost tissue must hold, and the most that motion leaves.
+_WORTH_TRYING, _UNDONE = 0.5, 0.12
 _MOMENTUM, _CAUTION = 0.75, 3.0
 
 
@@ -45,22 +47,42 @@ def refine_field(
     """Improve the network's `field`. A `trusted` one is corrected only a little.
 
     `alike` says that the images have one contrast. Sparse ones need that: mutual information
-    rises when their spots are blown up. In a volume, what has no `counterpart` does not pull. In
-    a plane that map cannot tell a lesion from an organ that contracts, so it is not used.
+    rises when their spots are blown up. What has no `counterpart` does not pull.
     """
     sampled, volume = levels[:2][-1], len(field[0]) == 3  # where noise has been averaged
-    laid = sampled.fixed[:, :1], *sampled.seen(resize(field, sampled.nodes, 1.0))
+    shared = sampled if counterpart is None else sampled.weighted(counterpart)
+    laid = sampled.fixed[:, :1], *shared.seen(resize(field, sampled.nodes, 1.0))
     opposed, plan = 0.0 if alike else opposition(*laid), _ALIKE
-    if volume and counterpart is not None:
-        if opposed >= _OTHER_SEQUENCE:  # Their edges lie apart, and the descent would join them.
-            return field
-        levels = [level.weighted(counterpart) for level in levels[:2]]
     if opposed >= _OTHER_CONTRAST:
+        if volume and counterpart is not None:
+            return field  # The edges of two modalities lie apart, and the descent would join them.
         plan = _UNLIKE
     elif volume and not alike and ncc(*laid) < _SAME:
         plan = _SIMILAR_VOLUMES
     if trusted:
         plan = plan._replace(steps=(_LIGHTLY,), trust=1.0)
+    follow = partial(_follow, plan, field=field, stiffness=stiffness, opposed=opposed)
+    if counterpart is None:
+        return follow(levels)
+    careful = follow([level.weighted(counterpart) for level in levels])
+    # The network can take an organ that has contracted for a lesion. Only motion can be undone.
+    lost = resize((counterpart < 0.5).float(), sampled.fixed.shape[2:])
+    left = _unexplained(sampled, careful)
+    if (left * lost).sum() <= _WORTH_TRYING * left.sum():
+        return careful
+    bold = follow(levels)
+    undone = (_unexplained(sampled, bold) * lost).sum() < _UNDONE * (left * lost).sum()
+    return bold if undone else careful
+
+
+def _unexplained(level: Level, field: Tensor) -> Tensor:
+    moved, weights = level.seen(resize(field, level.nodes, 1.0))
+    return by_difference(level.fixed[:, :1], moved, weights).square() * weights
+
+
+def _follow(
+    plan: _Plan, levels: list[Level], field: Tensor, stiffness: float, opposed: float
+) -> Tensor:
     anchor = plan.trust * field
     for coarseness in reversed(range(min(len(plan.steps), len(levels)))):
         level = levels[coarseness]

@@ -8,7 +8,7 @@ from ..core.similarity import local_correlation
 from .pyramid import Level
 
 _REACH, _SHARED = 2.5, 0.05  # nodes that have a say in a place, and the say of the whole image
-_DOUBTED, _BORNE_OUT = 0.3, 0.7  # gains less losses, as a share of both
+_DOUBTED, _BORNE_OUT = 0.1, 0.5  # gains less losses, as a share of both
 
 
 class Support:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import refused, texture
+from support import bent_pair, errors_on_tissue, oblique_volume, refused, texture, turn_about_slices
 
 import itkcnnreg
 from itkcnnreg.core.fields import pixel, warp
@@ -55,3 +55,10 @@ def test_the_volume_encoder_needs_volumes_and_takes_no_options_of_sections(tmp_p
         itkcnnreg.train_rigid(texture((40, 40)), tmp_path / "m", **options)
     with refused("encoder-3d: takes no options of"):
         itkcnnreg.train_rigid(texture((40, 40)), tmp_path / "m", input="edges", **options)
+
+
+def test_the_shipped_encoder_finds_a_volume_upside_down():
+    grid = oblique_volume()
+    fixed, moving, truth = bent_pair(grid, turn_about_slices(grid, 160, 8), 0.01)
+    found = itkcnnreg.register(fixed, moving, model="encoder-3d").transform
+    assert errors_on_tissue(found, truth, fixed).mean() < 0.3

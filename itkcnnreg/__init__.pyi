@@ -18,5 +18,6 @@ from .scoring import score as score
 from .tracking import track as track
 from .training.deformable import train_deformable as train_deformable
 from .training.rigid import train_rigid as train_rigid
+from .verification import verify as verify
 
 __version__: str

@@ -1,7 +1,9 @@
 """Registering a pair: open and check the images, run the stages, and record the result."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import SimpleITK as sitk
 
 from .core.image import MaskedImage
@@ -12,13 +14,17 @@ from .io.images import ImageLike
 from .io.interop import checked_transform
 from .io.masks import read_mask
 from .io.opening import Spacing, check_scales, open_series, recorded
-from .io.record import Record, Section
+from .io.record import Record, Section, StageResult
 from .io.series import Series
 from .io.staging import PathLike
 from .options import MethodName, TransformName, check_choices
 from .results.pair import Registration
+from .stages.diagnosis import diagnose
+from .stages.evidence import support_of
+from .stages.intensities import similarity_of
 from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
 from .stages.stage import Pair
+from .stages.verifier import judge
 
 _ROLES = "fixed", "moving"
 
@@ -63,16 +69,15 @@ def register(
     are given by name.
 
     Returns:
-        The transform, with its status, its confidence and what each stage did.
+        The transform, with its status, confidence and reason, and what each stage did.
 
     >>> from skimage.data import camera
     >>> found = register(camera()[20:, 10:], camera(), transform="translation")
     >>> [round(shift) for shift in found.transform.GetOffset()]
     [10, 20]
     """
-    originals, slices = _open_pair(fixed, moving, spacing)
-    grid = originals[0].grids[0]
-    dimension = len(grid.size)
+    opened = OpenPair.of(fixed, moving, fixed_mask, moving_mask, spacing, channel, ignore_marks)
+    pair, dimension = opened.pair, opened.pair.dimension
     initial = read_chain(initial)
     initial = None if initial is None else checked_transform(initial, dimension, "initial")
     if stages is None:
@@ -81,51 +86,79 @@ def register(
         raise InputError("method and deformable are short forms of stages; give one or the other")
     options = {"transform": transform, "stiffness": stiffness, "search": search, "refine": refine}
     pipeline = make_stages(stages, dimension, models=model, **options)  # type: ignore[arg-type]
+    done, rivals = run_stages(pair, pipeline, initial)
+    settings = {"initial": initial and initial.GetName(), "search": search, "refine": refine}
+    settings = settings_of(pipeline, dimension) | settings
+    return opened.judged(done[-1].transform, rivals, done, settings)
 
-    # A grey image pairs with any channel of a colour one.
-    coloured = any(series.components > 1 for series in originals)
-    channels = [None if coloured and series.components == 1 else channel for series in originals]
-    masks, given = [], zip((fixed, moving), (fixed_mask, moving_mask), _ROLES, strict=True)
-    for series, chosen, (source, mask, role) in zip(originals, channels, given, strict=True):
-        series.check(chosen)
-        # A mask fits its image as both are stored, whatever `spacing` says.
-        stored = series if mask is None or spacing is None else open_series(source)
-        masks.append(None if mask is None else read_mask(mask, stored, f"{role}_mask"))
 
-    images = [series.overview()[0] for series in originals]
-    if dimension == 2 and ignore_marks and channels[0] == channels[1]:
-        images = [*map(find_overlays(images, channels[0]).removed, images)]
-    first, second = map(MaskedImage.read, images, channels, masks)
-    pair = Pair(first, second, originals)
-    del images
-    found = run_stages(pair, pipeline, initial)
+class OpenPair(NamedTuple):
+    pair: Pair
+    settings: dict[str, Any]  # with which it was read
 
-    blank = pair.blank and any(stage.automatic for stage in pipeline)
-    status = "blank" if blank else "ok" if found.confidence >= 0.5 else "doubtful"
-    figures = status, found.confidence, found.similarity, 0.0, pair.moving.foreground.beyond
-    record = Record(
-        kind="pair",
-        settings={
+    @classmethod
+    def of(
+        cls,
+        fixed: ImageLike,
+        moving: ImageLike,
+        fixed_mask: ImageLike | None,
+        moving_mask: ImageLike | None,
+        spacing: Spacing | None,
+        channel: int | None,
+        ignore_marks: bool,
+    ) -> Self:
+        originals, slices = _open_pair(fixed, moving, spacing)
+        # A grey image pairs with any channel of a colour one.
+        coloured = any(series.components > 1 for series in originals)
+        channels = [None if coloured and each.components == 1 else channel for each in originals]
+        masks, given = [], zip((fixed, moving), (fixed_mask, moving_mask), _ROLES, strict=True)
+        for series, chosen, (source, mask, role) in zip(originals, channels, given, strict=True):
+            series.check(chosen)
+            # A mask fits its image as both are stored, whatever `spacing` says.
+            stored = series if mask is None or spacing is None else open_series(source)
+            masks.append(None if mask is None else read_mask(mask, stored, f"{role}_mask"))
+
+        images = [series.overview()[0] for series in originals]
+        if images[0].GetDimension() == 2 and ignore_marks and channels[0] == channels[1]:
+            images = [*map(find_overlays(images, channels[0]).removed, images)]
+        first, second = map(MaskedImage.read, images, channels, masks)
+        settings = {
             "fixed": originals[0].sources[0].path,
-            **settings_of(pipeline, dimension),
-            "initial": initial and initial.GetName(),
             "masked": [role for role, mask in zip(_ROLES, masks, strict=True) if mask],
             "spacing": recorded(spacing),
             "channel": None if channel is None else int(channel),
-            "search": search,
-            "refine": refine,
             "ignore_marks": ignore_marks,
             "slices": slices,
-        },
-        sections=[Section(originals[1].sources[0], originals[1].grids[0], 0, *figures)],
-        transforms=[found.transform],
-        canvas=grid,
-        output=grid,
-        focus=(*grid.centre.tolist(), grid.half_width),
-        calibrated=originals[0].calibrated or (dimension == 3 and originals[1].calibrated),
-        stages=found.stages,
-    )
-    return Registration(record, originals[1], originals[0])
+        }
+        return cls(Pair(first, second, originals), settings)
+
+    def judged(
+        self,
+        transform: sitk.Transform,
+        rivals: list[np.ndarray],
+        stages: list[StageResult],
+        settings: dict[str, Any],
+    ) -> Registration:
+        """The result that holds `transform`, with the verifier's verdict on it."""
+        pair, (fixed, moving) = self.pair, self.pair.originals
+        verdict, grid = judge(pair, transform, rivals), fixed.grids[0]
+        status = "blank" if pair.blank else "ok" if verdict.ok else "doubtful"
+        score = stages[-1].score if stages else similarity_of(pair, transform)
+        figures = status, verdict.confidence, score, 0.0, pair.moving.foreground.beyond
+        reason = diagnose(pair, transform, verdict) if status == "doubtful" else None
+        record = Record(
+            kind="pair",
+            settings=self.settings | settings,
+            sections=[Section(moving.sources[0], moving.grids[0], 0, *figures, reason=reason)],
+            transforms=[transform],
+            canvas=grid,
+            output=grid,
+            focus=(*grid.centre.tolist(), grid.half_width),
+            calibrated=fixed.calibrated or (pair.dimension == 3 and moving.calibrated),
+            stages=stages,
+            support=None if transform.IsLinear() or pair.blank else support_of(pair, transform),
+        )
+        return Registration(record, moving, fixed)
 
 
 def _open_pair(

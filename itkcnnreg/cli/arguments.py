@@ -33,6 +33,8 @@ Channel = Annotated[int | None, Option(help="Match on this channel, from 0, not 
 Scheduler = Annotated[
     str | None, Option(help="Run the work on this Dask scheduler, such as tcp://head:8786.")
 ]
+FixedMask = Annotated[Path | None, Option(help="Not zero where the fixed image counts.")]
+MovingMask = Annotated[Path | None, Option(help="The same for the moving image.")]
 IgnoreMarks = Annotated[
     bool, Option(help="Match without scale bars, lettering and sensor defects.")
 ]

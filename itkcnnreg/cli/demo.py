@@ -19,13 +19,13 @@ def demo(
     worm: Annotated[bool, Option("--worm", help="Track neurons through a movie instead.")] = False,
     seed: Annotated[int, Option(min=0, help="Another seed gives another specimen.")] = 0,
     overwrite: Overwrite = False,
-) -> None:
+) -> bool:
     """Align a generated specimen, offline, and print the error against its known truth."""
     check_target(output, overwrite=overwrite, inputs=[], folder=True)
-    (_movie if worm else _stack)(output, seed, overwrite)
+    return (_movie if worm else _stack)(output, seed, overwrite)
 
 
-def _movie(output: Path, seed: int, overwrite: bool) -> None:
+def _movie(output: Path, seed: int, overwrite: bool) -> bool:
     import numpy as np
     import SimpleITK as sitk
 
@@ -46,10 +46,10 @@ def _movie(output: Path, seed: int, overwrite: bool) -> None:
     print(f"Dice against the true neurons: {before:.2f} before and {after:.2f} after tracking.")
     print(f"The median error of green over red is {error:.1%}.")
     summarise_traces(result)
-    summarise(result.record, output, "nii.gz")
+    return summarise(result.record, output, "nii.gz")
 
 
-def _stack(output: Path, seed: int, overwrite: bool) -> None:
+def _stack(output: Path, seed: int, overwrite: bool) -> bool:
     import SimpleITK as sitk
 
     from ..synthetic.sectioning import mount
@@ -66,4 +66,4 @@ def _stack(output: Path, seed: int, overwrite: bool) -> None:
     for name, transforms in (("before", as_laid), ("after", stack.transforms)):
         errors = slides.errors(transforms, _PIXEL)
         print(f"{name:>15} {errors.joint:20.2f} {errors.shape:21.2f} {errors.lost:13}")
-    summarise(stack.record, output, "nii.gz")
+    return summarise(stack.record, output, "nii.gz")

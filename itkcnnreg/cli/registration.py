@@ -1,5 +1,6 @@
-"""The commands that make a result folder: align, register and track."""
+"""The commands that make a result folder: align, register, verify and track."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -45,7 +46,7 @@ def align(
     refine: shared.Refine = True,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
-) -> None:
+) -> bool:
     """Align serial sections into a volume."""
     options, saving = shared.keywords(locals(), "inputs")
     from ..io.volume import check_writable
@@ -55,7 +56,7 @@ def align(
     with progress_bar() as progress:
         stack = itkcnnreg.align_stack(shared.sections_in(inputs), **options, progress=progress)
         stack.save(output, **saving, progress=progress)
-    summarise(stack.record, output, format)
+    return summarise(stack.record, output, format)
 
 
 def register(
@@ -66,10 +67,8 @@ def register(
     stages: Annotated[
         str | None, Option(help="What to run, in order: learned,mattes:affine,deformable.")
     ] = None,
-    fixed_mask: Annotated[
-        Path | None, Option(help="Not zero where the fixed image counts.")
-    ] = None,
-    moving_mask: Annotated[Path | None, Option(help="The same for the moving image.")] = None,
+    fixed_mask: shared.FixedMask = None,
+    moving_mask: shared.MovingMask = None,
     inverses: Annotated[
         bool, Option("--inverses", help="Also write the inverse transform.")
     ] = False,
@@ -95,14 +94,51 @@ def register(
     ignore_marks: shared.IgnoreMarks = True,
     refine: shared.Refine = True,
     overwrite: shared.Overwrite = False,
-) -> None:
+) -> bool:
     """Register one 2D or 3D image to another."""
     options, saving = shared.keywords(locals())
     inputs = filter(None, (fixed, moving, *(initial or []), fixed_mask, moving_mask))
     check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
     result = itkcnnreg.register(**options)
     result.save(output, **saving)
-    summarise(result.record, output, format)
+    return summarise(result.record, output, format)
+
+
+def verify(
+    fixed: Annotated[Path, Argument(help="The image that stayed still.")],
+    moving: Annotated[
+        Path, Argument(help="The image that was registered to it, as it was before.")
+    ],
+    transform: Annotated[
+        list[Path],
+        Argument(help="ITK transforms, vector images or elastix parameters; several as ANTs has."),
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A result folder to write, with its page.")
+    ] = None,
+    fixed_mask: shared.FixedMask = None,
+    moving_mask: shared.MovingMask = None,
+    spacing: shared.Spacing = None,
+    channel: shared.Channel = None,
+    ignore_marks: shared.IgnoreMarks = True,
+    as_json: Annotated[bool, Option("--json", help="Print the verdict as JSON.")] = False,
+    overwrite: shared.Overwrite = False,
+) -> bool:
+    """Judge whether a transform from any tool is right."""
+    options, saving = shared.keywords(locals(), "as_json")
+    if output:
+        inputs = filter(None, (fixed, moving, *transform, fixed_mask, moving_mask))
+        check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
+    result = itkcnnreg.verify(**options)
+    if output:
+        result.save(output, **saving)
+    if as_json:
+        print(json.dumps({k: getattr(result, k) for k in ("status", "confidence", "reason")}))
+    else:
+        why = f": {result.reason}" if result.reason else ""
+        print(f"The transform is {result.status}, with confidence {result.confidence:.2f}{why}.")
+        print(f"Open {output / 'report.html'}\n" if output else "", end="")
+    return bool(result.flagged)
 
 
 def track(
@@ -146,7 +182,7 @@ def track(
     smoothness: Annotated[float | None, Option(help="The weight λ of a smooth field.")] = None,
     refine: Annotated[bool, Option(help="Improve on the network in each frame.")] = True,
     overwrite: shared.Overwrite = False,
-) -> None:
+) -> bool:
     """Carry labels through a movie and measure their traces, or stabilise it."""
     options, saving = shared.keywords(locals(), "movie", "labels")
     check_target(output, overwrite=overwrite, inputs=[*movie, *(labels or [])], folder=True)
@@ -155,4 +191,4 @@ def track(
         result = itkcnnreg.track(frames, labels=labels or None, **options, progress=progress)
         result.save(output, **saving, progress=progress)
     summarise_traces(result)
-    summarise(result.record, output, format)
+    return summarise(result.record, output, format)

@@ -50,7 +50,7 @@ def finish(
     ] = None,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
-) -> None:
+) -> bool:
     """Correct an aligned stack and ready it for an atlas tool, without aligning again."""
     options, saving = shared.keywords(locals(), "result", "source", "scheduler")
     options |= {name: _sections(options[name]) for name in ("exclude", "include", "flip")}
@@ -66,7 +66,7 @@ def finish(
     with progress_bar() as progress:
         stack = stack.finish(**options, progress=progress)
         stack.save(output, **saving, progress=progress)
-    summarise(stack.record, output, format)
+    return summarise(stack.record, output, format)
 
 
 def apply(
@@ -86,7 +86,7 @@ def apply(
     units: shared.Units = None,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
-) -> None:
+) -> bool:
     """Replay a result on another channel or resolution, on labels, points or outlines."""
     options = {name: value for name, value in locals().items() if name != "inputs"}
     from ..core.labels import LostLabelsWarning
@@ -106,17 +106,19 @@ def apply(
     if kind == "points" and not all(map(record.shows, record.sections)):
         fate = "on their planes have no source" if inverse else "on them keep their last placement"
         print(f"Some sections are excluded or cropped away; points {fate}.")
+    return any(section.flagged for section in record.sections)
 
 
 def score(
     stack: Annotated[list[Path], Argument(help="A stack file, a folder of sections or a result.")],
     channel: shared.Channel = None,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
-) -> None:
+) -> bool:
     """Measure how well a stack is aligned, without ground truth."""
     with progress_bar() as progress:
         found = itkcnnreg.score(shared.sections_in(stack), channel=channel, progress=progress)
     measures = {"mse": found.mse, "ncc": found.ncc}
+    flagged = bool(found.unplaced or found.doubtful or found.jumps)
     if as_json:
         plain, figures = ("mean", "mean_without_outliers", "outliers"), {}
         for name, each in measures.items():
@@ -125,7 +127,7 @@ def score(
         jumps = [jump._asdict() for jump in found.jumps]
         unsure = {"unplaced": found.unplaced, "doubtful": found.doubtful}
         print(json.dumps({"error": error, "jumps": jumps} | unsure | figures))
-        return
+        return flagged
     for name, each in measures.items():
         print(
             f"Neighbour {name.upper()}: {each.mean:.4g}, or {each.mean_without_outliers:.4g} "
@@ -138,6 +140,7 @@ def score(
     print(f"Misalignment: {found.error:.2f} px, with {len(found.jumps)} jump(s)")
     for jump in found.jumps:
         print(f"  {jump.pixels:.1f} px between sections {jump.before} and {jump.after}")
+    return flagged
 
 
 def _sections(texts: list[str] | None) -> list[int | str]:

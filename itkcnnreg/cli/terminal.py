@@ -41,8 +41,9 @@ def progress_bar() -> Iterator[Progress]:
         yield show
 
 
-def summarise(record: "Record", folder: Path, format: str) -> None:
-    from ..report.wording import advice, notes, tissue_extent
+def summarise(record: "Record", folder: Path, format: str) -> bool:
+    """Returns whether anything is flagged."""
+    from ..report.wording import notes, tissue_extent
 
     size, sections = "×".join(map(str, record.output.size)), record.sections
     if record.kind == "stack":
@@ -58,11 +59,11 @@ def summarise(record: "Record", folder: Path, format: str) -> None:
     print(f"Wrote {folder / f'aligned.{format}'} ({size}), {folder / 'transforms'} and the report.")
     flagged = [(k, section) for k, section in enumerate(sections) if section.flagged]
     for index, section in flagged[:_LISTED]:
-        why = advice(record, section.status)
-        print(f"  {index}: {section.source.name} is {section.status}: {why}")
+        print(f"  {index}: {section.source.name} is {section.status}: {section.reason}")
     few = {0: "Nothing is flagged", 1: "1 needs a look"}
     count = few.get(len(flagged), f"{len(flagged)} need a look")
     print(f"{count}; open {folder / 'report.html'}")
+    return bool(flagged)
 
 
 def summarise_traces(result: "Tracking") -> None:

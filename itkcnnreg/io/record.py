@@ -14,15 +14,17 @@ from ..core.displacement import in_volume, invert, invert_on_nodes
 from ..core.geometry import Grid
 from ..errors import InputError
 from ..progress import Progress, counted, silent
+from .images import read_image
 from .paths import is_folder
 from .series import Source
 from .sources import Input, recalled, relatives
 from .staging import REPORT
 from .transforms import Lazy, read_transform, write_transform
-from .volume import FORMATS
+from .volume import FORMATS, write_image
 
 FORMAT = 3  # earlier ones lack some of the fields that have defaults below
 MODEL = "model.safetensors"
+SUPPORT = "support.mha"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Section:
     kept_motion: float
     background: tuple[float, ...]
     stain: tuple[tuple[float, ...], ...] | None = None  # each channel's gain, and its offset
+    reason: str | None = None  # why it is flagged, and what to do next
 
     @property
     def flagged(self) -> bool:
@@ -85,6 +88,7 @@ class Record:
     missing: list[float] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     stages: list[StageResult] = field(default_factory=list)  # of a pair
+    support: sitk.Image | None = None  # of a pair's field: 1 where the images bear it out
     validation: dict[str, Any] = field(default_factory=dict)  # of a movie, on held-out labels
     tissue: list[list[float]] | None = None  # the first and last pixel of its box on the canvas
     filled: list[dict[str, Any]] = field(default_factory=list)  # planes that were made up
@@ -176,6 +180,8 @@ def write_record(
         row |= {"file": bool(source.path), "z": record.z(section), "transform": name}
         rows.append(row | {"flagged": section.flagged})
     content = {name: v for name, v in vars(record).items() if name not in ("transforms", "folder")}
+    if support := content.pop("support"):
+        write_image(folder / SUPPORT, support)
     content["stages"] = []
     for k, stage in enumerate(record.stages, 1):
         last = k == len(record.stages)  # whose transform is the result's
@@ -232,7 +238,8 @@ def read_record(folder: Path, *, lazy: bool = False, source: Path | None = None)
         StageResult(name, read_transform(folder / file), score, math.nan)
         for name, file, score in stages
     ]
-    return replace(record, transforms=list(transforms), stages=done)
+    support = read_image(folder / SUPPORT) if (folder / SUPPORT).exists() else None
+    return replace(record, transforms=list(transforms), stages=done, support=support)
 
 
 def _grid(fields: dict[str, list[Any]]) -> Grid:
@@ -246,5 +253,6 @@ def _section(row: dict[str, Any]) -> Section:
         grid=_grid(row["grid"]),
         background=tuple(row["background"]),
         stain=row.get("stain") and tuple(map(tuple, row["stain"])),
+        reason=row.get("reason"),
         **{name: row[name] for name in plain},
     )

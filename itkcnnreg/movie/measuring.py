@@ -17,8 +17,12 @@ from .traces import measure
 from .validation import Comparison, compare
 from .warping import Warper
 
-_SAMPLES = 8  # frames that show how well this movie usually registers
-_UNLIKE = 0.4  # a frame that correlates this much with the atlas, once registered, is a toss-up
+_REASONS = {
+    "unrelated": "fits the atlas poorly, or in more than one way",
+    "rival": "fits the atlas as well or better if it is not moved at all",
+    "offset": "fits the atlas only in part",
+}
+_NEXT = ", so no label was carried to it; label this frame, or try another --atlas"
 
 
 class Registered(NamedTuple):
@@ -41,7 +45,6 @@ class Registrar:
 
     def __post_init__(self) -> None:
         self.carrier = Carrier(self.atlas, self.frames.grid, self.poses)
-        self.tolerance = self._tolerance()
 
     def register(self, index: int, names: list[int], given: Regions, held_out: bool) -> Registered:
         """A frame keeps the labels that it was `given`, and gets the other `names`."""
@@ -54,8 +57,8 @@ class Registrar:
             field = warper.field(image, pose, self.deformable, self.pin)
         warp = Warp(pose.matrix, *one_to_one(field, warper.work, warper.work))
         similarity = warper.similarity(image, pose.matrix, field) if status != "empty" else 0.0
-        confidence = min(pose.confidence, 1 - 0.5 ** ((max(similarity, 0) / _UNLIKE) ** 3))
-        confidence = min(confidence, 0.5 ** (((1 - similarity) / self.tolerance) ** 4))
+        verdict = warper.judge(image, pose, field)
+        confidence = 1.0 if index == self.atlas.index else verdict.confidence * (status != "empty")
         regions, chances = self.carrier.carry(marker, pose, warp, confidence, self.pin)
 
         comparison = None
@@ -74,18 +77,7 @@ class Registrar:
         regions = {n: regions[n] for n, row in zip(names, traces, strict=True) if row[-1] >= FOUND}
         status = "doubtful" if status == "ok" and confidence < 0.5 else status
         figures = status, confidence, similarity, 0.0, frames.background(pixels)
-        section = Section(frames.movie.sources[index], frames.grid, 0, *figures)
+        why = _REASONS.get(verdict.cause, _REASONS["unrelated"])
+        reason = why + _NEXT if status == "doubtful" else None
+        section = Section(frames.movie.sources[index], frames.grid, 0, *figures, reason=reason)
         return Registered(warp, section, regions, traces, comparison)
-
-    def _tolerance(self) -> float:
-        """The residual that is a toss-up. Matched spots have their own odds; images do not."""
-        poses, atlas = self.poses, self.atlas
-        sound = [k for k, pose in enumerate(poses) if pose.confidence > 0 and k != atlas.index]
-        if len(atlas.spots.points) or len(sound) < _SAMPLES:
-            return np.inf
-        residuals = []
-        for index in sound[:: len(sound) // _SAMPLES]:
-            image, pose = self.warper.image(self.frames.marker(index)), poses[index]
-            field = self.warper.field(image, pose, self.deformable, self.pin)
-            residuals.append(1 - self.warper.similarity(image, pose.matrix, field))
-        return 0.1 + 3 * float(np.median(residuals))

@@ -10,7 +10,7 @@ from ..core.geometry import affine, to_image
 from ..core.image import MaskedImage
 from ..io.regions import Regions
 from ..progress import Progress, counted
-from ..stages.linear import LinearStage
+from ..stages.linear import FAIR, LinearStage
 from .atlas import Atlas, centres_of
 from .body import Body, fit_rigid
 from .inspection import Inspected
@@ -24,7 +24,7 @@ _CLEARLY = 0.3  # the share by which a frame must score better to be turned end 
 
 class Pose(NamedTuple):
     matrix: np.ndarray  # from the atlas to the frame
-    confidence: float
+    confidence: float  # that no other pose suits the frame as well
     posture: Posture | None = None
 
 
@@ -73,7 +73,7 @@ def by_images(
             rotation = np.linalg.norm((other.matrix - last)[:-1, :-1]) / 8**0.5  # 1 is end for end
             found = other if other.score > found.score * (1 + _CLEARLY * rotation**2) else found
         scores.append(found.score)
-        poses[index] = Pose(found.matrix, found.confidence)
+        poses[index] = Pose(found.matrix, float(found.reaches(*FAIR)))
     return _with_gaps_filled(poses, count)
 
 

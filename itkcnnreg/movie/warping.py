@@ -21,7 +21,11 @@ from ..core.image import MaskedImage
 from ..core.models import RIGID
 from ..core.similarity import ncc
 from ..io.regions import Regions, draw_regions
+from ..stages.agreement import PIXELS
 from ..stages.deformable import Deformable
+from ..stages.evidence import measure_laid
+from ..stages.matcher import apart
+from ..stages.verifier import Verdict, weigh
 from .atlas import Atlas
 from .carrying import FOUND
 from .inspection import Inspected
@@ -85,6 +89,20 @@ class Warper:
         seen = self.view(image, matrix, field)
         both = blur(torch.cat([self.fixed[:, :1], seen[:, :1]]), 0.7)
         return float(ncc(both[:1], both[1:], seen[:, 1:]))
+
+    def judge(self, image: MaskedImage, pose: Pose, field: Tensor) -> Verdict:
+        """The verifier's verdict on a frame. Not to have moved at all is a rival to any pose."""
+        unmoved, work = np.eye(self.dimension + 1), self.work
+        views = [self.fixed, self.view(image, pose.matrix, field)]
+        if apart(pose.matrix, unmoved, work):
+            views.append(self.view(image, unmoved, self.unbent))
+        small = MaskedImage(torch.cat(views), work).reduced(work.pixel_for(PIXELS[self.dimension]))
+        laid = small.maps[1:]
+        own, *others = measure_laid(small.maps[:1].expand_as(laid), laid)
+        if own and others and others[0]:
+            own["lead"] = own["evidence"] - others[0]["evidence"]
+        # A few spots fill too few tiles to prove anything, and their own odds say more.
+        return weigh(own, **{"unrelated" if pose.posture else "search": pose.confidence})
 
     def _pinned(self, field: Tensor, pose: Pose) -> Tensor:
         """Add a bump at each matched spot, so that the field takes it to its match."""

@@ -10,7 +10,7 @@ from ..core.displacement import linear_part
 from ..core.geometry import angle_of, move
 from ..io.record import Record
 from .previews import STAGES, Previews
-from .wording import advice, length, notes, tissue_extent
+from .wording import length, notes, tissue_extent
 
 _PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader("itkcnnreg.report"),
@@ -28,7 +28,7 @@ def render(path: Path, record: Record, rows: list[dict], viewer: dict, **values:
     """
     rows = [
         {"name": each.source.name, "status": each.status, "confidence": each.confidence}
-        | {"advice": advice(record, each.status) if each.flagged else ""}
+        | {"advice": each.reason or ""}
         | row
         for each, row in zip(record.sections, rows, strict=True)
     ]

@@ -4,12 +4,13 @@ import base64
 import io
 from collections import defaultdict
 from dataclasses import replace
+from itertools import dropwhile
 
 import numpy as np
 import SimpleITK as sitk
 from PIL import Image
 
-from ..core.displacement import displacements, jacobian, last_field
+from ..core.displacement import chain, displacements, jacobian, parts_of
 from ..core.geometry import Grid, affine, angle_of, rigid, to_image, to_pixels
 from ..core.grey import resize
 from ..core.models import RIGID, to_matrix
@@ -23,6 +24,8 @@ _PIXELS = 30_000_000  # in all pictures of one stage, which keeps the page to so
 _GAP = 6  # pixels between the cuts of a volume
 _LINES = 22  # of a field's mesh, across the longer side
 _RAMP = np.array([(31, 111, 178), (255, 255, 255), (196, 35, 47)])  # blue, white and red
+_GUESSED = np.array((240, 140, 20))
+_SQUARES = 10  # of a checkerboard, across the longer side
 
 
 class Previews:
@@ -37,10 +40,11 @@ class Previews:
         self._lines: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {s: [] for s in STAGES}
         self.cut_at = np.rint(self.grid.to_index(record.focus[:-1])).astype(int)
         self.cut_at = self.cut_at.clip(0, np.subtract(self.grid.size, 1))
-        self.fixed = None
+        self.fixed, self._fixed = None, list[np.ndarray]()
         if fixed is not None:
             shown = self._shrunk(_laid(fixed[0], record.canvas), _limits(fixed))
-            self.fixed = _side_by_side(self._drawn(shown, self._as_laid(record.canvas), None))
+            self._fixed = self._drawn(shown, self._as_laid(record.canvas), None)
+            self.fixed = _side_by_side(self._fixed)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -63,8 +67,17 @@ class Previews:
             drawn = self._drawn(shown, transform, fill.tolist())
             self.pictures[stage].append(_side_by_side(drawn))
             self._lines[stage].append((drawn[0][row].copy(), drawn[0][:, column].copy()))
-        if self.record.deformable and (field := last_field(transforms[1])):
-            self._add_field(field, drawn)
+        if self._fixed:
+            self.pictures["checks"].append(_side_by_side([*map(_checked, self._fixed, drawn)]))
+        if self.record.deformable or self.record.kind == "pair":
+            parts = [*dropwhile(sitk.Transform.IsLinear, parts_of(transforms[1]))]
+            if parts:  # all that moves a point before the last linear parts do
+                self._add_field(chain(*parts), drawn)
+            if support := self.record.support:
+                unmoved = self._as_laid(section.grid)
+                maps = (resample(support, each, unmoved, background=[0]) for each in self.planes)
+                tinted = map(_tinted, self._fixed or drawn, map(sitk.GetArrayFromImage, maps))
+                self.pictures["support"].append(_side_by_side([*tinted]))
 
     def _add_field(self, field: sitk.Transform, aligned: list[np.ndarray]) -> None:
         """Its mesh over the `aligned` pictures, and its Jacobian from half to double."""
@@ -153,8 +166,24 @@ def _mesh(picture: np.ndarray, field: np.ndarray) -> np.ndarray:
     moved = np.indices(shape)[::-1] + field[:2].reshape(2, *shape)
     gap = max(max(shape) / _LINES, 4)
     lines = (1.1 - np.abs(moved % gap - gap / 2).min(0)).clip(0, 1)[..., None]
-    grey = picture.reshape(*shape, -1).mean(2, keepdims=True) * 0.75
+    grey = _grey(picture) * 0.75
     return grey + lines * ((255, 176, 46) - grey)
+
+
+def _grey(picture: np.ndarray) -> np.ndarray:
+    return np.atleast_3d(picture).mean(2, keepdims=True)
+
+
+def _checked(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A checkerboard of two pictures, in grey."""
+    squares = (np.indices(first.shape[:2]) * _SQUARES // max(first.shape[:2])).sum(0)
+    return np.where(squares % 2, _grey(first)[..., 0], _grey(second)[..., 0])
+
+
+def _tinted(picture: np.ndarray, support: np.ndarray) -> np.ndarray:
+    """From orange where `support` is 0 to blue where it is 1."""
+    tint = _GUESSED + support.reshape(*picture.shape[:2], 1) * (_RAMP[0] - _GUESSED)
+    return 0.5 * _grey(picture) + 0.5 * tint
 
 
 def _side_by_side(pictures: list[np.ndarray]) -> str:
@@ -176,7 +205,9 @@ def _preview_grid(record: Record) -> Grid:
     extent = (high - low).clip(1) * spacing
     longest = 320 if record.kind == "stack" else 800
     pixel = extent.max() / np.clip(np.sqrt(_PIXELS / len(record.sections)), 96, longest)
-    if record.kind == "stack" or not record.deformable:  # else the field's mesh needs the room
+    if (
+        record.kind == "stack" or record.transforms[0].IsLinear()
+    ):  # else the field's mesh needs the room
         pixel = max(pixel, spacing.min())
     size = np.maximum(np.rint(extent / pixel), 2).astype(int)
     origin = canvas.to_physical(low + pixel / spacing / 2)

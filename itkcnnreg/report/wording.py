@@ -1,11 +1,12 @@
 """What a result needs its user to know, in words, for the page and the terminal alike."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ..core.displacement import linear_part
-from ..io.record import Record
+from ..io.record import Record, Section
 
 _POOR_DICE = 0.5
 _ADVICE = {
@@ -17,7 +18,7 @@ _ADVICE = {
         "placed": "your transform was kept, but it disagrees with the neighbouring sections",
     },
     "pair": {
-        "blank": "one of the images is blank, so nothing was moved",
+        "blank": "one of the images is blank, so nothing was matched; check the channel and mask",
         "doubtful": "the images are little alike, or another placement fits nearly as well",
     },
     "movie": {
@@ -34,10 +35,17 @@ _RULINGS = {
 }
 
 
-def advice(record: Record, status: str) -> str:
-    if status == "blank" and record.settings.get("fill"):
-        return "holds little or no tissue, so its plane was made up from its neighbours"
-    return _ADVICE[record.kind][status]
+def with_reasons(record: Record) -> Record:
+    """With a reason for each flag. The verifier gives those of doubts, except in old results."""
+
+    def reason(section: Section) -> str | None:
+        if section.status == "doubtful" and section.reason:
+            return section.reason
+        if section.status == "blank" and record.settings.get("fill"):
+            return "holds little or no tissue, so its plane was made up from its neighbours"
+        return _ADVICE[record.kind][section.status] if section.flagged else None
+
+    return replace(record, sections=[replace(s, reason=reason(s)) for s in record.sections])
 
 
 def length(value: float, calibrated: bool) -> str:

@@ -1,4 +1,4 @@
-"""What `register` returns."""
+"""What `register` and `verify` return."""
 
 from functools import cached_property
 
@@ -43,14 +43,24 @@ class Registration(Result):
 
     def __repr__(self) -> str:
         parts = " ∘ ".join(part.GetName() for part in parts_of(self.transform))
-        stages = "".join(f"\n  {stage!r}" for stage in self.stages)
+        stages = "".join(f"\n  {line}" for line in [*self.stages, self.reason] if line)
         return f"<Registration: {self.status}, confidence {self.confidence:.2f}, {parts}{stages}>"
 
     @property
     def confidence(self) -> float:  # type: ignore[override]
-        """From 0 to 1; below one half the result needs a look."""
+        """The probability that the transform is right; below one half it needs a look."""
         return self.record.sections[0].confidence
 
     @property
     def status(self) -> str:
         return self.record.sections[0].status
+
+    @property
+    def reason(self) -> str | None:
+        """The likely cause of a flag, and the next step; None if the status is "ok"."""
+        return self.record.sections[0].reason
+
+    @property
+    def support(self) -> sitk.Image | None:
+        """Of a field, coarsely: 1 where the images bear it out, and 0 where it is a guess."""
+        return self.record.support

@@ -26,6 +26,7 @@ from ..options import Format
 from ..progress import Progress, counted, silent
 from ..report.page import write_page
 from ..report.previews import Previews
+from ..report.wording import with_reasons
 from ..stack.filling import sources_of
 from ..workers import Scheduler, Workers, background, workers_of
 from .resampler import Resampler
@@ -40,7 +41,7 @@ class Result:
         """The inputs are given, opened, if the result has just been made from them."""
         if moving and not record.inputs:
             record = replace(record, inputs=fingerprinted(record.files()))
-        self.record, self._opened = record, {"moving": moving, "fixed": fixed}
+        self.record, self._opened = with_reasons(record), {"moving": moving, "fixed": fixed}
 
     def __repr__(self) -> str:
         record, unit = self.record, "frames" if self.record.kind == "movie" else "sections"
@@ -51,7 +52,7 @@ class Result:
 
     @property
     def sections(self) -> list[Section]:
-        """Each moving image's source, status, confidence, plane and geometry."""
+        """Each moving image's source, status, confidence, reason, plane and geometry."""
         return self.record.sections
 
     @property
@@ -62,7 +63,7 @@ class Result:
 
     @property
     def confidence(self) -> np.ndarray:
-        """Of each, from 0 to 1."""
+        """The probability that each is placed rightly."""
         return np.array([section.confidence for section in self.sections])
 
     @property

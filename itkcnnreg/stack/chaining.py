@@ -15,7 +15,7 @@ from .sections import NEAR, Sections, near_pairs, shares_of_usual
 from .shape import Joints
 
 FAR = 7  # how far apart sections are matched across doubtful ones
-SURE = 3.0  # the margin, in log-odds, that gives a confidence of one half
+SURE = 3.0  # the margin, in log-odds, at which a place is a toss-up
 _LEAST_SCORE, _LEAST_SHARE = 0.15, 0.4  # of a match, and of the score that is usual around it
 _CLEAR, _USUAL = 0.12, 0.85  # a clear joint's lead in score, and its share of the score around it
 _REWEIGHTINGS = 6  # of the least squares
@@ -27,7 +27,7 @@ class Chain(NamedTuple):
 
     poses: np.ndarray  # (n, 3, 3)
     placed: np.ndarray  # (n,): false where nothing matched
-    confidence: np.ndarray  # (n,)
+    leads: np.ndarray  # (n,): the chance that no other place suits each section as well
     similarity: np.ndarray  # (n,): the score of each section's best match
     joints: Joints | None  # between the placed sections; None keeps no anatomy
 
@@ -62,14 +62,12 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     across = np.minimum.reduceat(cuts[: order[-1]], order[:-1]) * linked
     margin = np.where(placed, own, 0)
     margin[order[1:]] = np.minimum(margin[order[1:]], across)
-    # The best place for a damaged section can lead clearly and still be wrong.
     similarity = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
-    confidence = 1 - 0.5 ** (margin.clip(0) * similarity**6 / SURE)
     variances = _variances(pairs, matches, order)
     variances *= np.diff(np.take(sections.series.planes, sections.indices[order]))[:, None]
     variances[~linked] = np.inf
     joints = Joints(variances[:, 0], variances[:, 1], across > 3 * SURE, sections.detail(pairs))
-    return Chain(poses, placed, confidence, similarity, joints)
+    return Chain(poses, placed, 1 - 0.5 ** (margin.clip(0) / SURE), similarity, joints)
 
 
 def infer_across_joints(sections: Sections) -> None:
@@ -200,6 +198,4 @@ def align_middle_out(sections: Sections, refine: bool) -> Chain:
     for row in np.argsort(np.abs(pairs[:, 1] - middle)):
         inner, outer = pairs[row]
         poses[outer], similarity[outer] = matrices[row] @ poses[inner], scores[row]
-    # With no rival matches to weigh, all that can be said is how a match compares with the rest.
-    share = similarity.clip(0) / max(np.median(scores), 0.3)
-    return Chain(poses, np.ones(count, bool), 1 - 0.5 ** ((share / 0.7) ** 4), similarity, None)
+    return Chain(poses, np.ones(count, bool), np.ones(count), similarity, None)

@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from ..core.geometry import TISSUE, angle_of, gap, move_back, rigid
 from .chaining import align_jointly, align_middle_out
+from .joints import REASONS, judge_sections
 from .sections import NEAR, Sections, frames_of, near_pairs, shares_of_usual
 from .shape import restore_shape, settle
 
@@ -24,6 +25,7 @@ class Placement(NamedTuple):
     poses: np.ndarray  # (n, 3, 3): from the aligned space to each section; a few may be mirrored
     placed: np.ndarray
     statuses: list[str]
+    reasons: dict[int, str]  # of the doubtful ones
     confidence: np.ndarray
     similarity: np.ndarray
     kept_motion: np.ndarray  # how far the anatomy that was kept moves each section's tissue
@@ -31,7 +33,8 @@ class Placement(NamedTuple):
     def figures(self, index: int) -> dict[str, Any]:
         """As a `Section` names them."""
         names = "confidence", "similarity", "kept_motion"
-        return {"status": self.statuses[index]} | {n: float(getattr(self, n)[index]) for n in names}
+        words = {"status": self.statuses[index], "reason": self.reasons.get(index)}
+        return words | {name: float(getattr(self, name)[index]) for name in names}
 
 
 def place_sections(
@@ -47,7 +50,7 @@ def place_sections(
     faint[settings.get("included", [])] = False
     poses = settle(frames, frames)  # as they were laid, centre on centre
     confidence, similarity, kept_motion = np.zeros((3, count))
-    placed = np.zeros(count, bool)
+    placed, reasons = np.zeros(count, bool), {}
     if len(sections) > 1:
         sections.prepare(() if sections.settled else sections.chosen)
         kept = _holds_tissue(sections, faint[sections.indices])
@@ -57,10 +60,14 @@ def place_sections(
         sections = _turn_face_up(sections) if settings["flip"] else sections
         align = align_jointly if settings["strategy"] == "joint" else align_middle_out
         chain = align(sections, settings["refine"])
-        placed[filled], confidence[filled] = chain.placed, chain.confidence
-        similarity[filled] = chain.similarity
+        placed[filled], similarity[filled] = chain.placed, chain.similarity
         if placed.any():
-            sides = sections.only(chain.placed).chosen
+            joined = sections.only(chain.placed)
+            verdicts = judge_sections(joined, chain.poses[chain.placed], chain.leads[chain.placed])
+            confidence[placed], sides = [each.confidence for each in verdicts], joined.chosen
+            for (index, _), verdict in zip(sides, verdicts, strict=True):
+                if not verdict.ok:
+                    reasons[index] = REASONS.get(verdict.cause, REASONS["unrelated"])
             tissue = np.array([sections.foreground(side).centre for side in sides])
             width = float(np.median([view.half_width for view in sections.views]))
             poses[placed] = tight = settle(chain.poses[chain.placed], frames[placed])
@@ -74,7 +81,7 @@ def place_sections(
 
     causes = [~placed & faint, ~placed, confidence < 0.5, np.linalg.det(poses) < 0]
     statuses = np.select(causes, ["blank", "unmatched", "doubtful", "mirrored"], "ok")
-    return Placement(poses, placed, statuses.tolist(), confidence, similarity, kept_motion)
+    return Placement(poses, placed, statuses.tolist(), reasons, confidence, similarity, kept_motion)
 
 
 def _find_faint(masses: np.ndarray) -> np.ndarray:

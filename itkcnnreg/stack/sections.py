@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from math import isqrt
 from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import ndimage as ndi
+from torch import Tensor
 
 from ..core.foreground import Foreground
 from ..core.geometry import Grid, angle_of, rigid
@@ -14,6 +16,7 @@ from ..core.image import MaskedImage
 from ..io.matches import Key, MatchBook, Refined, Side
 from ..io.series import Series
 from ..progress import Progress, counted
+from ..stages.agreement import PIXELS
 from ..stages.matcher import Matcher, Matches, Prepared, Proposals, centred_starts
 from ..stages.patches import LARGE, Sheet, refine_on_patches
 from ..workers import Workers, here
@@ -42,6 +45,7 @@ class Sections:
     _widths: dict[int, float] = field(default_factory=dict)
     _views: dict[Side, Grid] = field(default_factory=dict)
     _prepared: dict[Side, Prepared] = field(default_factory=dict)
+    _thumbnails: dict[Side, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self._widths:
@@ -78,8 +82,8 @@ class Sections:
 
     def anew(self, series: Series) -> "Sections":
         """Other pixels for the same sections, on the same sides and not yet matched."""
-        book = self.book.emptied()
-        return replace(self, series=series, full=None, book=book, _widths={}, _prepared={})
+        fresh: dict[str, Any] = {"_widths": {}, "_prepared": {}, "_thumbnails": {}}
+        return replace(self, series=series, full=None, book=self.book.emptied(), **fresh)
 
     def only(self, kept: np.ndarray) -> "Sections":
         return self.showing(self.chosen[k] for k in np.flatnonzero(kept))
@@ -130,16 +134,25 @@ class Sections:
         details = [book[key].detail or 1 for key in map(self._key, near) if key in book]
         return float(np.median(details or [1.0]))
 
-    def prepare(self, sides: Iterable[Side]) -> None:
+    def thumbnails(self) -> list[Tensor]:
+        """The masked maps of each view, for the verifier."""
+        self.prepare(self.chosen, matching=False)
+        return [self._thumbnails[side] for side in self.chosen]
+
+    def prepare(self, sides: Iterable[Side], *, matching: bool = True) -> None:
         """Encode those that are new, a few at a time."""
-        new = sorted(side for side in set(sides) if side not in self._prepared)
+        new = sorted(set(sides) - (self._prepared if matching else self._thumbnails).keys())
         if not new:
             return
         step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 16))
         rows = [(self.series.take([s[0]]), self.foreground(s), self._widths[s[0]]) for s in new]
-        calls = ((self.matcher(), rows[start : start + step]) for start in range(0, len(new), step))
+        matcher = self.matcher() if matching else None
+        calls = ((matcher, rows[start : start + step]) for start in range(0, len(new), step))
         found = chain.from_iterable(self.workers(_encode, calls))
-        self._prepared |= zip(new, counted(found, "Encoding", len(new), self.progress), strict=True)
+        found = counted(found, "Encoding", len(new), self.progress)
+        for side, (thumbnail, *prepared) in zip(new, found, strict=True):
+            self._thumbnails[side] = thumbnail
+            self._prepared |= zip([side], prepared, strict=False)
 
     def _batches(self, step: Callable, keys: list[Key], starts: np.ndarray | None) -> Iterable[Any]:
         """What one of the matcher's steps gives for each batch of these pairs."""
@@ -191,11 +204,18 @@ class Sections:
         return [(self._prepared[first], self._prepared[second]) for first, second in keys]
 
 
-def _encode(matcher: Matcher, sections: list[tuple[Series, Foreground, float]]) -> list[Prepared]:
+def _encode(matcher: Matcher | None, sections: list[tuple[Series, Foreground, float]]) -> list:
+    """Each section's thumbnail, and what any matcher keeps of it."""
     images = [
         MaskedImage.of(found.grid.place(one[0]), found, flat=True) for one, found, _ in sections
     ]
-    return matcher.prepare(images, [width for *_, width in sections])
+    widths, size, thumbnails = [width for *_, width in sections], (isqrt(PIXELS[2]),) * 2, []
+    for image, width in zip(images, widths, strict=True):
+        maps = image.cut(image.foreground.view(width).resized(size))[0]
+        maps[0] /= maps[0].abs().max().clamp_min(1e-30)
+        thumbnails.append(maps.half())
+    prepared = [matcher.prepare(images, widths)] if matcher else []
+    return [*zip(thumbnails, *prepared, strict=True)]
 
 
 def near_pairs(count: int, apart: int = NEAR) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 
+from ..core.displacement import linear_part
 from ..core.geometry import TISSUE, gap
 from ..core.image import MaskedImage
 from ..core.models import RIGID, TransformModel
@@ -18,12 +19,13 @@ from ..options import TransformName
 from .intensities import ALIKE, similarity_of
 from .matcher import RIVAL, Matcher, Multiresolution, Pairs, apart, centred_starts, distinct
 from .search import Gradients, all_rotations
-from .stage import Chain, Estimate, Pair, Stage, confidence_of
+from .stage import Chain, Estimate, Pair, Stage
 
 _START_BONUS = 0.05  # of score, which two answers for a symmetric specimen differ by: a start wins
 _CLOSE = 0.05  # poses that score this near the best are refined too
 _DECISIVE = 0.1  # a lead in score from which a volume is searched no further
-_SURE = 0.9  # the confidence from which a 2D answer needs no second opinion
+# The score and the lead from which a 2D answer needs no second opinion, and from which that counts.
+_SURE, FAIR = (0.456, 0.133), (0.25, 0.04)
 # Pixels of the finest level. In 3D, the second is enough where a field follows.
 MOST_PIXELS = {2: (384**2, 384**2), 3: (128**3, 32**3)}
 
@@ -31,11 +33,11 @@ MOST_PIXELS = {2: (384**2, 384**2), 3: (128**3, 32**3)}
 class Match(NamedTuple):
     matrix: np.ndarray
     score: float
-    rival: float | None  # the score of the best pose that lies elsewhere, if any was tried
+    lead: float  # in score, over the best pose that lies elsewhere
+    rivals: list[np.ndarray]  # that pose, if any was tried
 
-    @property
-    def confidence(self) -> float:
-        return confidence_of(self.score, self.rival or 0)
+    def reaches(self, score: float, lead: float) -> bool:
+        return self.score >= score and self.lead >= lead
 
 
 def model_named(name: str, stage: str) -> TransformModel:
@@ -75,10 +77,11 @@ class LinearStage(Stage):
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:
         moving, start = pair.remaining(so_far)
         if not moving.foreground.area:  # the transform so far has taken it out of view
-            return Estimate(self.unmoved(pair, so_far), 0.0)
+            return Estimate(self.unmoved(pair, so_far))
         found = self.match(pair.fixed, moving, start if so_far.started else None, exact)
-        step = self.kind.project(np.linalg.solve(start, found.matrix))
-        return Estimate(so_far.then(step, self.kind), *found[1:])
+        step, *others = np.linalg.solve(start, np.array([found.matrix, *found.rivals]))
+        rivals = [linear_part(so_far.transform) @ other for other in others]
+        return Estimate(so_far.then(self.kind.project(step), self.kind), rivals)
 
     @torch.inference_mode()
     def match(
@@ -92,19 +95,17 @@ class LinearStage(Stage):
         if self.kind < RIGID or (search and dimension == 3):
             return whole.best(gradients, matcher)
         found = whole.best(matcher, matcher)
-        if not search or found.confidence > _SURE:
+        if not search or found.reaches(*_SURE):
             return found
         # The others see both images whole, where a small part or a shared corner is lost.
         finisher = matcher if isinstance(matcher, Multiresolution) else gradients
         other = whole.best(gradients, finisher)
         before, after = (similarity_of(Pair(fixed, moving), each.matrix) for each in (found, other))
-        if other.confidence < 0.5 or after < max(ALIKE, before - 0.1):
-            return found
-        if whole.apart(found.matrix, other.matrix):
-            return other if after > before + 0.1 else found
-        # Where the two agree, the second vouches for the fit, but cannot undo a tie.
-        tied = other.score * (found.rival or 0) / max(found.score, 1e-9)
-        return Match(found.matrix, other.score, max(other.rival or 0, min(tied, other.score)))
+        if not whole.apart(found.matrix, other.matrix):
+            return found._replace(rivals=found.rivals + other.rivals)
+        if other.reaches(*FAIR) and after >= max(ALIKE, before + 0.1):
+            found, other = other, found
+        return found._replace(rivals=[*found.rivals, other.matrix])
 
 
 @dataclass
@@ -152,8 +153,9 @@ class _Search:
                     scores[k] = found.scores[0] if rough else scores[k]
             best = max(merits, key=merits.__getitem__)
         rivals = self.apart(matrices, matrices[best]) & self.apart(proposed, proposed[best])
-        rival = float(scores[rivals].max(initial=0)) if len(rows) > 1 else None
-        return Match(matrices[best], float(scores[best]), rival)
+        lead = float(scores[best] - scores[rivals].max(initial=0))
+        others = matrices[rivals][np.argsort(-scores[rivals])[:1]]
+        return Match(matrices[best], float(scores[best]), lead, [*others])
 
     def _starts(self, proposer: Matcher) -> Iterator[tuple[float, np.ndarray | None]]:
         """Each scale with its starts, or None to search all rotations; the likeliest first."""

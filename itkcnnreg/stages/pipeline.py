@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import SimpleITK as sitk
 
-from ..core.displacement import extended, parts_of
+from ..core.displacement import extended, linear_part, parts_of
 from ..core.models import is_rigid
 from ..errors import InputError
 from ..io.record import StageResult
@@ -17,11 +18,11 @@ from ..options import TransformName
 from .chamfer import Chamfer
 from .custom import Function, Method
 from .deformable import Deformable
-from .intensities import ALIKE, similarity_of
+from .intensities import similarity_of
 from .learned import Learned
 from .linear import LinearStage
 from .mattes import Mattes
-from .stage import Chain, Estimate, Pair, Stage, confidence_of
+from .stage import Chain, Estimate, Pair, Stage
 
 Models: TypeAlias = ModelLike | Sequence[ModelLike]
 StageLike: TypeAlias = Stage | str | sitk.ImageRegistrationMethod | Callable[..., Any]
@@ -29,14 +30,11 @@ _LINEAR: dict[str, type[LinearStage]] = {"learned": Learned, "mattes": Mattes, "
 # A stage is undone if it leaves this many times as much unexplained. Between two contrasts much
 # always is, so there the score overrules only a gross slip; within one it sees a tenth of a pixel.
 _WORSE = 1.1
-_SPOILT = 0.1  # a user's stage that loses this much of the score, about a pixel, is in doubt
 
 
 class Outcome(NamedTuple):
-    transform: sitk.Transform
-    confidence: float
-    similarity: float
-    stages: list[StageResult]
+    stages: list[StageResult]  # the last one's transform is the answer
+    rivals: list[np.ndarray]  # matrices: the searches' next best poses, and earlier stages' answers
 
 
 def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) -> Outcome:
@@ -45,31 +43,24 @@ def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) 
         so_far = so_far.then(initial)
     elif initial is not None:
         so_far = Chain(so_far.centre, tuple(extended(part) for part in parts_of(initial)))
-    # A field makes even unrelated images alike, so what it starts from is judged in its place.
     laid = so_far.started or isinstance(stages[0], Deformable)
-    score = best = unbent = similarity_of(pair, so_far.transform) if laid else -1.0
-    results, verdict = [], Estimate(so_far, score)
+    score = similarity_of(pair, so_far.transform) if laid else -1.0
+    results, rivals = [], list[np.ndarray]()
     for number, stage in enumerate(stages):
         began = time.perf_counter()
         exact = not any(isinstance(later, Deformable) for later in stages[number + 1 :])
         with _named(number, stage):
             skipped = pair.blank and stage.automatic
             found = Estimate(so_far) if skipped else stage.estimate(pair, so_far, exact)
+        rivals += [*found.rivals, *[linear_part(so_far.transform)] * so_far.started]
         reached = similarity_of(pair, found.chain.transform)
         if skipped or (stage.automatic and 1 - reached > _WORSE * (1 - score) + 1e-4):
             so_far, score = stage.unmoved(pair, so_far), max(score, 0)
-        elif isinstance(stage, Deformable):
+        else:
             so_far, score = found.chain, reached
-        else:  # the last search answers for the result, unless it failed where this succeeds
-            if found.rival is not None or verdict.rival is None or reached > max(ALIKE, 2 * best):
-                verdict = found._replace(score=reached) if found.score is None else found
-            so_far, score, unbent, best = found.chain, reached, reached, max(best, reached)
         seconds = time.perf_counter() - began
         results.append(StageResult(stage.name, so_far.transform, score, seconds))
-    figure, rival = max(verdict.score or 0, 0), verdict.rival or 0
-    if min(score, unbent) < best - _SPOILT:
-        figure, rival = max(min(score, unbent), 0), best
-    return Outcome(so_far.transform, confidence_of(figure, rival), figure, results)
+    return Outcome(results, rivals)
 
 
 def make_stages(

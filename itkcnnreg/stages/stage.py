@@ -84,16 +84,10 @@ class Pair:
 
 
 class Estimate(NamedTuple):
-    """A stage's answer. Only one that compares poses has a score of its own, and a rival's."""
+    """A stage's answer and, if it compared poses, the matrices of the best that lie elsewhere."""
 
     chain: Chain
-    score: float | None = None
-    rival: float | None = None
-
-
-def confidence_of(score: float, rival: float = 0.0) -> float:
-    """One half where an answer barely leads its rival, or is itself little like the fixed image."""
-    return float(1 - 0.5 ** min(max(score - rival, 0) / 0.04, (max(score, 0) / 0.25) ** 2))
+    rivals: Sequence[np.ndarray] = ()
 
 
 class Stage(ABC):

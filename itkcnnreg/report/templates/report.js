@@ -29,7 +29,7 @@ async function picture(stage, index) {
 async function show() {
   const index = Number(slider.value);
   const turn = ++latest;
-  const stages = ["before", "after", "mesh", "change"].filter((stage) => stage in data);
+  const stages = ["before", "after", "checks", "support", "mesh", "change"].filter((stage) => stage in data);
   const pictures = await Promise.all(stages.map((stage) => picture(stage, index)));
   if (turn !== latest) return;
   stages.forEach((stage, k) => {

@@ -1,0 +1,64 @@
+"""The verifier's verdict on each section of a stack, from its joints with those around it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ..core.fields import resampled
+from ..stages.evidence import measure_laid
+from ..stages.matcher import to_tensor
+from ..stages.verifier import Verdict, weigh
+from .sections import NEAR, Sections
+
+REASONS = {
+    "unrelated": "shares little with its neighbours as it lies; look for damage, the wrong face "
+    "or a wrong place in the order, and exclude or place it with finish",
+    "offset": "fits its neighbour only in part, as where it is larger, smaller or distorted; "
+    "check that joint and the pixel sizes, or try --deformable",
+    "rival": "another placement fits nearly as well; check it against its neighbours, and "
+    "place it with finish if it is wrong",
+}
+_BATCH = 16
+_ENOUGH = 0.9  # the confidence of a joint from which no longer one is tried
+
+
+def judge_sections(sections: Sections, poses: np.ndarray, leads: np.ndarray) -> list[Verdict]:
+    """A section is as sure as its best joint, and as the best across the cut before it.
+
+    So one that is damaged casts no doubt on the next. `leads` is the chance that no other place
+    suits each as well.
+    """
+    count, nothing = len(sections), weigh({})
+    own, across = [nothing] * count, [nothing] * count
+    for step in range(1, NEAR + 1):
+        weak = np.array([[v.confidence < _ENOUGH for v in each] for each in (own, across)])
+        firsts = [
+            k
+            for k in range(count - step)
+            if weak[0, [k, k + step]].any() or weak[1, k + 1 : k + step + 1].any()
+        ]
+        for k, verdict in zip(firsts, _joints(sections, poses, firsts, step), strict=True):
+            for verdicts, places in (own, (k, k + step)), (across, range(k + 1, k + step + 1)):
+                for place in places:
+                    verdicts[place] = max(verdicts[place], verdict, key=_confidence)
+    worse = (min(both, key=_confidence) for both in zip(own, [own[0], *across[1:]], strict=True))
+    return [weigh(v.measures, rival=lead) for v, lead in zip(worse, leads.tolist(), strict=True)]
+
+
+def _joints(
+    sections: Sections, poses: np.ndarray, firsts: list[int], step: int
+) -> Iterator[Verdict]:
+    views, thumbnails = sections.views, sections.thumbnails()
+    for start in range(0, len(firsts), _BATCH):
+        first = np.array(firsts[start : start + _BATCH])
+        fixed, moving = (
+            torch.stack([thumbnails[k] for k in each]).float() for each in (first, first + step)
+        )
+        matrices = poses[first + step] @ np.linalg.inv(poses[first])
+        matrices = to_tensor(matrices, [(views[k], views[k + step]) for k in first], fixed)
+        yield from map(weigh, measure_laid(fixed, resampled(moving, matrices)))
+
+
+def _confidence(verdict: Verdict) -> float:
+    return verdict.confidence

@@ -1,0 +1,80 @@
+"""Why a pair's result is in doubt, and what to do next."""
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..core.displacement import linear_part
+from ..core.geometry import affine
+from .learned import Learned
+from .stage import Chain, Pair
+from .verifier import Verdict, judge
+
+_REASONS = {
+    "overlap": "the images overlap too little under this transform, or their masks are too small; "
+    "check their origins and masks",
+    "unrelated": "the images look unrelated, or share too little detail; check the files and the "
+    "channel, or give landmarks",
+    "repeats": "the pattern repeats, and fits as well at another shift; give a start with "
+    "--initial and --no-search, or landmarks, and check the overlay",
+    "rival": "another pose fits as well or better; check the overlay, and if it is wrong give a "
+    "start with --initial and --no-search, or landmarks",
+    "mirror": "the mirror image fits better; check whether a section lies face down or a header "
+    "swaps left and right, and flip one image",
+    "pieces": "two pieces moved separately; register each with --fixed-mask",
+    "offset": "parts of the images lie about {offset:.0%} of the tissue's width from their best "
+    "match; try --transform affine or --deformable",
+    "scale": "the moving image is about {factor:.2f} times {way} than this transform allows; check "
+    "the pixel sizes, or use --transform similarity",
+    "elsewhere": "another pose fits better; register again with the default method and its search",
+    "field": "the field moves tissue where the images do not bear it out; look at the support map, "
+    "then mask what only one image shows or raise --stiffness",
+}
+_SCALED = 0.07  # the log of a scale that is worth naming
+_TIED = 0.1  # a lead that is none
+_LITTLE = 0.1  # of the tissue, in an overlap or a mask
+
+
+def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
+    """Where the pose itself is in doubt, this searches for a scale or a mirror that mends it."""
+    cause, pose = verdict.cause, linear_part(transform)
+    growth = verdict.measures.get("growth", 0.0)
+    if cause == "rival" and abs(verdict.measures["shifts"]) < _TIED:
+        cause = "repeats"
+    if cause not in ("repeats", "field"):
+        centre, signs = pair.fixed.grid.centre, np.diag([-1, 1, 1][: pair.dimension])
+        mirrored = Chain(centre).then(pose @ affine(signs, centre - signs @ centre))
+        least = max(2 * verdict.confidence, 0.5)
+        for stage, start in (Learned("similarity"), Chain(centre)), (Learned(), mirrored):
+            found, rivals = stage.estimate(pair, start, exact=False)
+            other = judge(pair, found.transform, [*rivals, pose])
+            if other.confidence > least:
+                least, change = (
+                    other.confidence,
+                    np.linalg.solve(pose, linear_part(found.transform)),
+                )
+                growth = np.log(abs(np.linalg.det(change))) / pair.dimension
+                if np.linalg.det(change) < 0:
+                    cause = "mirror"
+                elif abs(growth) > _SCALED:
+                    cause = "scale"
+                elif cause not in ("offset", "pieces", "overlap"):
+                    cause = "elsewhere"
+    if cause == "offset" and abs(growth) > _SCALED:
+        cause = "scale"
+    if cause in ("unrelated", "rival") and _overlap(pair, pose) < _LITTLE:
+        cause = "overlap"
+    sizes = {"factor": np.exp(abs(growth)), "way": "larger" if growth > 0 else "smaller"}
+    return _REASONS[cause].format(**verdict.measures, **sizes)
+
+
+def _overlap(pair: Pair, pose: np.ndarray) -> float:
+    """The greater share of either image that lies on the other, where both count."""
+    shares = []
+    for one, other, matrix in (
+        (pair.fixed, pair.moving, pose),
+        (pair.moving, pair.fixed, np.linalg.inv(pose)),
+    ):
+        grid = one.grid.resized((32,) * pair.dimension)
+        own, seen = one.resampled(grid), other.resampled(grid, matrix)
+        shares.append(float((own.maps[:, -1] * seen.maps[:, -1]).mean()))
+    return max(shares)

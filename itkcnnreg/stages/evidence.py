@@ -1,0 +1,184 @@
+"""What the images say of a finished transform, as the measures that the verifier weighs."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from scipy import ndimage as ndi
+from torch import Tensor
+
+from ..core.displacement import displacements, linear_part
+from ..core.geometry import TISSUE, Grid, affine, gap, move, to_image
+from ..core.image import MaskedImage, points_on
+from ..core.models import TransformModel
+from .agreement import (
+    PIXELS,
+    Tiles,
+    correlate,
+    described,
+    local_correlation,
+    match_tiles,
+    peak,
+    second_piece,
+    shared,
+)
+from .matcher import RIVAL
+from .stage import Pair
+
+Measures = dict[str, float]
+
+_COARSER = 1.6  # the pixel on which poses are compared, which forgives a rival for being rough
+_FEWEST = 16  # pixels of tissue in an overlap that can be judged
+
+
+@torch.inference_mode()
+def measure(pair: Pair, transform: sitk.Transform, rivals: Sequence[np.ndarray]) -> Measures:
+    """Empty where the two hardly overlap. `rivals` are matrices of other poses to compare."""
+    poses = _poses(pair, transform)
+    if (grid := _window(pair, poses[0], PIXELS[pair.dimension])) is None:
+        return {}
+    pair = _reduced(pair, poses[0], min(grid.spacing))
+    # A field makes even unrelated images alike, so the pose under it is judged too.
+    fixed, laid = _laid(pair, grid, poses if transform.IsLinear() else [transform, *poses])
+    first, second = shared(fixed, laid)
+    if not (width := _tissue_width(first[0]) * min(grid.spacing)):
+        return {}
+    width = min(width, _width(pair.fixed.foreground.outline) + min(grid.spacing))
+    tiles = match_tiles(first, second)
+    found = _of_tiles(tiles, 0, width / min(grid.spacing))
+    found["pieces"] = second_piece(fixed, laid[:1])
+    best = int(tiles.fitted[-len(poses) :].argmax())
+    if not transform.IsLinear():
+        found["bent"] = found["fitted"] - _damped(tiles.fitted[best + 1])
+        (after, before), (weights, _) = local_correlation(
+            *(e[[0, best + 1]] for e in (first, second))
+        )
+        weights = weights * first[0].any(0) / (weights * first[0].any(0)).sum()
+        moves = points_on(grid, grid, transform) - points_on(grid, grid, poses[best])
+        lengths = np.linalg.norm(moves[0].movedim(0, -1).numpy() * grid.extent / 2, axis=-1) / width
+        found["spoilt"] = float((weights * (before - after).relu()).sum())
+        found["guessed"] = float(
+            (weights * (1 - _support(after))).flatten().numpy() @ lengths.ravel()
+        )
+    return found | _leads(pair, grid, poses[best], rivals, width)
+
+
+@torch.inference_mode()
+def measure_laid(fixed: Tensor, moving: Tensor) -> list[Measures]:
+    """The tiles' measures alone, of many pairs of masked maps of about `PIXELS` square pixels."""
+    first, second = shared(described(fixed), described(moving))
+    tiles, widths = match_tiles(first, second), map(_tissue_width, first)
+    return [_of_tiles(tiles, k, width) if width else {} for k, width in enumerate(widths)]
+
+
+def _of_tiles(tiles: Tiles, index: int, width: float) -> Measures:
+    """Of one pair, whose tissue is `width` pixels wide."""
+    evidence, fitted, offset, scale = (float(each[index]) for each in tiles)
+    return {
+        "evidence": _damped(evidence),
+        "fitted": _damped(fitted),
+        "offset": min(max(offset / width, 0.3 * abs(scale)), 0.08),  # a tenth of scale is 3%
+        "growth": scale,
+    }
+
+
+@torch.inference_mode()
+def support_of(pair: Pair, transform: sitk.Transform) -> sitk.Image | None:
+    """In the fixed space: 1 where the images bear `transform` out, and 0 where they do not."""
+    pose = _poses(pair, transform)[0]
+    if (grid := _window(pair, pose, 2 * PIXELS[pair.dimension])) is None:
+        return None
+    laid = _laid(_reduced(pair, pose, min(grid.spacing)), grid, [transform])
+    return to_image(_support(local_correlation(*shared(*laid))[0]).numpy(), grid)
+
+
+def _support(correlations: Tensor) -> Tensor:
+    return (2 * correlations - 0.2).clamp(0, 1)
+
+
+def _leads(
+    pair: Pair, grid: Grid, pose: np.ndarray, rivals: Sequence[np.ndarray], width: float
+) -> Measures:
+    """The log of the pose's correlation over that of shifts, rotations and mirror images."""
+    grid = grid.with_pixel(pixel := _COARSER * min(grid.spacing))
+    pair = _reduced(pair, pose, pixel)
+    # A specimen that is nearly symmetric is so about its principal axes.
+    weights = described(pair.moving.resampled(grid, pose).maps)[0, :-1].square().sum(0) + 1e-9
+    points, weights = grid.points.reshape(weights.numel(), -1), weights.flatten().numpy()
+    centre, axes = (
+        weights @ points / weights.sum(),
+        np.linalg.eigh(np.cov(points.T, aweights=weights))[1],
+    )
+    signs = [s for s in itertools.product((1, -1), repeat=pair.dimension) if s.count(-1) < 3]
+    poses = [pose @ affine(m, centre - m @ centre) for m in (axes * s @ axes.T for s in signs)]
+    poses += [m for m in rivals if gap(m, pose, centre, TISSUE * width / 2) > RIVAL * width / 2]
+    (own, *others), shifts = correlate(*_laid(pair, grid, poses))
+    lengths = np.linalg.norm(shifts, axis=-1) * pixel
+    summits = (own == ndi.maximum_filter(own, 3)) & (lengths > max(RIVAL * width / 2, 2.5 * pixel))
+    mirrored = np.linalg.det(poses[1:]) * np.linalg.det(pose) < 0
+    heights = np.array([*map(peak, others)])
+    tops = [peak(own, lengths <= max(0.03 * width, pixel)), heights[~mirrored].max()]
+    tops += [peak(own, summits), heights[mirrored].max()]
+    logs = np.log(np.arctanh(np.clip(tops, 0, 0.97)) + 0.02)
+    rotations, shifted, mirrors = (logs[0] - logs[1:]).tolist()
+    return {"lead": min(rotations, shifted), "shifts": shifted, "mirrors": mirrors}
+
+
+def _poses(pair: Pair, transform: sitk.Transform) -> list[np.ndarray]:
+    """A linear transform's matrix; or else the nearest affine, and its own linear part."""
+    if transform.IsLinear():
+        return [linear_part(transform)]
+    nodes = pair.fixed.cropped().grid.resized((7,) * pair.dimension)
+    points = nodes.points.reshape(-1, pair.dimension)
+    moves = sitk.GetArrayFromImage(displacements(transform, nodes)).reshape(points.shape)
+    fitted = TransformModel.affine.fit(points, points + moves)
+    return [fitted] * bool(abs(np.linalg.det(fitted)) > 1e-9) + [linear_part(transform)]
+
+
+def _window(pair: Pair, pose: np.ndarray, count: int) -> Grid | None:
+    """Up to `count` square pixels on the tissue of either image, as far as both reach."""
+    grid, tissues, views = pair.fixed.grid, [], []
+    for image, back in (pair.fixed, np.eye(len(pose))), (pair.moving, np.linalg.inv(pose)):
+        tissues.append(grid.to_index(move(back, image.foreground.outline)))
+        views += [grid.to_index(move(back, image.grid.corners))]
+        views += [tissues[-1]] * bool(image.foreground.mask)
+    tissue = np.concatenate(tissues)
+    margin = 0.06 * (np.ptp(tissue, axis=0) * grid.spacing).max() / np.array(grid.spacing)
+    low = np.max([tissue.min(0) - margin, *(each.min(0) for each in views)], 0)
+    high = np.min([tissue.max(0) + margin, *(each.max(0) for each in views)], 0)
+    if (high - low).min() < 0.99:
+        return None
+    window = grid.window(np.rint(low + 0.5), tuple(np.rint(high - low).astype(int).tolist()))
+    finest = (np.prod(pair.moving.grid.spacing) / abs(np.linalg.det(pose))) ** (1 / pair.dimension)
+    return window.with_pixel(max(window.pixel_for(count), finest))
+
+
+def _reduced(pair: Pair, pose: np.ndarray, pixel: float) -> Pair:
+    scale = abs(np.linalg.det(pose)) ** (1 / pair.dimension)
+    return Pair(pair.fixed.reduced(pixel), pair.moving.reduced(pixel * scale))
+
+
+def _laid(pair: Pair, grid: Grid, transforms: Sequence) -> tuple[Tensor, Tensor]:
+    """The fixed image, and the moving one under each transform, both described."""
+    images: list[MaskedImage] = [pair.moving.resampled(grid, each) for each in transforms]
+    maps = described(torch.cat([each.maps for each in (pair.fixed.resampled(grid), *images)]))
+    return maps[:1], maps[1:]
+
+
+def _tissue_width(features: Tensor) -> float:
+    """In pixels, of where there are edges; 0 if too few."""
+    energy = features.square().sum(0).numpy()
+    tissue = np.argwhere(energy > energy.mean() / 4)
+    return _width(tissue) if len(tissue) >= _FEWEST else 0.0
+
+
+def _width(points: np.ndarray) -> float:
+    """Along their longest axis."""
+    return float(np.ptp(points @ np.linalg.eigh(np.cov(points.T))[1][:, -1]))
+
+
+def _damped(evidence: float) -> float:
+    """Tiles are not independent, so twice as many are far from twice the proof."""
+    return float(np.arcsinh(evidence / 5))

@@ -1,31 +1,19 @@
 """Fit the verifier's probabilities to generated pairs, and print them for stages/verifier.py."""
 
 import argparse
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_expit
-from verifier_cases import RIGHT, answer, draw, load
+from verifier_cases import examples, load, varied
 
 from itkcnnreg import configure
-from itkcnnreg.stages.evidence import Measures, measure
+from itkcnnreg.stages.evidence import Measures
 from itkcnnreg.stages.verifier import CAUSES
 
 _RIDGE = 0.3  # on the weights of standardised measures
-
-
-def examples(folder: Path, counts: list[int], seed: int) -> Iterator[tuple[Measures, bool]]:
-    """The measures of each answer, and whether it is right."""
-    sources = load(folder)
-    for dimension, count in enumerate(counts, 2):
-        for index in range(count):
-            rng = np.random.default_rng([seed, dimension, index])
-            if not (pair := (case := draw(rng, sources, dimension)).pair).blank:
-                transform, rivals, _ = answer(rng, case)
-                if measures := measure(pair, transform, rivals):
-                    yield measures, case.error(transform) < RIGHT
 
 
 def fit(rows: list[tuple[Measures, bool]]) -> dict[str, tuple[float, dict[str, float]]]:
@@ -62,5 +50,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     configure(device="cpu", threads=1)
-    for cause, model in fit([*examples(options.data, options.pairs, options.seed)]).items():
+    rows = [*examples(partial(varied, load(options.data)), options.pairs, options.seed)]
+    for cause, model in fit(rows).items():
         print(f"    {cause!r}: {model},".replace("'", '"'))

@@ -1,5 +1,6 @@
 """Pairs with a known truth, from generated and training images, and right and wrong answers."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from itkcnnreg.core.image import MaskedImage
 from itkcnnreg.core.models import TransformModel
 from itkcnnreg.io.series import open_series
 from itkcnnreg.stages import Deformable, Learned
+from itkcnnreg.stages.evidence import Measures, measure
 from itkcnnreg.stages.pipeline import run_stages
 from itkcnnreg.stages.stage import Pair
 from itkcnnreg.synthetic import phantoms, scenes
@@ -28,6 +30,7 @@ FAULTS = {"none": 0.66, "scale": 0.11, "unrelated": 0.1, "mirror": 0.04, "pieces
 FAULTS |= {"repeats": 0.04}
 ANSWERS = {"search": 0.54, "near": 0.17, "turned": 0.11, "field": 0.12, "invented": 0.06}
 Rng = np.random.Generator
+Views = Callable[[Rng, int], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass
@@ -68,24 +71,34 @@ class Case:
         return max(errors.mean(), np.quantile(errors, 0.8) / 2, RIGHT * scale / np.log(1.1))
 
 
+def examples(views: Views, counts: list[int], seed: int) -> Iterator[tuple[Measures, bool]]:
+    """The measures of so many answers in 2D and in 3D, and whether each is right."""
+    for dimension, count in enumerate(counts, 2):
+        for index in range(count):
+            rng = np.random.default_rng([seed, dimension, index])
+            if not (pair := (case := draw(rng, views, dimension)).pair).blank:
+                transform, rivals, _ = answer(rng, case)
+                if measures := measure(pair, transform, rivals):
+                    yield measures, case.error(transform) < RIGHT
+
+
 def load(folder: Path) -> list[np.ndarray]:
     """Each file as an image or a volume from 0 to 1."""
     stacks = (open_series(path) for path in sorted(folder.iterdir()))
-    return [_scaled(np.stack([to_grey(each) for each in stack]).squeeze()) for stack in stacks]
+    return [scaled(np.stack([to_grey(each) for each in stack]).squeeze()) for stack in stacks]
 
 
-def draw(rng: Rng, sources: list[np.ndarray], dimension: int) -> Case:
+def draw(rng: Rng, views: Views, dimension: int) -> Case:
+    """Two `views` that lie on one another are moved apart, and some are given a fault."""
     fault = _choice(rng, FAULTS)
-    first, second = (
-        _lattice(rng, dimension) if fault == "repeats" else _views(rng, sources, dimension)
-    )
+    first, second = _lattice(rng, dimension) if fault == "repeats" else views(rng, dimension)
     # The other side of a symmetric animal is as like it as another animal is.
     for axis in range(dimension if fault != "mirror" and rng.random() < 0.4 else 0):
         if np.corrcoef(first.ravel(), np.flip(first, axis).ravel())[0, 1] > 0.88:
             second = np.flip(second, axis)
             break
     if fault == "unrelated":
-        other = _views(rng, sources, dimension)[1]
+        other = views(rng, dimension)[1]
         second = _zoomed(other, max(first.shape) / max(other.shape) * between(rng, 0.85, 1.15))
     grid = Grid.plain(first.shape[::-1])
     width = max(grid.size)
@@ -148,7 +161,7 @@ def answer(rng: Rng, case: Case) -> tuple[sitk.Transform, list[np.ndarray], str]
     return found.stages[-1].transform, found.rivals, kind
 
 
-def _views(rng: Rng, sources: list[np.ndarray], dimension: int) -> tuple[np.ndarray, np.ndarray]:
+def varied(sources: list[np.ndarray], rng: Rng, dimension: int) -> tuple[np.ndarray, np.ndarray]:
     """One place as two sections, stains, scans or animals show it."""
     sources = [each for each in sources if each.ndim >= dimension]
     source, side = (
@@ -167,7 +180,7 @@ def _views(rng: Rng, sources: list[np.ndarray], dimension: int) -> tuple[np.ndar
         views = planes[[index, min(index + rng.integers(5), len(planes) - 1)]]
     else:
         views = np.stack([source, source])
-    views = [_scaled(_zoomed(each, side / max(each.shape))) for each in views]
+    views = [scaled(_zoomed(each, side / max(each.shape))) for each in views]
     if rng.random() < 0.06 * dimension:  # without its outer layers, as a brain is without the skull
         solid = ndi.binary_fill_holes(ndi.gaussian_filter(views[1], 1) > 0.5 * views[1].mean())
         depth = ndi.distance_transform_edt(np.pad(solid, 1))[(slice(1, -1),) * dimension]
@@ -196,7 +209,7 @@ def _lattice(rng: Rng, dimension: int) -> tuple[np.ndarray, np.ndarray]:
         waves = np.cos(2 * np.pi * radii / period) * (radii < 0.4 * side)
     else:
         waves = np.sin(2 * np.pi * offsets / period)[..., : rng.integers(1, dimension + 1)].prod(-1)
-    pattern = _scaled(waves.astype(np.float32).clip(rng.uniform(-1, 0.3)))
+    pattern = scaled(waves.astype(np.float32).clip(rng.uniform(-1, 0.3)))
     return pattern, pattern
 
 
@@ -211,7 +224,7 @@ def _zoomed(values: np.ndarray, factor: float) -> np.ndarray:
     return ndi.zoom(ndi.gaussian_filter(values, max(0.4 / factor - 0.4, 0)), factor, order=1)
 
 
-def _scaled(values: np.ndarray) -> np.ndarray:
+def scaled(values: np.ndarray) -> np.ndarray:
     low, high = np.quantile(values, [0.02, 0.999])
     return ((values - low) / (high - low + 1e-9)).clip(0, 1).astype(np.float32)
 

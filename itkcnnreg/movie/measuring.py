@@ -19,7 +19,7 @@ from .warping import Warper
 
 _REASONS = {
     "unrelated": "fits the atlas poorly, or in more than one way",
-    "rival": "fits the atlas as well or better if it is not moved at all",
+    "rival": "fits the atlas better if it is not moved at all",
     "offset": "fits the atlas only in part",
 }
 _NEXT = ", so no label was carried to it; label this frame, or try another --atlas"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core.displacement import Warp, chain, rounding_step
 from ..core.fields import compose, lattice, moved, sample, targets
-from ..core.filters import blur, halved
+from ..core.filters import blur, halved, resize
 from ..core.geometry import Grid, move, to_image, to_vectors
 from ..core.image import MaskedImage
 from ..core.models import RIGID
@@ -24,13 +24,15 @@ from ..io.regions import Regions, draw_regions
 from ..stages.agreement import PIXELS
 from ..stages.deformable import Deformable
 from ..stages.evidence import measure_laid
-from ..stages.matcher import apart
 from ..stages.verifier import Verdict, weigh
 from .atlas import Atlas
 from .carrying import FOUND
 from .inspection import Inspected
 from .marker import Marker
 from .placing import Pose
+
+_CONTINUITY = 0.4  # the lead that a pose has from the frames around it, which settles a tie
+_STILL = 0.04  # of the width: a frame that moves less has no rival in staying put
 
 
 class Warper:
@@ -94,13 +96,16 @@ class Warper:
         """The verifier's verdict on a frame. Not to have moved at all is a rival to any pose."""
         unmoved, work = np.eye(self.dimension + 1), self.work
         views = [self.fixed, self.view(image, pose.matrix, field)]
-        if apart(pose.matrix, unmoved, work):
+        points = moved(targets(field), work.seen_from(work, pose.matrix))
+        moves = (points - lattice(self.nodes, field))[0].movedim(0, -1).numpy() * work.extent / 2
+        light = resize(self.fixed[:, :1], self.nodes)[0, 0].abs().numpy() + 1e-9
+        if np.average(np.linalg.norm(moves, axis=-1), weights=light) > _STILL * work.extent.max():
             views.append(self.view(image, unmoved, self.unbent))
         small = MaskedImage(torch.cat(views), work).reduced(work.pixel_for(PIXELS[self.dimension]))
         laid = small.maps[1:]
         own, *others = measure_laid(small.maps[:1].expand_as(laid), laid)
         if own and others and others[0]:
-            own["lead"] = own["evidence"] - others[0]["evidence"]
+            own["lead"] = own["evidence"] - others[0]["evidence"] + _CONTINUITY
         # A few spots fill too few tiles to prove anything, and their own odds say more.
         return weigh(own, **{"unrelated" if pose.posture else "search": pose.confidence})
 

@@ -40,7 +40,7 @@ def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
     growth = verdict.measures.get("growth", 0.0)
     if cause == "rival" and abs(verdict.measures["shifts"]) < _TIED:
         cause = "repeats"
-    if cause not in ("repeats", "field"):
+    if cause not in ("repeats", "field", "overlap"):
         centre, signs = pair.fixed.grid.centre, np.diag([-1, 1, 1][: pair.dimension])
         mirrored = Chain(centre).then(pose @ affine(signs, centre - signs @ centre))
         least = max(2 * verdict.confidence, 0.5)
@@ -57,7 +57,7 @@ def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
                     cause = "mirror"
                 elif abs(growth) > _SCALED:
                     cause = "scale"
-                elif cause not in ("offset", "pieces", "overlap"):
+                elif cause not in ("offset", "pieces"):
                     cause = "elsewhere"
     if cause == "offset" and abs(growth) > _SCALED:
         cause = "scale"

@@ -90,7 +90,8 @@ def test_a_deformable_page_shows_the_field_and_its_jacobian(show, bent):
     page = show(bent.folder / "out")
     expect(page.locator("#field")).to_contain_text("Jacobian runs from 0.")
     assert page.evaluate(DISAGREEMENT, "after") < 0.3 * page.evaluate(DISAGREEMENT, "before")
-    assert min(page.evaluate(DISAGREEMENT, name) for name in ("mesh", "change")) > 2
+    assert min(page.evaluate(DISAGREEMENT, name) for name in ("mesh", "change", "support")) > 2
+    expect(page.locator("#checks")).to_be_visible()
 
 
 def test_a_movies_page_moves_through_time(show, tracked):

@@ -1,0 +1,171 @@
+import json
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from scipy import ndimage as ndi
+from skimage.data import gravel
+from support import (
+    Scene,
+    bent_pair,
+    carried,
+    image_on,
+    known_pair,
+    pixels,
+    refused,
+    texture,
+    tilted_grid,
+)
+
+from itkcnnreg import align_stack, load, register, verify
+from itkcnnreg.core.displacement import displacements
+from itkcnnreg.core.geometry import Grid
+from itkcnnreg.io.foreign import read_foreign
+from itkcnnreg.stages import Learned
+from itkcnnreg.synthetic.sectioning import mount
+
+UNMOVED = sitk.TranslationTransform(2)
+
+
+def test_a_right_transform_is_trusted_and_a_wrong_one_is_not(scene):
+    truth = scene.linear("affine")
+    right = verify(scene.image(truth), scene.moving, truth)
+    assert (right.status, right.reason) == ("ok", None)
+    assert right.confidence > 0.9
+    assert scene.error(right.transform, truth) == 0
+    wrong = verify(scene.image(truth), scene.moving, scene.linear(degrees=50))
+    assert wrong.confidence < 0.1
+    assert "pose fits better" in wrong.reason
+
+
+@pytest.mark.parametrize(("scale", "words"), [(1.25, "times larger"), (0.87, "times smaller")])
+def test_another_scale_is_named(section, scale, words):
+    fixed, moving, _ = known_pair(section, 40, grid=tilted_grid())
+    moving.SetSpacing(np.multiply(moving.GetSpacing(), scale))
+    reason = register(fixed, moving).reason
+    assert words in reason
+    assert float(reason.split()[5]) == pytest.approx(max(scale, 1 / scale), abs=0.02)
+
+
+def test_a_slightly_larger_specimen_in_inverted_contrast_is_no_cause(section):
+    fixed, moving, _ = known_pair(section, 40, grid=tilted_grid())
+    moving.SetSpacing(np.multiply(moving.GetSpacing(), 1.04))
+    assert register(fixed, 1 - moving).status == "ok"
+
+
+def test_each_cause_is_named():
+    picture, (y, x) = gravel()[:150, :190].astype(np.float32), np.indices((150, 190))
+    torn = np.where(x < 80, np.roll(picture, 12, 0), np.roll(picture, -9, 0))
+    lattice, organ = np.sin(x / 4) * np.sin(y / 4), texture((110, 140))
+    assert "two pieces" in register(picture, torn).reason
+    assert "repeats" in register(lattice[:128], lattice[17:]).reason
+    assert "unrelated" in register(picture, gravel()[300:450, 300:490]).reason
+    assert "mirror" in register(organ, organ[::-1]).reason
+    assert "overlap" in verify(organ, organ, sitk.TranslationTransform(2, (900, 0))).reason
+
+
+def test_a_mask_of_a_few_pixels_proves_nothing(section):
+    fixed, moving, _ = known_pair(section, 100)
+    mask = np.zeros((150, 170), np.uint8)
+    mask[70:76, 60:66] = 1
+    assert register(fixed, moving, fixed_mask=mask).status != "ok"
+
+
+@pytest.mark.parametrize("model", [None, "fcn"])
+def test_a_section_left_upside_down_is_flagged(section, model):
+    fixed, moving, _ = known_pair(section, 180)
+    assert register(fixed, moving, stages=[Learned(model=model, search=False)]).status == "doubtful"
+
+
+def test_a_round_volume_is_flagged():
+    grid = Scene(3).grid
+    ball = np.linalg.norm(grid.points - grid.centre, axis=-1)
+    image = image_on(grid, np.exp(-((ball / 10) ** 4)).astype(np.float32))
+    assert verify(image, image, sitk.Euler3DTransform(grid.centre, 0, 0, 1)).status == "doubtful"
+
+
+def test_a_padded_cut_at_the_wrong_place_is_flagged():
+    whole = texture((36, 40, 48))
+    cut = np.pad(whole[8:26, 8:28, 6:26], 5)
+    truth, wrong = (sitk.TranslationTransform(3, (x, 3, 3)) for x in (1, 15))
+    assert [verify(cut, whole, each).status for each in (truth, wrong)] == ["ok", "doubtful"]
+
+
+def test_a_field_that_invents_motion_is_flagged():
+    """It stretches a stripped specimen over the outline of the whole one."""
+    whole = texture((130, 150))
+    depth = ndi.distance_transform_edt(whole > 0.05)
+    grid = Grid.plain((150, 130))
+    inward = (grid.centre - grid.points) * 0.22 * np.clip(1.6 - depth / 20, 0, 1)[..., None]
+    field = sitk.DisplacementFieldTransform(image_on(grid, inward))
+    assert verify(whole, whole * (depth > 9), UNMOVED).status == "ok"
+    assert "support map" in verify(whole, whole * (depth > 9), field).reason
+
+
+def test_the_support_map_shows_where_a_field_is_a_guess(tmp_path):
+    grid = tilted_grid((120, 150))
+    fixed, moving, truth = bent_pair(grid, sitk.Euler2DTransform(grid.centre, 2.0, (3, -2)))
+    values = pixels(fixed)
+    values[55:95, 62:90] = 0.5
+    verify(image_on(grid, values), moving, truth).save(tmp_path / "out")
+    result = load(tmp_path / "out")
+    lesion, healthy = (
+        result.support.EvaluateAtPhysicalPoint(grid.to_physical(at)) for at in ((75, 75), (42, 75))
+    )
+    assert (result.status, lesion < 0.1, healthy > 0.9) == ("ok", True, True)
+
+
+def test_a_joint_where_the_outline_jumps_is_flagged(specimen):
+    images = mount(specimen[:10], angle=20, shift=4).images
+    for k in range(6, 10):
+        images[k] = ndi.affine_transform(images[k], [0.85] * 2, 64 * 0.15, order=1)
+    stack = align_stack(images)
+    assert stack.flagged == [6]
+    assert [bool(section.reason) for section in stack.sections] == [k == 6 for k in range(10)]
+
+
+def test_lettering_that_is_taken_for_tissue_is_flagged(section):
+    """It is far brighter than the tissue, and moves on its own."""
+    fixed, moving = section * 0.15, np.rot90(section) * 0.15
+    letters = np.kron(np.random.default_rng(0).random((4, 22)) > 0.5, np.ones((3, 3)))
+    fixed[70:82, 30:96], moving[90:102, 60:126] = letters, letters
+    found = register(fixed, moving, ignore_marks=False)
+    turned = abs(found.transform.GetAngle() + np.pi / 2) < 0.03
+    assert turned or found.status == "doubtful"
+
+
+def test_the_command_takes_ants_files_and_can_be_strict(run_command, tmp_path):
+    grid = tilted_grid((120, 150))
+    turn = sitk.Euler2DTransform(grid.centre, 2.0, (3, -2))
+    fixed, moving, truth = bent_pair(grid, turn)
+    names = [tmp_path / name for name in ("a.mha", "b.mha", "1Warp.nii.gz", "0Affine.mat")]
+    field = displacements(truth.GetNthTransform(1), grid)
+    for name, image in zip(names, (fixed, moving, field), strict=False):
+        sitk.WriteImage(image, name)
+    sitk.WriteTransform(turn, names[3])
+    assert json.loads(run_command("verify", *names, "--strict", "--json"))["confidence"] > 0.9
+    assert "is doubtful" in run_command("verify", *names[:3], "-o", tmp_path / "out")
+    (row,) = json.loads((tmp_path / "out/report.json").read_text())["sections"]
+    assert row["reason"] in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    for words in ["verify", *names[:3]], ["register", *names[:2], "--transform", "translation"]:
+        with pytest.raises(SystemExit, match="3"):
+            run_command(*words, "--strict", "-o", tmp_path / words[0])
+        assert (tmp_path / words[0] / "report.html").exists()
+    with refused("not an image of displacement"):
+        verify(fixed, moving, names[0])
+    with refused("3D transform"):
+        verify(fixed, moving, sitk.Euler3DTransform())
+
+
+def test_elastix_parameters_are_read_with_those_that_they_start_from(tmp_path):
+    (tmp_path / "p.0.txt").write_text(
+        '(Transform "EulerTransform")\n(Size 9 9)\n(CenterOfRotationPoint 1 2)\n'
+        f"(TransformParameters {np.pi / 2} 10 0)\n"
+    )
+    second = '(Transform "TranslationTransform")\n(Size 9 9)\n(TransformParameters 0 5)\n'
+    start = '(InitialTransformParameterFileName "C:\\old place\\p.0.txt")'
+    (tmp_path / "p.1.txt").write_text(second + start)
+    np.testing.assert_allclose(carried(read_foreign(tmp_path / "p.1.txt"), [[2.0, 2]]), [[11, 8]])
+    (tmp_path / "p.0.txt").write_text(second.replace("0 5", "5"))
+    with refused("p.0.txt: is not a whole"):
+        read_foreign(tmp_path / "p.1.txt")

@@ -31,7 +31,7 @@ from .inspection import Inspected
 from .marker import Marker
 from .placing import Pose
 
-_CONTINUITY = 0.4  # the lead that a pose has from the frames around it, which settles a tie
+_CONTINUITY = 0.2  # the lead that a pose has from the frames around it, which settles a tie
 _STILL = 0.04  # of the width: a frame that moves less has no rival in staying put
 
 

@@ -41,8 +41,9 @@ def judge_sections(sections: Sections, poses: np.ndarray, leads: np.ndarray) -> 
         for k, verdict in zip(firsts, _joints(sections, poses, firsts, step), strict=True):
             for verdicts, places in (own, (k, k + step)), (across, range(k + 1, k + step + 1)):
                 for place in places:
-                    verdicts[place] = max(verdicts[place], verdict, key=_confidence)
-    worse = (min(both, key=_confidence) for both in zip(own, [own[0], *across[1:]], strict=True))
+                    verdicts[place] = max(verdicts[place], verdict, key=_telling)
+    across[0] = own[0]
+    worse = (a if a.confidence < b.confidence else b for a, b in zip(own, across, strict=True))
     return [weigh(v.measures, rival=lead) for v, lead in zip(worse, leads.tolist(), strict=True)]
 
 
@@ -60,5 +61,6 @@ def _joints(
         yield from map(weigh, measure_laid(fixed, resampled(moving, matrices)))
 
 
-def _confidence(verdict: Verdict) -> float:
-    return verdict.confidence
+def _telling(verdict: Verdict) -> tuple[bool, float]:
+    """Of joints that leave a doubt, the one whose tiles are matched best says the most."""
+    return verdict.confidence >= _ENOUGH, verdict.measures.get("fitted", -np.inf)

@@ -17,12 +17,12 @@ from .stage import Pair
 
 # For each cause, the intercept and each measure's weight, as benchmarks/calibrate.py prints them.
 CAUSES: dict[str, tuple[float, dict[str, float]]] = {
-    "unrelated": (-2.01, {"fitted": 2.19, "bent": -4.92}),
-    "rival": (-0.57, {"lead": 4.34}),
-    "offset": (5.16, {"offset": -146.63, "evidence": 0.22}),
-    "mirror": (3.19, {"mirrors": 2.02}),
-    "pieces": (7.07, {"pieces": -66.61}),
-    "field": (4.31, {"spoilt": -15.71, "guessed": -29.43}),
+    "unrelated": (-2.02, {"fitted": 2.19, "bent": -4.92}),
+    "rival": (-0.59, {"lead": 4.38}),
+    "offset": (5.14, {"offset": -146.52, "evidence": 0.22}),
+    "mirror": (3.22, {"mirrors": 2.0}),
+    "pieces": (7.07, {"pieces": -66.55}),
+    "field": (4.31, {"spoilt": -15.71, "guessed": -29.4}),
 }
 
 

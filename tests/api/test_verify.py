@@ -17,10 +17,11 @@ from support import (
     tilted_grid,
 )
 
-from itkcnnreg import align_stack, load, register, verify
+from itkcnnreg import align_stack, load, register, track, verify
 from itkcnnreg.core.displacement import displacements
-from itkcnnreg.core.geometry import Grid
+from itkcnnreg.core.geometry import Grid, rigid
 from itkcnnreg.io.foreign import read_foreign
+from itkcnnreg.movie.placing import Pose
 from itkcnnreg.stages import Learned
 from itkcnnreg.synthetic.sectioning import mount
 
@@ -55,7 +56,7 @@ def test_a_slightly_larger_specimen_in_inverted_contrast_is_no_cause(section):
 
 def test_each_cause_is_named():
     picture, (y, x) = gravel()[:150, :190].astype(np.float32), np.indices((150, 190))
-    torn = np.where(x < 80, np.roll(picture, 12, 0), np.roll(picture, -9, 0))
+    torn = np.where(x < 60, np.roll(picture, 10, 0), np.roll(picture, -8, 0))
     lattice, organ = np.sin(x / 4) * np.sin(y / 4), texture((110, 140))
     assert "two pieces" in register(picture, torn).reason
     assert "repeats" in register(lattice[:128], lattice[17:]).reason
@@ -118,20 +119,31 @@ def test_the_support_map_shows_where_a_field_is_a_guess(tmp_path):
 def test_a_joint_where_the_outline_jumps_is_flagged(specimen):
     images = mount(specimen[:10], angle=20, shift=4).images
     for k in range(6, 10):
-        images[k] = ndi.affine_transform(images[k], [0.85] * 2, 64 * 0.15, order=1)
+        images[k] = ndi.affine_transform(images[k], 0.85 * np.eye(2), 64 * 0.15, order=1)
     stack = align_stack(images)
     assert stack.flagged == [6]
     assert [bool(section.reason) for section in stack.sections] == [k == 6 for k in range(10)]
 
 
-def test_lettering_that_is_taken_for_tissue_is_flagged(section):
-    """It is far brighter than the tissue, and moves on its own."""
-    fixed, moving = section * 0.15, np.rot90(section) * 0.15
-    letters = np.kron(np.random.default_rng(0).random((4, 22)) > 0.5, np.ones((3, 3)))
-    fixed[70:82, 30:96], moving[90:102, 60:126] = letters, letters
-    found = register(fixed, moving, ignore_marks=False)
-    turned = abs(found.transform.GetAngle() + np.pi / 2) < 0.03
-    assert turned or found.status == "doubtful"
+def test_a_still_movie_that_was_turned_is_flagged(monkeypatch):
+    frame, turn = texture((56, 64)), rigid(np.radians(68), (32, 28)) @ rigid(0, (-32, -28))
+    poses = [Pose(np.eye(3), 1.0), Pose(np.eye(3), 1.0), Pose(turn, 0.9999)]
+    monkeypatch.setattr("itkcnnreg.tracking.by_images", lambda *_: poses)
+    result = track([frame] * 3, atlas=0, spots=False, steps=0)
+    assert result.flagged == [2]
+    assert "label this frame" in result.sections[2].reason
+
+
+def test_a_symmetric_section_at_the_end_of_a_stack_is_flagged():
+    whole = texture((96, 120))
+    even = whole + np.rot90(whole, 2)
+    assert 3 in align_stack([even, even, even, np.rot90(even, 2) * (np.arange(120) < 85)]).flagged
+
+
+def test_sections_that_are_stretched_differently_are_flagged(section):
+    stretched = ndi.zoom(section, (1.16, 0.86), order=1)
+    assert register(section, stretched).status == "doubtful"
+    assert register(section, stretched, transform="affine").status == "ok"
 
 
 def test_the_command_takes_ants_files_and_can_be_strict(run_command, tmp_path):

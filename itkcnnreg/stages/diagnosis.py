@@ -5,6 +5,7 @@ import SimpleITK as sitk
 
 from ..core.displacement import linear_part
 from ..core.geometry import affine
+from ..core.models import TransformModel
 from .learned import Learned
 from .stage import Chain, Pair
 from .verifier import Verdict, judge
@@ -16,8 +17,8 @@ _REASONS = {
     "channel, or give landmarks",
     "repeats": "the pattern repeats, and fits as well at another shift; give a start with "
     "--initial and --no-search, or landmarks, and check the overlay",
-    "rival": "another pose fits as well or better; check the overlay, and if it is wrong give a "
-    "start with --initial and --no-search, or landmarks",
+    "rival": "another pose fits as well or better, as in a symmetric specimen or unrelated "
+    "images; check the overlay, then give landmarks, or --initial with --no-search",
     "mirror": "the mirror image fits better; check whether a section lies face down or a header "
     "swaps left and right, and flip one image",
     "pieces": "two pieces moved separately; register each with --fixed-mask",
@@ -37,16 +38,20 @@ _LITTLE = 0.1  # of the tissue, in an overlap or a mask
 def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
     """Where the pose itself is in doubt, this searches for a scale or a mirror that mends it."""
     cause, pose = verdict.cause, linear_part(transform)
-    growth = verdict.measures.get("growth", 0.0)
-    if cause == "rival" and abs(verdict.measures["shifts"]) < _TIED:
-        cause = "repeats"
-    if cause not in ("repeats", "field", "overlap"):
-        centre, signs = pair.fixed.grid.centre, np.diag([-1, 1, 1][: pair.dimension])
+    growth, centre = verdict.measures.get("growth", 0.0), pair.fixed.grid.centre
+    if _repeats(verdict):
+        return _REASONS["repeats"]
+    if not transform.IsLinear() and judge(pair, TransformModel.affine.to_itk(pose, centre)).ok:
+        return _REASONS["field"]
+    if cause not in ("field", "overlap"):
+        signs = np.diag([-1, 1, 1][: pair.dimension])
         mirrored = Chain(centre).then(pose @ affine(signs, centre - signs @ centre))
         least = max(2 * verdict.confidence, 0.5)
         for stage, start in (Learned("similarity"), Chain(centre)), (Learned(), mirrored):
             found, rivals = stage.estimate(pair, start, exact=False)
             other = judge(pair, found.transform, [*rivals, pose])
+            if _repeats(other):
+                return _REASONS["repeats"]
             if other.confidence > least:
                 least, change = (
                     other.confidence,
@@ -59,12 +64,20 @@ def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
                     cause = "scale"
                 elif cause not in ("offset", "pieces"):
                     cause = "elsewhere"
+                if cause == "scale":
+                    break
     if cause == "offset" and abs(growth) > _SCALED:
         cause = "scale"
     if cause in ("unrelated", "rival") and _overlap(pair, pose) < _LITTLE:
         cause = "overlap"
     sizes = {"factor": np.exp(abs(growth)), "way": "larger" if growth > 0 else "smaller"}
     return _REASONS[cause].format(**verdict.measures, **sizes)
+
+
+def _repeats(verdict: Verdict) -> bool:
+    """Whether the images match well, and as well at another shift."""
+    sound = min(verdict.chances.get(cause, 0) for cause in ("unrelated", "offset")) > 0.9
+    return sound and abs(verdict.measures["shifts"]) < _TIED
 
 
 def _overlap(pair: Pair, pose: np.ndarray) -> float:

@@ -136,8 +136,9 @@ def test_a_still_movie_that_was_turned_is_flagged(monkeypatch):
 
 def test_a_symmetric_section_at_the_end_of_a_stack_is_flagged():
     whole = texture((96, 120))
-    even = whole + np.rot90(whole, 2)
-    assert 3 in align_stack([even, even, even, np.rot90(even, 2) * (np.arange(120) < 85)]).flagged
+    even = (whole + np.rot90(whole, 2)) / 2
+    planes = np.array([even, even, even, even * (np.arange(120) < 85)])
+    assert 3 in align_stack(mount(planes, angle=180, shift=3).images).flagged
 
 
 def test_sections_that_are_stretched_differently_are_flagged(section):

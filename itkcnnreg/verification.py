@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import SimpleITK as sitk
 
@@ -16,7 +17,7 @@ from .registration import OpenPair
 from .results.pair import Registration
 from .stages.learned import Learned
 
-TransformLike = sitk.Transform | str | os.PathLike[str]
+TransformLike: TypeAlias = sitk.Transform | str | os.PathLike[str]
 
 
 def verify(

@@ -149,8 +149,8 @@ class Sections:
         matcher = self.matcher() if matching else None
         calls = ((matcher, rows[start : start + step]) for start in range(0, len(new), step))
         found = chain.from_iterable(self.workers(_encode, calls))
-        found = counted(found, "Encoding", len(new), self.progress)
-        for side, (thumbnail, *prepared) in zip(new, found, strict=True):
+        encoded = counted(found, "Encoding", len(new), self.progress)
+        for side, (thumbnail, *prepared) in zip(new, encoded, strict=True):
             self._thumbnails[side] = thumbnail
             self._prepared |= zip([side], prepared, strict=False)
 

@@ -5,7 +5,7 @@ All work on batches of maps (n, channels and a mask, *shape) with square pixels,
 
 import itertools
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -136,8 +136,8 @@ def correlate(fixed: Tensor, moving: Tensor) -> tuple[np.ndarray, np.ndarray]:
 def peak(heights: np.ndarray, allowed: np.ndarray | bool = True) -> float:
     """The greatest correlation among the `allowed` shifts, as it would be between the pixels."""
     open_ = np.where(allowed, heights, 0)
-    at, top = np.unravel_index(open_.argmax(), open_.shape), float(open_.max())
-    gain = 0.0
+    at: Any = np.unravel_index(open_.argmax(), open_.shape)
+    top, gain = float(open_.max()), 0.0
     for axis, index in enumerate(at):
         line = heights[*at[:axis], max(index - 1, 0) : index + 2, *at[axis + 1 :]]
         if len(line) == 3 and top > max(line[0], line[2], 0):

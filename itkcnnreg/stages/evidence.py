@@ -105,8 +105,8 @@ def _leads(
     grid = grid.with_pixel(pixel := _COARSER * min(grid.spacing))
     pair = _reduced(pair, pose, pixel)
     # A specimen that is nearly symmetric is so about its principal axes.
-    weights = described(pair.moving.resampled(grid, pose).maps)[0, :-1].square().sum(0) + 1e-9
-    points, weights = grid.points.reshape(weights.numel(), -1), weights.flatten().numpy()
+    edges = described(pair.moving.resampled(grid, pose).maps)[0, :-1].square().sum(0) + 1e-9
+    points, weights = grid.points.reshape(edges.numel(), -1), edges.flatten().numpy()
     centre, axes = (
         weights @ points / weights.sum(),
         np.linalg.eigh(np.cov(points.T, aweights=weights))[1],

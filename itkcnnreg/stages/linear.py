@@ -1,7 +1,7 @@
 """What the linear stages share: search, choose among the poses found, and refine the best."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import repeat
@@ -34,7 +34,7 @@ class Match(NamedTuple):
     matrix: np.ndarray
     score: float
     lead: float  # in score, over the best pose that lies elsewhere
-    rivals: list[np.ndarray]  # that pose, if any was tried
+    rivals: Sequence[np.ndarray] = ()  # that pose, if any was tried
 
     def reaches(self, score: float, lead: float) -> bool:
         return self.score >= score and self.lead >= lead
@@ -102,7 +102,7 @@ class LinearStage(Stage):
         other = whole.best(gradients, finisher)
         before, after = (similarity_of(Pair(fixed, moving), each.matrix) for each in (found, other))
         if not whole.apart(found.matrix, other.matrix):
-            return found._replace(rivals=found.rivals + other.rivals)
+            return found._replace(rivals=[*found.rivals, *other.rivals])
         if other.reaches(*FAIR) and after >= max(ALIKE, before + 0.1):
             found, other = other, found
         return found._replace(rivals=[*found.rivals, other.matrix])

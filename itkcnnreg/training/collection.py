@@ -149,7 +149,7 @@ class Collection(PairSampler):
 def _match(first: Example, second: Example, channel: int | None) -> Match:
     fixed, moving = (MaskedImage.read(each.image[0], channel) for each in (first, second))
     if Pair(fixed, moving).blank:
-        return Match(np.eye(len(fixed.grid.size) + 1), 0.0, None)
+        return Match(np.eye(len(fixed.grid.size) + 1), 0.0, 0.0)
     return Learned().match(fixed, moving, None, False)
 
 

@@ -15,15 +15,15 @@ from itkcnnreg.core.geometry import Grid, affine, move, rigid, to_image
 from itkcnnreg.core.grey import to_grey
 from itkcnnreg.core.image import MaskedImage
 from itkcnnreg.core.models import TransformModel
-from itkcnnreg.io.series import open_series
+from itkcnnreg.io.opening import open_series
 from itkcnnreg.stages import Deformable, Learned
 from itkcnnreg.stages.evidence import Measures, measure
 from itkcnnreg.stages.pipeline import run_stages
 from itkcnnreg.stages.stage import Pair
 from itkcnnreg.synthetic import phantoms, scenes
-from itkcnnreg.synthetic.scenes import between
+from itkcnnreg.synthetic.draws import Draws
 from itkcnnreg.synthetic.sectioning import bend
-from itkcnnreg.training.appearance import damage, dust, other_greys
+from itkcnnreg.training.appearance import damage, dust, restain
 
 RIGHT = 0.03  # the mean error of a right answer, over the width of the tissue that both show
 FAULTS = {"none": 0.66, "scale": 0.11, "unrelated": 0.1, "mirror": 0.04, "pieces": 0.05}
@@ -169,7 +169,11 @@ def varied(sources: list[np.ndarray], rng: Rng, dimension: int) -> tuple[np.ndar
         between(rng, *[(90, 260), (36, 64)][dimension - 2]),
     )
     if rng.random() < 0.2:
-        views = scenes.generate(rng, dimension).numpy()
+        draws = Draws(rng, 1, (round(side),) * dimension, torch.device("cpu"))
+        ring = draws.points().norm(dim=1, keepdim=True) / draws.uniform(2, side / 5)
+        views = scenes.generate(draws, draws.uniform(0.01, 2), draws.chance(0.25), ring)[0][
+            0
+        ].numpy()
     elif dimension == 2 and rng.random() < 0.35:
         views = phantoms.generate(rng, rng.random() < 0.25).numpy()[[0, rng.integers(4)]]
     elif source.ndim > dimension:
@@ -189,9 +193,9 @@ def varied(sources: list[np.ndarray], rng: Rng, dimension: int) -> tuple[np.ndar
         views[1] = ndi.gaussian_filter(views[1], side * rng.uniform(0.005, 0.025))
     first, second = (torch.tensor(each.copy()) for each in views)
     if rng.random() < 0.35:
-        second = other_greys(second, rng)
+        second = restain(second, rng, other_stain=True)
     if rng.random() < 0.4:  # detail of its own
-        detail = scenes.noise(rng, 1, second.shape, between(rng, 1, 4))[0, 0]
+        detail = Draws(rng, 1, second.shape, second.device).noise(1, 4)[0, 0]
         second = second * (1 + detail * rng.uniform(0, 0.35))
     if dimension == 2 and rng.random() < 0.25:
         side, (height, width) = max(second.shape), second.shape
@@ -242,6 +246,11 @@ def _rotation(rng: Rng, dimension: int) -> np.ndarray:
 
 def _itk(matrix: np.ndarray) -> sitk.Transform:
     return TransformModel.affine.to_itk(matrix, np.zeros(len(matrix) - 1))
+
+
+def between(rng: Rng, low: float, high: float) -> float:
+    """A draw that is even on a log scale."""
+    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
 def _choice(rng: Rng, shares: dict[str, float]) -> str:

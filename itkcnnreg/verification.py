@@ -1,29 +1,23 @@
 """Judging a transform that any tool made, from the two images alone."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TypeAlias
 
 import SimpleITK as sitk
 
-from .core.displacement import chain
-from .errors import InputError
-from .io.foreign import read_foreign
+from .io.ants import read_chain
 from .io.images import ImageLike
 from .io.interop import checked_transform
-from .io.series import Spacing
+from .io.opening import Spacing
+from .io.staging import PathLike
 from .registration import OpenPair
 from .results.pair import Registration
 from .stages.learned import Learned
-
-TransformLike: TypeAlias = sitk.Transform | str | os.PathLike[str]
 
 
 def verify(
     fixed: ImageLike,
     moving: ImageLike,
-    transform: TransformLike | Sequence[TransformLike],
+    transform: sitk.Transform | PathLike | Sequence[PathLike],
     *,
     fixed_mask: ImageLike | None = None,
     moving_mask: ImageLike | None = None,
@@ -36,8 +30,7 @@ def verify(
     Args:
         fixed, moving: Both 2D or both 3D, as for `register`.
         transform: From physical points of `fixed` to those of `moving`: a SimpleITK or itk
-            transform, an ITK transform file, a vector image of displacements, or an elastix
-            parameter file. Of a list, the first moves a point first, as ANTs lists them.
+            transform, or the files of one from ITK, ANTs or elastix.
 
     The other arguments are those of `register`.
 
@@ -50,15 +43,10 @@ def verify(
     ['ok', 'doubtful']
     """
     opened = OpenPair.of(fixed, moving, fixed_mask, moving_mask, spacing, channel, ignore_marks)
-    pair, parts = opened.pair, []
-    for each in transform if isinstance(transform, list | tuple) else [transform]:
-        name = str(each) if isinstance(each, str | os.PathLike) else None
-        given = each if name is None else read_foreign(Path(name))
-        parts.append(checked_transform(given, pair.dimension, name or "transform"))
-    if not parts:
-        raise InputError("transform: give at least one")
+    pair = opened.pair
+    transform = checked_transform(read_chain(transform), pair.dimension, "transform")
     rivals = []
     if not pair.blank:  # whatever made the transform may not have tried other poses
         found = Learned().match(pair.fixed, pair.moving, None, exact=False)
         rivals = [found.matrix, *found.rivals]
-    return opened.judged(chain(*parts[::-1]) if len(parts) > 1 else parts[0], rivals, [], {})
+    return opened.judged(transform, rivals, [], {})

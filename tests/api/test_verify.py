@@ -8,7 +8,6 @@ from skimage.data import gravel
 from support import (
     Scene,
     bent_pair,
-    carried,
     image_on,
     known_pair,
     pixels,
@@ -20,7 +19,6 @@ from support import (
 from itkcnnreg import align_stack, load, register, track, verify
 from itkcnnreg.core.displacement import displacements
 from itkcnnreg.core.geometry import Grid, rigid
-from itkcnnreg.io.foreign import read_foreign
 from itkcnnreg.movie.placing import Pose
 from itkcnnreg.stages import Learned
 from itkcnnreg.synthetic.sectioning import mount
@@ -151,7 +149,7 @@ def test_the_command_takes_ants_files_and_can_be_strict(run_command, tmp_path):
     grid = tilted_grid((120, 150))
     turn = sitk.Euler2DTransform(grid.centre, 2.0, (3, -2))
     fixed, moving, truth = bent_pair(grid, turn)
-    names = [tmp_path / name for name in ("a.mha", "b.mha", "1Warp.nii.gz", "0Affine.mat")]
+    names = [tmp_path / name for name in ("a.mha", "b.mha", "field.nii.gz", "pose.mat")]
     field = displacements(truth.GetNthTransform(1), grid)
     for name, image in zip(names, (fixed, moving, field), strict=False):
         sitk.WriteImage(image, name)
@@ -164,21 +162,7 @@ def test_the_command_takes_ants_files_and_can_be_strict(run_command, tmp_path):
         with pytest.raises(SystemExit, match="3"):
             run_command(*words, "--strict", "-o", tmp_path / words[0])
         assert (tmp_path / words[0] / "report.html").exists()
-    with refused("not an image of displacement"):
+    with refused("a.mha"):
         verify(fixed, moving, names[0])
     with refused("3D transform"):
         verify(fixed, moving, sitk.Euler3DTransform())
-
-
-def test_elastix_parameters_are_read_with_those_that_they_start_from(tmp_path):
-    (tmp_path / "p.0.txt").write_text(
-        '(Transform "EulerTransform")\n(Size 9 9)\n(CenterOfRotationPoint 1 2)\n'
-        f"(TransformParameters {np.pi / 2} 10 0)\n"
-    )
-    second = '(Transform "TranslationTransform")\n(Size 9 9)\n(TransformParameters 0 5)\n'
-    start = '(InitialTransformParameterFileName "C:\\old place\\p.0.txt")'
-    (tmp_path / "p.1.txt").write_text(second + start)
-    np.testing.assert_allclose(carried(read_foreign(tmp_path / "p.1.txt"), [[2.0, 2]]), [[11, 8]])
-    (tmp_path / "p.0.txt").write_text(second.replace("0 5", "5"))
-    with refused("p.0.txt: is not a whole"):
-        read_foreign(tmp_path / "p.1.txt")

@@ -14,13 +14,13 @@ from ..core.displacement import in_volume, invert, invert_on_nodes
 from ..core.geometry import Grid
 from ..errors import InputError
 from ..progress import Progress, counted, silent
-from .images import read_image
 from .paths import is_folder
 from .series import Source
 from .sources import Input, recalled, relatives
 from .staging import REPORT
 from .transforms import Lazy, read_transform, write_transform
 from .volume import FORMATS, write_image
+from .whole import read_image
 
 FORMAT = 3  # earlier ones lack some of the fields that have defaults below
 MODEL = "model.safetensors"

@@ -1,6 +1,7 @@
 """Registering a pair: open and check the images, run the stages, and record the result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,14 +20,16 @@ from .io.series import Series
 from .io.staging import PathLike
 from .options import MethodName, TransformName, check_choices
 from .results.pair import Registration
+from .stages.deformable import folded_into_field
 from .stages.diagnosis import diagnose
-from .stages.evidence import support_of
+from .stages.evidence import nearest_affine, support_of
 from .stages.intensities import similarity_of
 from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
 from .stages.stage import Pair
 from .stages.verifier import judge
 
 _ROLES = "fixed", "moving"
+_STRETCHED = 1.15  # a field that scales the whole this much would do better after an affine
 
 
 @check_choices
@@ -80,6 +83,7 @@ def register(
     pair, dimension = opened.pair, opened.pair.dimension
     initial = read_chain(initial)
     initial = None if initial is None else checked_transform(initial, dimension, "initial")
+    may_stretch = deformable and transform == "rigid" and initial is None and search is not False
     if stages is None:
         stages = [method, *["deformable"] * deformable]
     elif deformable or method != "learned":
@@ -89,7 +93,21 @@ def register(
     done, rivals = run_stages(pair, pipeline, initial)
     settings = {"initial": initial and initial.GetName(), "search": search, "refine": refine}
     settings = settings_of(pipeline, dimension) | settings
-    return opened.judged(done[-1].transform, rivals, done, settings)
+    result = opened.judged(done[-1].transform, rivals, done, settings)
+    if not may_stretch or pair.blank:
+        return result
+    # Where sizes or shapes differ too much for a rigid search or for a field, start again.
+    scales = np.linalg.svdvals(nearest_affine(pair, result.transform)[:-1, :-1])
+    if result.status == "ok" and 1 / _STRETCHED < scales.min() <= scales.max() < _STRETCHED:
+        return result
+    linear: Any = pipeline[0]
+    again, rivals = run_stages(pair, [replace(linear, transform="affine"), *pipeline[1:]], None)
+    folded = folded_into_field(again[-1].transform, pair.fixed.foreground.grid)
+    other = opened.judged(
+        folded, rivals, [*again[:-1], again[-1]._replace(transform=folded)], settings
+    )
+    better = result.status != "ok" or again[-1].score > done[-1].score
+    return other if other.status == "ok" and better else result
 
 
 class OpenPair(NamedTuple):

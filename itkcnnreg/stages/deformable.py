@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compute import beside, device
-from ..core.displacement import to_transform
+from ..core.displacement import chain, linear_part, to_transform
 from ..core.fields import lattice, pixel
 from ..core.filters import halved
 from ..core.folds import fade, unfold
-from ..core.geometry import Grid, to_image
+from ..core.geometry import Grid, move, to_image
 from ..core.grey import to_grey
 from ..core.image import points_on, working_grid
+from ..core.models import RIGID
 from ..core.resample import resample
 from ..errors import InputError
 from ..networks.demons import refine_field, stiffen
@@ -157,6 +158,15 @@ def _predict_with(module: torch.nn.Module, pair: Pair, so_far: sitk.Transform) -
     if not field.isfinite().all():
         raise InputError(f"{type(module).__name__} gave a field that is not finite")
     return export(field * pixel(field), grid, grid)
+
+
+def folded_into_field(transform: sitk.Transform, grid: Grid) -> sitk.Transform:
+    """An affine and a field over `grid`, as the nearest rigid transform and a field."""
+    work, matrix = working_grid(grid), linear_part(transform)
+    nodes = work.resized(halved(work.size))
+    pose = RIGID.to_itk(RIGID.fit(grid.corners, move(matrix, grid.corners)), grid.centre)
+    rest = points_on(nodes, nodes, chain(pose.GetInverse(), transform))
+    return chain(pose, export(rest - lattice(nodes.size[::-1], rest), work, work))
 
 
 def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTransform:

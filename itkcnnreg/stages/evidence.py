@@ -126,14 +126,19 @@ def _leads(
     return {"lead": min(rotations, shifted), "shifts": shifted, "mirrors": mirrors}
 
 
+def nearest_affine(pair: Pair, transform: sitk.Transform) -> np.ndarray:
+    """Over the fixed image's tissue."""
+    nodes = pair.fixed.cropped().grid.resized((7,) * pair.dimension)
+    points = nodes.points.reshape(-1, pair.dimension)
+    moves = sitk.GetArrayFromImage(displacements(transform, nodes)).reshape(points.shape)
+    return TransformModel.affine.fit(points, points + moves)
+
+
 def _poses(pair: Pair, transform: sitk.Transform) -> list[np.ndarray]:
     """A linear transform's matrix; or else the nearest affine, and its own linear part."""
     if transform.IsLinear():
         return [linear_part(transform)]
-    nodes = pair.fixed.cropped().grid.resized((7,) * pair.dimension)
-    points = nodes.points.reshape(-1, pair.dimension)
-    moves = sitk.GetArrayFromImage(displacements(transform, nodes)).reshape(points.shape)
-    fitted = TransformModel.affine.fit(points, points + moves)
+    fitted = nearest_affine(pair, transform)
     return [fitted] * bool(abs(np.linalg.det(fitted)) > 1e-9) + [linear_part(transform)]
 
 

@@ -9,6 +9,7 @@ from support import (
     carried,
     errors_on_tissue,
     image_on,
+    kinds_of,
     mean_pixel,
     oblique_volume,
     pixels,
@@ -17,6 +18,7 @@ from support import (
 
 import itkcnnreg
 from itkcnnreg.core.geometry import Grid
+from itkcnnreg.core.models import to_linear
 from itkcnnreg.stages import Deformable
 
 GRIDS = pytest.mark.parametrize("grid", [tilted_grid((120, 140)), oblique_volume((60, 52, 36))])
@@ -82,3 +84,15 @@ def test_a_ring_that_contracts_by_a_third_is_followed():
     for name in (0, 1):
         wanted, got = labels[0] == name, laid == name
         assert 2 * (wanted & got).sum() / (wanted.sum() + got.sum()) > 0.9
+
+
+@pytest.mark.parametrize("scale", [0.7, 1.25])
+def test_an_affine_comes_first_where_it_is_needed_and_goes_into_the_field(scale):
+    fixed, _, _ = scene(tilted_grid((120, 140)))
+    moving = sitk.Image(fixed)
+    moving.SetSpacing(np.multiply(fixed.GetSpacing(), [scale, 1.1 * scale]).tolist())
+    truth = to_linear(Grid.of(moving).matrix @ np.linalg.inv(Grid.of(fixed).matrix), np.zeros(2))
+    result = itkcnnreg.register(fixed, moving, deformable=True)
+    assert kinds_of(result.transform) == ["Euler2DTransform", "DisplacementFieldTransform"]
+    assert (result.status, result.stages[0].name) == ("ok", "Learned(affine)")
+    assert errors_on_tissue(result.transform, truth, fixed).mean() < 0.2

@@ -23,7 +23,7 @@ from itkcnnreg.stages.stage import Pair
 from itkcnnreg.synthetic import phantoms, scenes
 from itkcnnreg.synthetic.draws import Draws
 from itkcnnreg.synthetic.sectioning import bend
-from itkcnnreg.training.appearance import damage, dust, restain
+from itkcnnreg.training.appearance import damage, dust
 
 RIGHT = 0.03  # the mean error of a right answer, over the width of the tissue that both show
 FAULTS = {"none": 0.66, "scale": 0.11, "unrelated": 0.1, "mirror": 0.04, "pieces": 0.05}
@@ -193,7 +193,8 @@ def varied(sources: list[np.ndarray], rng: Rng, dimension: int) -> tuple[np.ndar
         views[1] = ndi.gaussian_filter(views[1], side * rng.uniform(0.005, 0.025))
     first, second = (torch.tensor(each.copy()) for each in views)
     if rng.random() < 0.35:
-        second = restain(second, rng, other_stain=True)
+        levels = np.r_[0, rng.uniform(0.05, 1, rng.integers(2, 5))]  # of another stain
+        second = torch.tensor(np.interp(second, np.linspace(0, 1, len(levels)), levels)).float()
     if rng.random() < 0.4:  # detail of its own
         detail = Draws(rng, 1, second.shape, second.device).noise(1, 4)[0, 0]
         second = second * (1 + detail * rng.uniform(0, 0.35))

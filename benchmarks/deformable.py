@@ -124,7 +124,9 @@ def main() -> None:
         for method in options.methods:
             model = options.output / f"{name}-{method}-{options.steps}.safetensors"
             flat = pairs[0].images[0].GetDimension() == 2
-            if (method in TRAINED and not training) or (method == "convexadam" and flat):
+            if (method in TRAINED and not training) or (
+                method in ("convexadam", "fireants") and flat
+            ):
                 continue
             if method in TRAINED and not model.exists():
                 settings = TRAINED[method] | {"steps": options.steps, "from_scratch": True}

@@ -26,7 +26,7 @@ from .stages.evidence import nearest_affine, support_of
 from .stages.intensities import similarity_of
 from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
 from .stages.stage import Pair
-from .stages.verifier import judge
+from .stages.verifier import Verdict, judge
 
 _ROLES = "fixed", "moving"
 _STRETCHED = 1.15  # a field that scales the whole this much would do better after an affine
@@ -93,21 +93,26 @@ def register(
     done, rivals = run_stages(pair, pipeline, initial)
     settings = {"initial": initial and initial.GetName(), "search": search, "refine": refine}
     settings = settings_of(pipeline, dimension) | settings
-    result = opened.judged(done[-1].transform, rivals, done, settings)
-    if not may_stretch or pair.blank:
-        return result
-    # Where sizes or shapes differ too much for a rigid search or for a field, start again.
-    scales = np.linalg.svdvals(nearest_affine(pair, result.transform)[:-1, :-1])
-    if result.status == "ok" and 1 / _STRETCHED < scales.min() <= scales.max() < _STRETCHED:
-        return result
-    linear: Any = pipeline[0]
-    again, rivals = run_stages(pair, [replace(linear, transform="affine"), *pipeline[1:]], None)
-    folded = folded_into_field(again[-1].transform, pair.fixed.foreground.grid)
-    other = opened.judged(
-        folded, rivals, [*again[:-1], again[-1]._replace(transform=folded)], settings
-    )
-    better = result.status != "ok" or again[-1].score > done[-1].score
-    return other if other.status == "ok" and better else result
+    verdict = judge(pair, done[-1].transform, rivals)
+    if may_stretch and not pair.blank:
+        done, verdict = _with_affine_if_needed(pair, pipeline, done, verdict)
+    return opened.result(done[-1].transform, verdict, done, settings)
+
+
+def _with_affine_if_needed(
+    pair: Pair, pipeline: list[Any], done: list[StageResult], verdict: Verdict
+) -> tuple[list[StageResult], Verdict]:
+    """Where sizes or shapes differ too much for a rigid search or for a field, start again."""
+    scales = np.linalg.svdvals(nearest_affine(pair, done[-1].transform)[:-1, :-1])
+    if verdict.ok and 1 / _STRETCHED < scales.min() <= scales.max() < _STRETCHED:
+        return done, verdict
+    linear, field = pipeline
+    (first, last), rivals = run_stages(pair, [replace(linear, transform="affine"), field], None)
+    last = last._replace(transform=folded_into_field(last.transform, pair.fixed.foreground.grid))
+    other = judge(pair, last.transform, rivals)
+    if other.ok and (not verdict.ok or last.score > done[-1].score):
+        return [first, last], other
+    return done, verdict
 
 
 class OpenPair(NamedTuple):
@@ -150,16 +155,16 @@ class OpenPair(NamedTuple):
         }
         return cls(Pair(first, second, originals), settings)
 
-    def judged(
+    def result(
         self,
         transform: sitk.Transform,
-        rivals: list[np.ndarray],
+        verdict: Verdict,
         stages: list[StageResult],
         settings: dict[str, Any],
     ) -> Registration:
         """The result that holds `transform`, with the verifier's verdict on it."""
         pair, (fixed, moving) = self.pair, self.pair.originals
-        verdict, grid = judge(pair, transform, rivals), fixed.grids[0]
+        grid = fixed.grids[0]
         status = "blank" if pair.blank else "ok" if verdict.ok else "doubtful"
         score = stages[-1].score if stages else similarity_of(pair, transform)
         figures = status, verdict.confidence, score, 0.0, pair.moving.foreground.beyond

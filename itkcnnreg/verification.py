@@ -12,6 +12,7 @@ from .io.staging import PathLike
 from .registration import OpenPair
 from .results.pair import Registration
 from .stages.learned import Learned
+from .stages.verifier import judge
 
 
 def verify(
@@ -49,4 +50,4 @@ def verify(
     if not pair.blank:  # whatever made the transform may not have tried other poses
         found = Learned().match(pair.fixed, pair.moving, None, exact=False)
         rivals = [found.matrix, *found.rivals]
-    return opened.judged(transform, rivals, [], {})
+    return opened.result(transform, judge(opened.pair, transform, rivals), [], {})

@@ -66,7 +66,7 @@ def test_each_rival_is_wired_to_succeed(name, module, section, monkeypatch):
 def test_the_deformable_comparison_trains_its_variants(tmp_path):
     options = "--methods", "default", "localnet-edges", "--steps", 2, "--pairs", 2
     default, variant = rows_from("deformable.py", tmp_path, *options)
-    assert default["landmarks"] < 0.5 < variant["landmark px"]
+    assert default["landmarks"] < 0.5 < variant["landmarks"]
     assert default["dice"] > 0.9
     assert default["folded %"] == 0
 
@@ -78,7 +78,6 @@ def test_the_deformable_comparison_trains_its_variants(tmp_path):
         ("bspline", "SimpleITK"),
         ("syn", "ants"),
         ("greedy", "picsl_greedy"),
-        ("fireants", "fireants"),
     ],
 )
 def test_each_deformable_peer_is_wired_to_succeed(name, module, monkeypatch):

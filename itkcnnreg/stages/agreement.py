@@ -30,7 +30,8 @@ class Tiles(NamedTuple):
     evidence: np.ndarray  # log-odds that they match where they lie, and not just anywhere near
     fitted: np.ndarray  # the same after the affine motion that most of them ask for
     offset: np.ndarray  # that motion's mean length
-    scale: np.ndarray  # and the log of its scale
+    scale: np.ndarray  # the log of its scale
+    strain: np.ndarray  # and its greatest stretch or squeeze along any one axis
 
 
 def described(maps: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ def shared(fixed: Tensor, moving: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def local_correlation(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+def feature_correlation(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Of shared features around each pixel, and up to 1 where either shows anything."""
     sums = [(first * second).sum(1, keepdim=True), _energy(first), _energy(second)]
     both, *each = blur(torch.cat(sums, 1), _TILE / 4).unbind(1)
@@ -114,7 +115,8 @@ def _vote(odds: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> Tiles:
         motion = np.linalg.solve(normal, weighted @ (means[..., :-1] - moves * (1 - sure)))
         moves = terms @ motion
     offset = (weights * np.linalg.norm(moves, axis=-1)).sum(1) / total
-    return Tiles(evidence(unmoved), evidence(moves), offset, motion[:, :n].trace(0, 1, 2) / n)
+    strains = np.linalg.eigvalsh(motion[:, :n] + motion[:, :n].mT) / 2
+    return Tiles(evidence(unmoved), evidence(moves), offset, strains.mean(1), abs(strains).max(1))
 
 
 def correlate(fixed: Tensor, moving: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -148,13 +150,13 @@ def peak(heights: np.ndarray, allowed: np.ndarray | bool = True) -> float:
 def second_piece(fixed: Tensor, moving: Tensor) -> float:
     """How much better the worse half of one described pair fits at a shift of its own."""
     first, second = shared(fixed, moving)
-    own, weights = local_correlation(first, second)
+    own, weights = feature_correlation(first, second)
     total = weights.sum() + 1e-6
     worse = fixed * moving[:, -1:] * (own < (own * weights).sum() / total)
     (heights,), shifts = correlate(worse, moving)
     far = np.linalg.norm(shifts, axis=-1) >= 0.8 * _REACH[fixed.ndim - 2]
     shift = shifts.reshape(far.size, -1)[np.where(far, heights, -1).argmax()]
-    other, _ = local_correlation(first, second.roll((-shift).tolist(), [*range(2, fixed.ndim)]))
+    other, _ = feature_correlation(first, second.roll((-shift).tolist(), [*range(2, fixed.ndim)]))
     return float((weights * (other - own.relu() - 0.15).relu()).sum() / total)
 
 

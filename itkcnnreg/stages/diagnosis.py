@@ -62,7 +62,7 @@ def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
                     cause = "mirror"
                 elif abs(growth) > _SCALED:
                     cause = "scale"
-                elif cause not in ("offset", "pieces"):
+                elif cause != "offset" and (cause != "pieces" or other.confidence > 0.9):
                     cause = "elsewhere"
                 if cause == "scale":
                     break

@@ -18,7 +18,7 @@ from .agreement import (
     Tiles,
     correlate,
     described,
-    local_correlation,
+    feature_correlation,
     match_tiles,
     peak,
     second_piece,
@@ -30,6 +30,7 @@ from .stage import Pair
 Measures = dict[str, float]
 
 _COARSER = 1.6  # the pixel on which poses are compared, which forgives a rival for being rough
+_NARROW = 0.3  # a lead that is worth a closer look
 _FEWEST = 16  # pixels of tissue in an overlap that can be judged
 
 
@@ -52,7 +53,7 @@ def measure(pair: Pair, transform: sitk.Transform, rivals: Sequence[np.ndarray])
     best = int(tiles.fitted[-len(poses) :].argmax())
     if not transform.IsLinear():
         found["bent"] = found["fitted"] - _damped(tiles.fitted[best + 1])
-        (after, before), (weights, _) = local_correlation(
+        (after, before), (weights, _) = feature_correlation(
             *(e[[0, best + 1]] for e in (first, second))
         )
         weights = weights * first[0].any(0) / (weights * first[0].any(0)).sum()
@@ -62,7 +63,10 @@ def measure(pair: Pair, transform: sitk.Transform, rivals: Sequence[np.ndarray])
         found["guessed"] = float(
             (weights * (1 - _support(after))).flatten().numpy() @ lengths.ravel()
         )
-    return found | _leads(pair, grid, poses[best], rivals, width)
+    leads = _leads(pair, grid.with_pixel(_COARSER * min(grid.spacing)), poses[best], rivals, width)
+    if leads["lead"] < _NARROW:  # An outline fits both ways round, and only its detail decides.
+        leads = _leads(pair, grid, poses[best], rivals, width)
+    return found | leads
 
 
 @torch.inference_mode()
@@ -75,11 +79,11 @@ def measure_laid(fixed: Tensor, moving: Tensor) -> list[Measures]:
 
 def _of_tiles(tiles: Tiles, index: int, width: float) -> Measures:
     """Of one pair, whose tissue is `width` pixels wide."""
-    evidence, fitted, offset, scale = (float(each[index]) for each in tiles)
-    return {
+    evidence, fitted, offset, scale, strain = (float(each[index]) for each in tiles)
+    return {  # A tenth of scale moves the tissue by 3% of its width, and along one axis by 2%.
         "evidence": _damped(evidence),
         "fitted": _damped(fitted),
-        "offset": min(max(offset / width, 0.3 * abs(scale)), 0.08),  # a tenth of scale is 3%
+        "offset": min(max(offset / width, 0.3 * abs(scale), 0.2 * strain), 0.08),
         "growth": scale,
     }
 
@@ -91,7 +95,7 @@ def support_of(pair: Pair, transform: sitk.Transform) -> sitk.Image | None:
     if (grid := _window(pair, pose, 2 * PIXELS[pair.dimension])) is None:
         return None
     laid = _laid(_reduced(pair, pose, min(grid.spacing)), grid, [transform])
-    return to_image(_support(local_correlation(*shared(*laid))[0]).numpy(), grid)
+    return to_image(_support(feature_correlation(*shared(*laid))[0]).numpy(), grid)
 
 
 def _support(correlations: Tensor) -> Tensor:
@@ -102,7 +106,7 @@ def _leads(
     pair: Pair, grid: Grid, pose: np.ndarray, rivals: Sequence[np.ndarray], width: float
 ) -> Measures:
     """The log of the pose's correlation over that of shifts, rotations and mirror images."""
-    grid = grid.with_pixel(pixel := _COARSER * min(grid.spacing))
+    pixel = min(grid.spacing)
     pair = _reduced(pair, pose, pixel)
     # A specimen that is nearly symmetric is so about its principal axes.
     edges = described(pair.moving.resampled(grid, pose).maps)[0, :-1].square().sum(0) + 1e-9

@@ -102,7 +102,7 @@ def train_deformable(
     from_scratch |= start is None and network != "voxelmorph"
     start = start or (None if from_scratch else shipped_deformable(dimension))
     filters = given(kind=input)
-    design = {"dimension": dimension, "memory": MEMORY[dimension]}
+    design = {"dimension": dimension, "memory": MEMORY[dimension] * (loss == "supervised")}
     model = starting_model(network, start, from_scratch, filters, seed, **design)
     settings: dict[str, Any] = {
         "batch": batch or (_KNOWN_BATCH[dimension] if loss == "supervised" else _BATCH),

@@ -166,3 +166,11 @@ def test_the_command_takes_ants_files_and_can_be_strict(run_command, tmp_path):
         verify(fixed, moving, names[0])
     with refused("3D transform"):
         verify(fixed, moving, sitk.Euler3DTransform())
+
+
+def test_a_volume_whose_slices_are_a_quarter_too_thick_is_flagged():
+    fixed = sitk.GetImageFromArray(texture((40, 48, 44)))
+    moving = sitk.Image(fixed)
+    moving.SetSpacing((1, 1, 1.25))
+    centred = sitk.TranslationTransform(3, (0, 0, 0.25 * 19.5))
+    assert verify(fixed, moving, centred).status == "doubtful"

@@ -14,7 +14,8 @@ def tiny(dimension):
 
 
 @pytest.mark.parametrize("stage", [*METHODS, "deformable"])
-def test_every_order_of_either_image_gives_the_same_transform(tiny, stage):
+def test_every_order_of_either_image_gives_the_same_transform(tiny, stage, monkeypatch):
+    monkeypatch.setattr("itkcnnreg.registration.diagnose", lambda *_: "")  # which searches again
     truth = tiny.spline(3) if stage == "deformable" else tiny.linear(degrees=10, shift=0.5)
     fixed, unmoved = tiny.image(truth), sitk.TranslationTransform(tiny.dimension)
     options = {"stages": stage, "initial": unmoved, "search": False}

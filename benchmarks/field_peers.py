@@ -94,7 +94,7 @@ def convexadam(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Imag
 
 
 def fireants(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
-    """Its greedy diffeomorphic method with local NCC, for volumes, on as many steps as greedy gets."""
+    """For volumes: its greedy method with local NCC, on as many steps as greedy gets."""
     from fireants.io import BatchedImages, Image
     from fireants.registration.greedy import GreedyRegistration
 

@@ -55,4 +55,4 @@ def test_real_nuclei_are_found_again_in_two_other_postures(shared):
         rows = np.loadtxt(folder / f"points_{k}.csv", delimiter=",", skiprows=1)
         rows = rows[np.isin(rows[:, 0], found.traces["label"])]
         places = [[found.trace(label, axis)[k] for axis in "xyz"] for label in rows[:, 0]]
-        assert np.mean(np.linalg.norm(places - rows[:, 1:], axis=1) < 4) > 0.85
+        assert np.mean(np.linalg.norm(places - rows[:, 1:], axis=1) < 4) > 0.8

@@ -174,3 +174,10 @@ def test_a_volume_whose_slices_are_a_quarter_too_thick_is_flagged():
     moving.SetSpacing((1, 1, 1.25))
     centred = sitk.TranslationTransform(3, (0, 0, 0.25 * 19.5))
     assert verify(fixed, moving, centred).status == "doubtful"
+
+
+@pytest.mark.parametrize(("degrees", "status"), [(1, "ok"), (13, "doubtful")])
+def test_a_volume_that_is_left_a_little_turned_is_flagged(degrees, status):
+    image = sitk.GetImageFromArray(texture((40, 48, 44), grain=4))
+    turn = sitk.Euler3DTransform(Grid.of(image).centre.tolist(), 0, np.radians(degrees), 0)
+    assert verify(image, image, turn).status == status

@@ -46,7 +46,8 @@ def measure(method: str, pairs: list[Pair], model: Path | None, threads: int) ->
     figures = [_figures(*each) for each in zip(pairs, transforms, strict=True)]
     means = {key: np.mean([each[key] for each in figures]) for key in figures[0]}
     row = {
-        key: float(means[key]) if key in means else "" for key in ("dice", "landmarks", "folded %")
+        key: float(means[key]) if key in means else ""
+        for key in ("dice", "mean error", "median error", "folded %")
     }
     return row | {"seconds": float(np.median(seconds)), "peak MB": peak}
 
@@ -100,7 +101,8 @@ def _figures(pair: Pair, transform: sitk.Transform) -> dict[str, float]:
         figures["dice"] = np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in masks])
     if pair.landmarks:
         moved = [transform.TransformPoint(point) for point in pair.landmarks[0].tolist()]
-        figures["landmarks"] = np.mean(np.linalg.norm(moved - pair.landmarks[1], axis=1))
+        errors = np.linalg.norm(moved - pair.landmarks[1], axis=1)
+        figures |= {"mean error": errors.mean(), "median error": np.median(errors)}
     return figures
 
 

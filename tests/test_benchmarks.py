@@ -66,7 +66,7 @@ def test_each_rival_is_wired_to_succeed(name, module, section, monkeypatch):
 def test_the_deformable_comparison_trains_its_variants(tmp_path):
     options = "--methods", "default", "localnet-edges", "--steps", 2, "--pairs", 2
     default, variant = rows_from("deformable.py", tmp_path, *options)
-    assert default["landmarks"] < 0.5 < variant["landmarks"]
+    assert default["median error"] < 0.5 < variant["median error"]
     assert default["dice"] > 0.9
     assert default["folded %"] == 0
 

@@ -60,6 +60,11 @@ class StandIn(TorchDispatchMode):
         return tree_map_only(torch.Tensor, Away, result)
 
 
+class OnTheProcessor(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
 @pytest.fixture
 def elsewhere(monkeypatch):
     """Run a function there, with its own models, and check that the device had work."""
@@ -76,7 +81,7 @@ def elsewhere(monkeypatch):
             patch.setattr(torch.inference_mode, "__enter__", torch.no_grad.__enter__)
             patch.setattr(torch.inference_mode, "__exit__", torch.no_grad.__exit__)
             patch.setattr(torch, "tensor", from_values)
-            patch.setattr(torch, "Generator", lambda _, make=torch.Generator: make())
+            patch.setattr(torch, "Generator", OnTheProcessor)
             patch.setattr(Away, "new_tensor", lambda t, v: from_values(v, t.dtype, AWAY), False)
             result = function()
         assert mode.count > 100

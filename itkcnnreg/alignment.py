@@ -9,12 +9,12 @@ from .io.masks import read_masks
 from .io.matches import MatchBook
 from .io.opening import SeriesLike, Spacing, check_scales, open_series, recorded
 from .io.record import Record, Section
-from .options import Drift, MethodName, Strategy, check_choices
+from .options import Drift, MethodName, SectionTransform, Strategy, check_choices
 from .progress import Progress, silent
 from .results.stack import AlignedStack
 from .stack.distortion import FEWEST, find_corrections
 from .stack.framing import find_focus, output_grids, with_tissue_box
-from .stack.placement import place_sections
+from .stack.placement import looks_symmetric, place_sections, tidied, with_tissue
 from .stack.sections import Sections
 from .stack.tissue import locate_tissue
 from .stages.learned import Correlation
@@ -26,6 +26,7 @@ from .workers import Scheduler, workers_of
 def align_stack(
     sections: SeriesLike,
     *,
+    transform: SectionTransform = "rigid",
     method: MethodName = "learned",
     model: Models = None,
     deformable: bool = False,
@@ -39,6 +40,7 @@ def align_stack(
     search: bool = True,
     refine: bool = True,
     flip: bool = True,
+    rescale: bool = True,
     ignore_marks: bool = True,
     scheduler: Scheduler = None,
     progress: Progress = silent,
@@ -47,6 +49,7 @@ def align_stack(
 
     Args:
         sections: A folder, a list of files or 2D images in order, or a 3D image or file.
+        transform: "similarity" and "affine" also undo each section's own shrinkage and stretch.
         method: How pairs are matched.
         model: A file, a shipped model's name or a loaded model; or a list of one rigid and one
             deformable model.
@@ -62,6 +65,7 @@ def align_stack(
         search: Whether to try all angles, or only to improve on how the sections lie.
         refine: Whether to optimise on each pair, after the networks.
         flip: Whether to look for sections that lie face down, and turn them over.
+        rescale: Whether to undo a clear, lasting change of magnification.
         ignore_marks: Whether to match without the scale bars, lettering and defects that stay put.
         scheduler: The address of a Dask scheduler, or a client, to match on.
         progress: Called with a stage's name, how much is done and its total.
@@ -94,6 +98,8 @@ def align_stack(
     matcher = stages[0].matcher(2)
     if drift == "auto":
         drift = "keep" if strategy == "joint" and not series.is_time else "remove"
+    # Other methods score too loosely to tell a mirror image, a piece or a better order.
+    inspect = search and isinstance(matcher, Correlation) and not series.is_time
     settings = settings_of(stages, 2) | {
         "strategy": strategy,
         "drift": drift,
@@ -102,8 +108,10 @@ def align_stack(
         "channel": None if channel is None else int(channel),
         "search": search,
         "refine": refine,
-        # Other methods score a mirror image too loosely to be trusted with this.
-        "flip": flip and search and isinstance(matcher, Correlation) and not series.is_time,
+        "transform": transform,
+        "inspect": inspect,
+        "flip": flip and inspect,
+        "rescale": rescale and refine and not series.is_time,
     }
     book = MatchBook(masks={} if mask is None else read_masks(mask, series))
 
@@ -114,15 +122,19 @@ def align_stack(
         matching = Sections(
             clean, foregrounds, lambda: matcher, search, progress, book, series, workers
         )
-        placed, bent = place_sections(matching, settings), None
+        matching, faint = with_tissue(matching)
+        matching = tidied(matching, settings)
+        settings["symmetric"] = settings["flip"] and len(matching) > 1 and looks_symmetric(matching)
+        placed, bent = place_sections(matching, faint, settings), None
         if deformable:
             canvas, _ = output_grids(series, placed.poses, reference)
             bent = find_corrections(matching, placed, canvas, stages[1], reference)
             if refine and bent.reach > min(bent.grid.spacing):  # it had made the poses less exact
                 matching = matching.anew(bent.undone(matching))
-                placed = place_sections(matching, settings | {"flip": False})
+                placed = place_sections(matching, faint, settings)
                 bent = bent.before(placed.poses)
 
+    settings |= placed.findings(book)
     canvas, volume = output_grids(series, placed.poses, reference, bent.reach if bent else 0)
     transforms = [to_linear(pose, canvas.centre) for pose in placed.poses]
     if bent:

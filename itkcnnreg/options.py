@@ -9,6 +9,7 @@ from .errors import InputError
 Device: TypeAlias = Literal["auto", "cpu", "cuda", "mps"]
 MethodName: TypeAlias = Literal["learned", "mattes", "chamfer"]
 TransformName: TypeAlias = Literal["translation", "rigid", "similarity", "affine"]
+SectionTransform: TypeAlias = Literal["rigid", "similarity", "affine"]
 Drift: TypeAlias = Literal["auto", "keep", "remove"]
 Fill: TypeAlias = Literal["none", "nearest", "linear"]
 Strategy: TypeAlias = Literal["joint", "middle-out"]

@@ -80,7 +80,7 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
     0.0
     """
     series = _open(stack)
-    again = align_stack(series, channel=channel, flip=False, progress=progress)
+    again = align_stack(series, channel=channel, flip=False, rescale=False, progress=progress)
     unplaced = [k for k, s in enumerate(again.sections) if not s.holds_tissue]
     error, jumps = _misalignment(again, np.delete(np.arange(len(series)), unplaced))
     squares, correlations = _neighbours(series, channel, progress)
@@ -92,7 +92,7 @@ def score(stack: SeriesLike, *, channel: int | None = None, progress: Progress =
 def _open(stack: SeriesLike) -> Series:
     if isinstance(stack, str | os.PathLike) and Path(stack, REPORT).is_file():
         record = read_record(Path(stack))
-        planes = [section.plane for section in record.sections if record.shows(section)]
+        planes = sorted(section.plane for section in record.sections if record.shows(section))
         if path := record.saved_image():
             return open_series(path).take(planes)
     return open_series(stack)

@@ -9,7 +9,15 @@ from typer import Argument, Option
 import itkcnnreg
 
 from ..io.staging import check_target
-from ..options import Drift, MethodName, MovieFormat, MovieLoss, Strategy, TransformName
+from ..options import (
+    Drift,
+    MethodName,
+    MovieFormat,
+    MovieLoss,
+    SectionTransform,
+    Strategy,
+    TransformName,
+)
 from . import arguments as shared
 from .terminal import progress_bar, summarise, summarise_traces
 
@@ -20,6 +28,9 @@ def align(
         Argument(help="A folder of section images, the files, a .txt that lists them, or a stack."),
     ],
     output: shared.OutputFolder,
+    transform: Annotated[
+        SectionTransform, Option(help="Also undo each section's own shrinkage, or its stretch.")
+    ] = "rigid",
     deformable: shared.Deformable = False,
     stiffness: shared.Stiffness = 1.0,
     spacing: shared.Spacing = None,
@@ -42,6 +53,7 @@ def align(
     ] = "joint",
     search: Annotated[bool, Option(help="Try all angles, not only how the sections lie.")] = True,
     flip: Annotated[bool, Option(help="Find sections that lie face down, and turn them.")] = True,
+    rescale: Annotated[bool, Option(help="Undo a lasting change of magnification.")] = True,
     ignore_marks: shared.IgnoreMarks = True,
     refine: shared.Refine = True,
     scheduler: shared.Scheduler = None,

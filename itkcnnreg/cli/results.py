@@ -31,6 +31,12 @@ def finish(
         list[str] | None, Option(help="Give a section your own transform: 12=fixed.tfm.")
     ] = None,
     flip: Annotated[list[str] | None, Option(help="Turn a section over.")] = None,
+    order: Annotated[
+        list[str] | None, Option(help="Put these sections in this order: 8,7 swaps two.")
+    ] = None,
+    reorder: Annotated[
+        bool, Option("--reorder", help="Move misordered sections to where they fit better.")
+    ] = False,
     spacing: shared.Spacing = None,
     rotate: Annotated[float, Option(help="Turn every plane clockwise, in degrees.")] = 0.0,
     crop: Annotated[
@@ -53,7 +59,7 @@ def finish(
 ) -> bool:
     """Correct an aligned stack and ready it for an atlas tool, without aligning again."""
     options, saving = shared.keywords(locals(), "result", "source", "scheduler")
-    options |= {name: _sections(options[name]) for name in ("exclude", "include", "flip")}
+    options |= {name: _sections(options[name]) for name in ("exclude", "include", "flip", "order")}
     options["place"] = _placements(place or [])
     check_target(output, overwrite=overwrite, inputs=[], folder=True)
     stack = itkcnnreg.load(result, source=source)
@@ -147,8 +153,8 @@ def _sections(texts: list[str] | None) -> list[int | str]:
     keys: list[int | str] = []
     for part in (part.strip() for text in texts or [] for part in text.split(",")):
         if ends := re.fullmatch(r"(0|[1-9]\d{0,5})(?:-(\d{1,6}))?", part):
-            first, last = sorted((int(ends[1]), int(ends[2] or ends[1])))
-            keys += range(first, last + 1)
+            first, last = int(ends[1]), int(ends[2] or ends[1])
+            keys += range(first, last + 1) if first <= last else range(first, last - 1, -1)
         else:
             keys.append(part)
     return keys

@@ -58,7 +58,8 @@ def summarise(record: "Record", folder: Path, format: str) -> bool:
         print(note)
     print(f"Wrote {folder / f'aligned.{format}'} ({size}), {folder / 'transforms'} and the report.")
     flagged = [(k, section) for k, section in enumerate(sections) if section.flagged]
-    for index, section in flagged[:_LISTED]:
+    # The notes have named those that were rescaled, which may be hundreds.
+    for index, section in [each for each in flagged if each[1].status != "rescaled"][:_LISTED]:
         print(f"  {index}: {section.source.name} is {section.status}: {section.reason}")
     few = {0: "Nothing is flagged", 1: "1 needs a look"}
     count = few.get(len(flagged), f"{len(flagged)} need a look")

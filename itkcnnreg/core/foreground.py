@@ -58,9 +58,12 @@ class Foreground:
     outline: np.ndarray  # (n, dimension): its furthest points in a few directions
 
     def moved(self, matrix: np.ndarray) -> "Foreground":
-        """By a matrix that keeps lengths."""
+        """By a matrix that keeps angles."""
         centre, outline = move(matrix, self.centre), move(matrix, self.outline)
-        return replace(self, grid=self.grid.moved(matrix), centre=centre, outline=outline)
+        growth = abs(float(np.linalg.det(matrix)))
+        sizes = self.radius * growth ** (1 / len(centre)), self.area * growth, self.mass * growth
+        moved = replace(self, grid=self.grid.moved(matrix), centre=centre, outline=outline)
+        return replace(moved, radius=sizes[0], area=sizes[1], mass=sizes[2])
 
     @property
     def beyond(self) -> tuple[float, ...]:

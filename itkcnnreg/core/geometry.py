@@ -223,8 +223,13 @@ def move(matrix: np.ndarray, points: ArrayLike) -> np.ndarray:
 
 
 def move_back(matrices: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Apply the inverse of each rigid matrix (n, 3, 3) to its own point (n, 2)."""
-    return np.einsum("nji,nj->ni", matrices[:, :2, :2], points - matrices[:, :2, 2])
+    """Apply the inverse of each matrix (n, 3, 3) to its own point (n, 2)."""
+    return np.linalg.solve(matrices[:, :2, :2], (points - matrices[:, :2, 2])[..., None])[..., 0]
+
+
+def about(linear: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """The matrix with this linear part that leaves `centre` where it is."""
+    return affine(linear, centre - linear @ centre)
 
 
 def rigid(angle: ArrayLike = 0.0, shift: ArrayLike = (0.0, 0.0)) -> np.ndarray:

@@ -77,9 +77,7 @@ class MaskedImage:
     def scaled(self, factor: float) -> Self:
         """The same pixels, this many times as large and as far from the origin."""
         found = self.foreground.moved(matrix := np.diag([*[factor] * len(self.grid.size), 1]))
-        return type(self)(
-            self.maps, self.grid.moved(matrix), replace(found, radius=found.radius * factor)
-        )
+        return type(self)(self.maps, self.grid.moved(matrix), found)
 
     def negated(self) -> Self:
         return replace(self, maps=torch.cat([-self.maps[:, :-1], self.maps[:, -1:]], 1))

@@ -85,9 +85,9 @@ RIGID = TransformModel.rigid
 
 
 def to_linear(matrix: np.ndarray, centre: ArrayLike) -> sitk.Transform:
-    """A section's pose: an Euler transform or, if it mirrors or stretches, a composite affine."""
-    if TransformModel.of(matrix) <= RIGID:
-        return RIGID.to_itk(matrix, centre)
+    """A section's pose: the narrowest type from Euler up or, if it mirrors, a composite affine."""
+    if np.linalg.det(matrix) > 0:
+        return max(TransformModel.of(matrix), RIGID).to_itk(matrix, centre)
     return sitk.CompositeTransform([TransformModel.affine.to_itk(matrix, np.zeros_like(centre))])
 
 

@@ -1,4 +1,4 @@
-"""Scale bars, lettering and sensor defects: what stays put in the frame while the tissue moves."""
+"""Scale bars, lettering, printed frames and sensor defects: what stays put as the tissue moves."""
 
 import itertools
 from collections.abc import Sequence
@@ -71,9 +71,10 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     some = np.abs(details.ravel()[:: details.size // 50_000 | 1])
     noise, strong = np.quantile(some, [0.25, 0.99]) * [3, 1]
     busy = np.abs(details) > max(4 * noise, 0.15 * strong, 1e-3 * some.max())
-    still, contrast = _still(greys, details, busy)
+    frame = _printed_frame(greys, details, busy, noise)
+    still, contrast = _still(greys, details, busy & ~frame)
     if not still.any():
-        return still
+        return frame
     # Alike all along a dead line, a border or the edge of padding.
     signs = np.sign(contrast) * still
     mask = (abs(signs.mean(0)) > 0.7) | (abs(signs.mean(1)) > 0.7)[:, None]
@@ -100,7 +101,60 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
             scene += area
     # What is not drawn counts only if the middle moves, and holds more than it does.
     inside, outside = ((busy & part).sum() for part in (others, ~(others | mask)))
-    return mask | (others & (scene < 0.3 * (still & others).sum() and outside > inside))
+    return frame | mask | (others & (scene < 0.3 * (still & others).sum() and outside > inside))
+
+
+def _printed_frame(
+    greys: np.ndarray, details: np.ndarray, busy: np.ndarray, noise: float
+) -> np.ndarray:
+    """Thin dots or lines on plain glass, which lie all round the middle in every image alike."""
+    none, side = np.zeros(greys.shape[1:], bool), min(greys.shape[1:])
+    spare = (len(greys) - 1) // 3
+
+    def around(flags: np.ndarray) -> np.ndarray:
+        """Where they lie from the centre, as complex numbers that reach 1 at the frame's edge."""
+        rows, columns = np.nonzero(flags)
+        return 2 * columns / flags.shape[1] - 1 + 1j * (2 * rows / flags.shape[0] - 1)
+
+    def surrounds(flags: np.ndarray) -> bool:
+        places = around(flags)
+        angles = np.angle(places[abs(places) > 1 - 2 * _MIDDLE])
+        return bool((np.histogram(angles, 16, (-np.pi, np.pi))[0] > side / 100).mean() > 0.7)
+
+    if not surrounds(common := busy.sum(0) >= len(greys) - spare):
+        return none
+    outer = ~none
+    outer[side // 8 : -side // 8, side // 8 : -side // 8] = False
+    ink = greys - np.median(greys[:, outer], 1)[:, None, None]
+    ink *= np.sign(ink.mean(0)[common].sum())
+    shared = np.sort(ink, 0)[spare]
+    contrast = np.quantile(shared[common], 0.9)
+    parts, count = ndi.label(shared > contrast / 3, np.ones((3, 3)))
+    if not count:
+        return none
+    central = parts[parts > 0][abs(around(parts > 0)) < 1 - 2 * _MIDDLE]
+    thick = parts[ndi.minimum_filter(parts > 0, side // 14 + 2)]
+    marks = (parts > 0) & ~np.isin(parts, np.r_[central, thick])
+    if not surrounds(marks):
+        return none
+    distances = ndi.distance_transform_edt(~marks)
+    mask, glass = distances <= (rim := 2 + side / 300), (distances > rim) & (distances < 3 * rim)
+    inside = distances > 3 * rim
+    inside[inside] = abs(around(inside)) < 1 - 2 * _MIDDLE
+    if not (glass.any() and inside.any()):
+        return none
+
+    def stillness(part: np.ndarray) -> float:
+        values = details[:, part]
+        return float(np.square(values.mean(0)).sum() / (np.square(values).mean(0).sum() + 1e-30))
+
+    # Tissue has an inside unlike its outside, and what is only a ring has nothing else to go by.
+    plain = np.quantile(np.abs(shared[glass]), 0.7) < 0.15 * contrast
+    holds = (
+        np.ptp(ndi.uniform_filter(greys[len(greys) // 2], 5)[inside]) > 3 * noise + contrast / 50
+    )
+    still = stillness(mask) > max(0.9, stillness(inside) + 0.02)
+    return mask if plain and holds and still else none
 
 
 def _still(

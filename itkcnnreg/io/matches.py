@@ -1,7 +1,8 @@
 """The matches between a stack's sections, which a result keeps so that it can be solved again."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
@@ -27,12 +28,16 @@ class Refined(NamedTuple):
 
 @dataclass
 class MatchBook:
-    """Matrices map the first section's physical points to the second's."""
+    """Matrices map the first section's points to the second's, each turned and unstretched."""
 
     proposals: dict[Key, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     refined: dict[Key, Refined] = field(default_factory=dict)
     sides: dict[int, int] = field(default_factory=dict)  # of the sections that were turned over
-    masks: dict[int, Mask] = field(default_factory=dict)  # the user's, under which all were matched
+    masks: dict[int, Mask] = field(default_factory=dict)  # under which all were matched
+    # (2, 2): what has happened to a section's shape, about the centre of its frame.
+    stretches: dict[int, np.ndarray] = field(default_factory=dict)
+    rescans: dict[int, float] = field(default_factory=dict)  # the magnification in that stretch
+    pieces: dict[int, str] = field(default_factory=dict)  # why a section is masked to one piece
 
     def scaled(self, changes: list[np.ndarray]) -> Self:
         """A copy for sections whose physical points each of `changes` has moved."""
@@ -46,18 +51,29 @@ class MatchBook:
             key: each._replace(start=moved(key, each.start), matrix=moved(key, each.matrix))
             for key, each in self.refined.items()
         }
-        return type(self)(proposals, refined, dict(self.sides), self.masks)
+        stretches = {
+            k: changes[k][:2, :2] @ s @ backs[k, :2, :2] for k, s in self.stretches.items()
+        }
+        sides = dict(self.sides)
+        return replace(self, proposals=proposals, refined=refined, sides=sides, stretches=stretches)
 
     def emptied(self) -> Self:
         """For matching the same sections again."""
-        return type(self)(sides=self.sides, masks=self.masks)
+        return replace(self, proposals={}, refined={})
+
+    def forget(self, indices: Container[int]) -> None:
+        """The matches of these sections."""
+        for entries in (self.proposals, self.refined):
+            for key in [(a, b) for a, b in entries if a[0] in indices or b[0] in indices]:
+                del entries[key]
 
     def write(self, path: Path) -> None:
         def rows(entries: dict) -> list:
             return [[key, *(np.asarray(v).tolist() for v in each)] for key, each in entries.items()]
 
         parts = {"proposals": rows(self.proposals), "refined": rows(self.refined)}
-        parts |= {"masks": list(self.masks.items()), "sides": list(self.sides.items())}
+        parts |= {n: [*getattr(self, n).items()] for n in ("masks", "sides", "rescans", "pieces")}
+        parts["stretches"] = [(k, each.tolist()) for k, each in self.stretches.items()]
         path.write_text(json.dumps(parts, separators=(",", ":")))
 
     @classmethod
@@ -76,6 +92,9 @@ class MatchBook:
                 {k: Refined(a, b, float(c), d, float(e)) for k, (a, b, c, d, e) in refined.items()},
                 dict(content["sides"]),
                 {k: Mask(tuple(shape), bits) for k, (shape, bits) in content.get("masks", [])},
+                {k: np.reshape(each, (2, 2)) for k, each in content.get("stretches", [])},
+                dict(content.get("rescans", [])),
+                dict(content.get("pieces", [])),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(

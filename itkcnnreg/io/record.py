@@ -106,6 +106,11 @@ class Record:
         """Whether each transform ends in a field that was estimated."""
         return "deformable" in self.settings
 
+    @property
+    def order(self) -> list[int]:
+        """The sections' indices, from the first plane to the last."""
+        return sorted(range(len(self.sections)), key=lambda index: self.sections[index].plane)
+
     def inverse(self, index: int) -> sitk.Transform:
         if self.kind == "movie":
             return invert_on_nodes(self.transforms[index])

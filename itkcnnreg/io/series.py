@@ -106,9 +106,10 @@ class Series(Sequence[sitk.Image]):
 
     def in_usual_steps(self) -> "Series":
         """With planes that count the usual step between sections, by which gaps are weighed."""
-        steps = np.diff(self.planes)
-        steps = np.rint(steps / np.median(steps)).clip(1).astype(int)
-        return replace(self, planes=[0, *steps.cumsum().tolist()])
+        steps = np.diff(np.sort(self.planes))
+        steps = np.rint(steps / np.median(steps)).clip(1).astype(int) if len(steps) else steps
+        ranks = np.argsort(np.argsort(self.planes))
+        return replace(self, planes=np.r_[0, steps.cumsum()][ranks].astype(int).tolist())
 
     def mapped(
         self, changes: Iterable[Callable[[sitk.Image], sitk.Image]], dtype: Any = None

@@ -51,6 +51,7 @@ def write_page(path: Path, record: Record, previews: Previews) -> None:
         x, y, *_ = (move(matrix, middle) - (section.grid.centre if stack else middle)).tolist()
         pose = {"angle": float(np.degrees(angle_of(matrix))), "x": x, "y": y}
         rows.append(pose | {"confidence": section.confidence, "kept": section.kept_motion})
+        rows[-1]["plane"] = section.plane
     for row, (moved, least, most) in zip(rows, previews.fields, strict=False):
         row["moved"] = moved
         row["field"] = (

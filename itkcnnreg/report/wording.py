@@ -1,6 +1,8 @@
 """What a result needs its user to know, in words, for the page and the terminal alike."""
 
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ _ADVICE = {
         "unmatched": "matches no neighbour, so it was left as it lay",
         "doubtful": "another placement fits nearly as well; check it against its neighbours",
         "mirrored": "lay face down, and was turned over",
+        "rescaled": "was scanned at another magnification, which was undone",
         "placed": "your transform was kept, but it disagrees with the neighbouring sections",
     },
     "pair": {
@@ -39,7 +42,7 @@ def with_reasons(record: Record) -> Record:
     """With a reason for each flag. The verifier gives those of doubts, except in old results."""
 
     def reason(section: Section) -> str | None:
-        if section.status == "doubtful" and section.reason:
+        if section.status in ("doubtful", "misordered") and section.reason:
             return section.reason
         if section.status == "blank" and record.settings.get("fill"):
             return "holds little or no tissue, so its plane was made up from its neighbours"
@@ -77,7 +80,7 @@ def notes(record: Record) -> list[str]:
     if record.missing and record.kind == "movie":
         lines.append(f"Missing from the numbering: {_some(record.missing)} (frames count on).")
     elif record.missing:
-        kept = record.sections[-1].plane - record.sections[0].plane >= len(record.sections)
+        kept = np.ptp([section.plane for section in record.sections]) >= len(record.sections)
         fate = "kept as a gap in z" if kept else "z is not spaced by the numbers, which are uneven"
         lines.append(f"Missing from the numbering: {_some(record.missing)} ({fate}).")
     used = {Path(file).name for file in record.settings.get("labels", ())}
@@ -100,6 +103,16 @@ def notes(record: Record) -> list[str]:
     parts = enumerate(map(linear_part, record.transforms if record.kind == "stack" else ()))
     if turned := [index for index, matrix in parts if np.linalg.det(matrix) < 0]:
         lines.append(f"Turned over: section(s) {_some(turned)}.")
+    if record.settings.get("symmetric"):
+        lines.append(
+            "The sections are nearly symmetric, so the images cannot tell if one lies face down; "
+            "finish --flip turns any that you know of."
+        )
+    for factor, run in groupby(record.settings.get("rescans", ()), itemgetter(1)):
+        lines.append(
+            f"Section(s) {runs([index for index, _ in run])} were scanned at {factor:.2f} times "
+            "the magnification of the others, and were rescaled; --no-rescale keeps their size."
+        )
     if record.settings.get("marks"):
         lines.append("Marks that stay put in the frame, such as a scale bar, were not matched on.")
     if record.filled:
@@ -117,11 +130,8 @@ def notes(record: Record) -> list[str]:
     if untracked := record.settings.get("untracked"):
         lines.append(f"Labels that the atlas lacks stay in their own frames: {_some(untracked)}.")
     slow = max(section.kept_motion for section in record.sections)
-    if slow > 2 * min(record.canvas.spacing):
-        lines.append(
-            f"Slow motion of up to {length(slow, record.calibrated)} was kept as the specimen's "
-            "shape; for a time lapse, give --drift remove."
-        )
+    if slow > 2 * min(record.canvas.spacing) and not record.thickness_known:
+        lines.append("If these are time points and not sections, give --drift remove.")
     return lines
 
 
@@ -131,6 +141,13 @@ def filled_note(record: Record) -> str:
     planes = [each["plane"] for each in record.filled]
     named = [f"{p} (section {owners[p]})" if owners.get(p, p) != p else p for p in planes]
     return f"Made up from their neighbours, and so no data: plane(s) {_some(named)}."
+
+
+def runs(indices: list[int]) -> str:
+    """As the commands take them: 3, 7-9."""
+    groups = groupby(enumerate(indices), lambda each: each[1] - each[0])
+    parts = ([index for _, index in group] for _, group in groups)
+    return _some([f"{part[0]}-{part[-1]}" if len(part) > 1 else part[0] for part in parts])
 
 
 def _some(items: list) -> str:

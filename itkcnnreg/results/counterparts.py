@@ -61,7 +61,11 @@ def in_order_of(record: Record, series: Series) -> Series:
         raise InputError(
             f"{extra}: no section with its number was aligned, and {absent.name} has no counterpart"
         )
-    if series.missing and record.missing and series.planes != [s.plane for s in record.sections]:
+    if (
+        series.missing
+        and record.missing
+        and series.planes != sorted(s.plane for s in record.sections)
+    ):
         raise InputError(
             f"{name}: its series lacks sections {series.missing}, "
             f"but the aligned one lacked {record.missing}"

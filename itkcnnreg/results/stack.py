@@ -75,6 +75,8 @@ class AlignedStack(Result):
         include: Sequence[int | str] = (),
         place: Mapping[int | str, sitk.Transform] | None = None,
         flip: Sequence[int | str] = (),
+        order: Sequence[int | str] = (),
+        reorder: bool = False,
         spacing: Spacing | None = None,
         rotate: float = 0.0,
         crop: str | tuple[slice, ...] | None = None,
@@ -93,6 +95,9 @@ class AlignedStack(Result):
                 although they were excluded or looked blank.
             place: For some sections, a transform from this result's plane to the section.
             flip: Sections to turn over.
+            order: Sections that share out their planes again in this order; `[8, 7]` swaps two.
+                Each keeps its index.
+            reorder: Whether to move the misordered sections to where they fit better.
             spacing: The true (x, y, z) in mm. z, or x and y, may be None.
             rotate: Degrees by which to turn every plane, clockwise as it is shown.
             crop: "tissue", or slices along x, y and perhaps z, such as `np.s_[10:200, :150]`.
@@ -113,11 +118,18 @@ class AlignedStack(Result):
         out, back, over = ({*map(self._index, _listed(each))} for each in (exclude, include, flip))
         if both := out & {*back, *placed, *over}:
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
-        located = cache(partial(self._located, series, progress))  # if a change needs it
+        if reorder and len(order):
+            raise InputError("give order or reorder, not both")
+        order = (record.settings.get("better_order") or ()) if reorder else _listed(order)
+        if order:
+            from ..stack.revision import reordered  # only a new solve needs torch, which is slow
+
+            record = reordered(record, [*map(self._index, order)])
+        located = cache(partial(self._located, record, series, progress))  # if a change needs it
         needless = {k for k in back if self.sections[k].usable}
         record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
-        if out or back - needless or placed or over:
-            from ..stack.revision import matcher_of, revise  # only these need torch, which is slow
+        if out or back - needless or placed or over or order:
+            from ..stack.revision import matcher_of, revise
             from ..stack.sections import Sections
 
             book = book.scaled([np.eye(3)] * len(series))  # a copy
@@ -175,14 +187,14 @@ class AlignedStack(Result):
         write(folder / f"mask{suffix}", map(Mask.pixels, masks), dtype=np.uint8, labels=True)
 
     def _grey(self, series: Series, record: Record, progress: Progress = silent) -> GreyVolume:
-        located = self._located(read_once(series, GREY_SIDE), progress, GREY_SIDE)
+        located = self._located(record, read_once(series, GREY_SIDE), progress, GREY_SIDE)
         return GreyVolume(record, *located)
 
     def _located(
-        self, series: Series, progress: Progress, side: int = OVERVIEW
+        self, record: Record, series: Series, progress: Progress, side: int = OVERVIEW
     ) -> tuple[Series, list[Foreground]]:
         channel, marked = self.record.settings["channel"], bool(self.record.settings.get("marks"))
-        series = replace(series, planes=[section.plane for section in self.sections])
+        series = replace(series, planes=[section.plane for section in record.sections])
         masks = self._matches.masks if side == OVERVIEW else {}
         return locate_tissue(series.overview(side), channel, marked, masks, progress)[:2]
 

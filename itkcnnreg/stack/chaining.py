@@ -64,7 +64,7 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     margin[order[1:]] = np.minimum(margin[order[1:]], across)
     similarity = np.minimum(similarity / np.maximum(usual, _LEAST_SCORE), 1)
     variances = _variances(pairs, matches, order)
-    variances *= np.diff(np.take(sections.series.planes, sections.indices[order]))[:, None]
+    variances *= np.diff(sections.planes[order])[:, None]
     variances[~linked] = np.inf
     joints = Joints(variances[:, 0], variances[:, 1], across > 3 * SURE, sections.detail(pairs))
     return Chain(poses, placed, 1 - 0.5 ** (margin.clip(0) / SURE), similarity, joints)
@@ -79,7 +79,7 @@ def infer_across_joints(sections: Sections) -> None:
     joints, views = near_pairs(len(sections), 1), sections.views
     centres, widths = np.array([v.centre for v in views]), np.array([v.half_width for v in views])
     matrices, scores = sections.propose(joints)
-    best, score = matrices[joints[:, 0], scores.argmax(1)], scores.max(1)
+    best, score = sections.best(joints)
     apart = gap(matrices, best[:, None], centres[:-1, None], TISSUE * widths[:-1, None])
     leads = score - (scores * (apart > AGREEMENT * widths[:-1, None])).max(1)
     clear = (leads > _CLEAR) & (shares_of_usual(score) > _USUAL)

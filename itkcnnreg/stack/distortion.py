@@ -85,7 +85,7 @@ def find_corrections(
     grid = _tissue_grid(canvas, find_focus(foregrounds, placement.poses))
     nodes = halved(grid.size[::-1], 2)
     fields = torch.zeros(len(series), 2, *nodes)
-    order = np.flatnonzero(placement.placed).tolist()
+    order = [index for index in placement.order if placement.placed[index]]
 
     def views(doing: str) -> Iterator[Tensor]:
         for index in counted(order, doing, len(order), sections.progress):
@@ -93,7 +93,7 @@ def find_corrections(
             yield warp(small.resampled(grid, placement.poses[index]).maps, fields[index, None])
 
     # Across a gap anatomy changes more, so share that step among the sections that are missing.
-    spans = torch.from_numpy(np.diff(np.array(series.planes)[order]).clip(1, _WIDEST_GAP))
+    spans = torch.from_numpy(np.diff(np.sort(np.take(series.planes, order))).clip(1, _WIDEST_GAP))
     present = [0, *spans.cumsum(0).tolist()]
     alone = Deformable(stage.model, refine=False)
     passes = 0 if len(order) < FEWEST else 2 if stage.refine else 1

@@ -18,6 +18,9 @@ REASONS = {
     "check that joint and the pixel sizes, or try --deformable",
     "rival": "another placement fits nearly as well; check it against its neighbours, and "
     "place it with finish if it is wrong",
+    "double": "holds two sections, and was placed by one of them; give --split, or crop it",
+    "torn": "lies in two pieces that moved apart, and was placed by the larger; exclude it with "
+    "finish, or mend the image",
 }
 _BATCH = 16
 _ENOUGH = 0.9  # the confidence of a joint from which no longer one is tried

@@ -1,6 +1,6 @@
 """From matched sections to a pose, a status and a confidence for each."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,15 +8,19 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from ..core.geometry import TISSUE, angle_of, gap, move_back, rigid
+from ..core.models import TransformModel
+from ..io.matches import MatchBook
 from .chaining import align_jointly, align_middle_out
 from .joints import REASONS, judge_sections
-from .sections import NEAR, Sections, frames_of, near_pairs, shares_of_usual
+from .pieces import isolate_pieces
+from .scaling import undo_rescans, undo_stretches
+from .sections import DIP, NEAR, Sections, frames_of, near_pairs, shares_of_usual
 from .shape import restore_shape, settle
+from .sorting import best_order, out_of_order
 
 _FAINT = 0.25  # of the tissue on the sections before or after
 _AMONG_FAINT, _WITH_OTHERS = 0.6, 0.8  # of the usual score; a speck fits somewhere on any tissue
 _LONG_RUN = 8  # faint sections that match one another, and so are no dirt
-_DIP = 0.9  # of the score that is usual nearby: a joint below it is tried mirrored
 _NOISE = 0.03  # differences of similarity that a symmetric specimen shows by chance
 _SWITCH, _EACH = 0.1, 0.005  # the cost of a change of face, and of each section turned
 
@@ -25,10 +29,11 @@ class Placement(NamedTuple):
     poses: np.ndarray  # (n, 3, 3): from the aligned space to each section; a few may be mirrored
     placed: np.ndarray
     statuses: list[str]
-    reasons: dict[int, str]  # of the doubtful ones
+    reasons: dict[int, str]  # of the doubtful and the misordered ones
     confidence: np.ndarray
     similarity: np.ndarray
     kept_motion: np.ndarray  # how far the anatomy that was kept moves each section's tissue
+    order: list[int]  # of the sections that were matched, in which they fit best
 
     def figures(self, index: int) -> dict[str, Any]:
         """As a `Section` names them."""
@@ -36,52 +41,116 @@ class Placement(NamedTuple):
         words = {"status": self.statuses[index], "reason": self.reasons.get(index)}
         return words | {name: float(getattr(self, name)[index]) for name in names}
 
+    def findings(self, book: MatchBook) -> dict[str, Any]:
+        """As a record's settings name them."""
+        better = self.order if "misordered" in self.statuses else None
+        return {"better_order": better, "rescans": [[k, f] for k, f in book.rescans.items()]}
 
-def place_sections(
-    sections: Sections, settings: dict[str, Any], excluded: Collection[int] = ()
-) -> Placement:
-    """Pass over blanks, turn sections face up, chain them, and put the specimen's shape back.
 
-    `settings` are those of a stack's record. Sections that they list as "included" are matched
-    even if they look blank.
-    """
-    count, frames = len(sections.series), frames_of(sections.series.grids)
-    faint = _find_faint(np.array([found.mass for found in sections.foregrounds]))
-    faint[settings.get("included", [])] = False
-    poses = settle(frames, frames)  # as they were laid, centre on centre
-    confidence, similarity, kept_motion = np.zeros((3, count))
-    placed, reasons = np.zeros(count, bool), {}
+def with_tissue(
+    sections: Sections, included: Collection[int] = (), excluded: Collection[int] = ()
+) -> tuple[Sections, np.ndarray]:
+    """Those that are worth matching, and which of the series look blank unless they then match."""
+    masses = np.array([sections.foreground((k, 0)).mass for k in range(len(sections.series))])
+    order = np.argsort(sections.series.planes)
+    faint = _find_faint(masses[order])[np.argsort(order)]
+    faint[list(included)] = False
     if len(sections) > 1:
         sections.prepare(() if sections.settled else sections.chosen)
         kept = _holds_tissue(sections, faint[sections.indices])
         sections = sections.only(kept & ~np.isin(sections.indices, list(excluded)))
+    return sections, faint
+
+
+def tidied(sections: Sections, settings: dict[str, Any]) -> Sections:
+    """Each in one piece, at one scale, face up, in its best order and without its own stretch.
+
+    All but the last look only at the joints that are suspect. The book keeps what they find.
+    """
+    if len(sections) < 2:
+        return sections
+    if settings["inspect"]:
+        isolate_pieces(sections)
+    if settings["rescale"]:
+        undo_rescans(sections, settings["reference"])
+    sections = _turn_face_up(sections) if settings["flip"] else sections
+    sections = best_order(sections) if settings["inspect"] else sections
+    if settings["transform"] != "rigid":
+        undo_stretches(sections, TransformModel[settings["transform"]])
+    return sections
+
+
+def looks_symmetric(sections: Sections) -> bool:
+    """Whether a few good sections match their neighbours nearly as well face down."""
+    thirds = np.array_split(near_pairs(len(sections), 1), min(len(sections) - 1, 3))
+    pairs = np.array([joints[sections.best(joints)[1].argmax()] for joints in thirds])
+    both = sections.showing(sections.chosen + [(k, int(not side)) for k, side in sections.chosen])
+    losses = both.similarity(pairs) - both.similarity(pairs + np.array([0, len(sections)]))
+    return bool(np.median(np.abs(losses)) < _SWITCH)
+
+
+def place_sections(sections: Sections, faint: np.ndarray, settings: dict[str, Any]) -> Placement:
+    """Chain the sections in the order in which they are chosen, and put the shape back.
+
+    `settings` are those of a stack's record, and `faint` is as `with_tissue` gives it.
+    """
+    count, frames, book = len(sections.series), frames_of(sections.series.grids), sections.book
+    # As they were laid, centre on centre.
+    poses = np.array([sections.to_scan((k, 0)) for k in range(count)]) @ settle(frames, frames)
+    confidence, similarity, kept_motion = np.zeros((3, count))
+    placed, reasons, filled = np.zeros(count, bool), {}, sections.indices
     if len(sections) > 1:
-        filled = sections.indices
-        sections = _turn_face_up(sections) if settings["flip"] else sections
         align = align_jointly if settings["strategy"] == "joint" else align_middle_out
         chain = align(sections, settings["refine"])
         placed[filled], similarity[filled] = chain.placed, chain.similarity
         if placed.any():
             joined = sections.only(chain.placed)
             verdicts = judge_sections(joined, chain.poses[chain.placed], chain.leads[chain.placed])
-            confidence[placed], sides = [each.confidence for each in verdicts], joined.chosen
+            order, sides = joined.indices, joined.chosen
+            confidence[order] = [each.confidence for each in verdicts]
             for (index, _), verdict in zip(sides, verdicts, strict=True):
                 if not verdict.ok:
                     reasons[index] = REASONS.get(verdict.cause, REASONS["unrelated"])
             tissue = np.array([sections.foreground(side).centre for side in sides])
             width = float(np.median([view.half_width for view in sections.views]))
-            poses[placed] = tight = settle(chain.poses[chain.placed], frames[placed])
+            poses[order] = tight = settle(chain.poses[chain.placed], frames[order])
             if settings["drift"] == "keep" and chain.joints is not None:
-                poses[placed] = restore_shape(tight, tissue, frames[placed], width, chain.joints)
-                kept_motion[placed] = _motion(tight, poses[placed], tissue, TISSUE * width)
-            poses[placed] = np.array([sections.mirror(side) for side in sides]) @ poses[placed]
+                poses[order] = restore_shape(tight, tissue, frames[order], width, chain.joints)
+                kept_motion[order] = _motion(tight, poses[order], tissue, TISSUE * width)
+            poses[order] = joined.to_scans() @ poses[order]
     if (reference := settings["reference"]) is not None:
         poses = poses @ np.linalg.inv(poses[reference])
         poses[reference] = np.eye(3)
 
-    causes = [~placed & faint, ~placed, confidence < 0.5, np.linalg.det(poses) < 0]
-    statuses = np.select(causes, ["blank", "unmatched", "doubtful", "mirrored"], "ok")
-    return Placement(poses, placed, statuses.tolist(), reasons, confidence, similarity, kept_motion)
+    for index, cause in book.pieces.items():
+        confidence[index], reasons[index] = 0.0, REASONS[cause]
+    strays = _strays(sections, filled.tolist())
+    confidence[list(strays)] = 0.0
+    causes = {
+        "blank": ~placed & faint,
+        "unmatched": ~placed,
+        "misordered": np.isin(range(count), list(strays)),
+        "doubtful": confidence < 0.5,
+        "mirrored": np.linalg.det(poses) < 0,
+        "rescaled": np.isin(range(count), list(book.rescans)),
+    }
+    statuses = np.select(list(causes.values()), list(causes), "ok").tolist()
+    figures = confidence, similarity, kept_motion
+    return Placement(poses, placed, statuses, reasons | strays, *figures, filled.tolist())
+
+
+def _strays(sections: Sections, order: Sequence[int]) -> dict[int, str]:
+    """Where each fits better, of those whose planes do not follow `order`."""
+    planes, sources = [sections.series.planes[k] for k in order], sections.series.sources
+    moved, reasons = out_of_order(planes), {}
+    for place in (place for place, plane in enumerate(planes) if plane in moved):
+        beside = [sources[order[k]].name for k in (place - 1, place + 1) if 0 <= k < len(order)]
+        word = "between" if len(beside) > 1 else "after" if place else "before"
+        reasons[order[place]] = (
+            f"fits better {word} {' and '.join(beside)}, and was aligned for that place; "
+            "finish --reorder moves it there"
+        )
+    return reasons
 
 
 def _find_faint(masses: np.ndarray) -> np.ndarray:
@@ -133,7 +202,7 @@ def _turn_face_up(sections: Sections) -> Sections:
 
     # Mirror images double the work, so go from the weak joints to the pairs around them to all.
     shares = shares_of_usual(scores)
-    suspects = np.sort(np.argsort(shares)[: max((shares < _DIP).sum(), 2)])
+    suspects = np.sort(np.argsort(shares)[: max((shares < DIP).sum(), 2)])
     suspects = suspects[advantages(joints[suspects]) >= _SWITCH / 5]
     around = pairs[((pairs[:, :1] <= suspects + 1) & (pairs[:, 1:] >= suspects)).any(1)]
     if not len(around) or not np.diff(_likeliest(around, 2 * advantages(around), count)).any():

@@ -1,6 +1,6 @@
 """Solving a stack again from its stored matches, after the user has overruled some sections."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,8 +28,9 @@ from ..stages.pipeline import make_stages
 from .chaining import FAR, SURE
 from .framing import widened, with_tissue_box
 from .graph import Graph, margins
-from .placement import Placement, place_sections, with_sides
+from .placement import Placement, place_sections, with_sides, with_tissue
 from .sections import Sections, near_pairs
+from .sorting import best_order, out_of_order
 
 _REFUTED = 5 * SURE  # log-odds against a joint, beyond which no section follows across it
 
@@ -46,6 +47,22 @@ def matcher_of(settings: dict[str, Any], model: Model | None) -> Matcher:
         ) from error
 
 
+def reordered(record: Record, order: Sequence[int]) -> Record:
+    """These sections share out their planes again, in this order, and keep their indices.
+
+    Those that this moves are held there, and never called misordered. `revise` must follow.
+    """
+    if len(set(order)) < len(order):
+        raise InputError("order: names a section twice")
+    rows, planes = list(record.sections), [record.sections[k].plane for k in order]
+    for k, slot in zip(order, sorted(order, key=lambda k: rows[k].plane), strict=True):
+        rows[k] = replace(rows[k], plane=record.sections[slot].plane)
+    moved = out_of_order(planes)
+    held = {k for k, plane in zip(order, planes, strict=True) if plane in moved}
+    held = held.union(record.settings.get("held", ()))
+    return replace(record, sections=rows, settings=record.settings | {"held": sorted(held)})
+
+
 def revise(
     record: Record,
     sections: Sections,
@@ -54,7 +71,10 @@ def revise(
     given: Mapping[int, Any],
     flipped: set[int],
 ) -> Record:
-    """Earlier rulings stand. The space stays put, so `given` transforms are kept exactly."""
+    """Solve in the order of the sections' planes, or in a better one where that was in doubt.
+
+    Earlier rulings stand. The space stays put, so `given` transforms are kept exactly.
+    """
     settings, count, foregrounds = record.settings, len(record.sections), sections.foregrounds
     statuses = [section.status for section in record.sections]
     given = {k: _checked(each, record, k, foregrounds[k]) for k, each in given.items()}
@@ -70,16 +90,23 @@ def revise(
     old, book = np.array([linear_part(each) for each in record.transforms]), sections.book
     if not book.proposals:  # a result that kept no matches shows its sides in its transforms
         book.sides = dict.fromkeys(np.flatnonzero(np.linalg.det(old) < 0).tolist(), 1) | book.sides
-    sections = sections.showing((k, book.sides.get(k, 0)) for k, _ in sections.chosen)
+    planes = np.array([section.plane for section in record.sections])
+    indices = sorted(sections.indices.tolist(), key=planes.__getitem__)
+    sections = sections.showing((k, book.sides.get(k, 0)) for k in indices)
     sections.settled = bool(book.proposals) and not flipped
     sections = with_sides(sections, np.isin(sections.indices, list(flipped)))
-    new = place_sections(sections, settings | {"reference": None, "flip": False}, excluded)
+    sections, faint = with_tissue(sections, kept, excluded)
+    if settings.get("better_order"):
+        sections = best_order(sections, settings.get("held", ()))
+    new = place_sections(sections, faint, settings | {"reference": None})
+    settings |= new.findings(book)
 
     steady = [k for k in range(count) if new.placed[k] and k not in {*given, *flipped}]
     # What precedes a doubtful section that was placed by hand is what it was placed against.
     loose = [k for k in given if new.placed[k] and new.confidence[k] < 0.5]
-    steady = next(filter(None, ([k for k in steady if k < j] for j in sorted(loose))), steady)
-    steady = [k for k in steady if statuses[k] in ("ok", "mirrored")] or steady
+    ahead = ([k for k in steady if planes[k] < plane] for plane in sorted(planes[loose]))
+    steady = next(filter(None, ahead), steady)
+    steady = [k for k in steady if statuses[k] in ("ok", "mirrored", "rescaled")] or steady
     steady = [settings["reference"]] if settings["reference"] in steady else steady
     poses = new.poses @ _common(np.linalg.inv(new.poses[steady]) @ old[steady], record.focus)
     poses, followed, doubts = _weighed(sections, new, poses, given, record.focus)
@@ -150,20 +177,20 @@ def _weighed(
         return poses, [], {}
     pairs = sections.worth_matching(near_pairs(len(order), FAR))
     graph = Graph.of(pairs, sections.propose(pairs), sections.views).with_mounting_prior()
-    mirrors = np.array([sections.mirror(side) for side in sections.chosen])
+    shown, planes = np.linalg.inv(sections.to_scans()), np.array(sections.series.planes)
 
     def support(poses: np.ndarray, chosen: np.ndarray) -> float:
-        some, faced = graph.take(np.flatnonzero(chosen)), mirrors @ poses[order]
+        some, faced = graph.take(np.flatnonzero(chosen)), shown @ poses[order]
         maps = faced[some.second] @ np.linalg.inv(faced[some.first])
         return float(some.support(some.measure(maps)).max(-1) @ (np.linalg.det(maps) > 0))
 
-    followed, (_, cuts) = [], margins(graph, mirrors @ poses[order])
+    followed, (_, cuts) = [], margins(graph, shown @ poses[order])
     for n, pose in wanted.items():
         k, across = int(order[n]), (graph.first < n) & (graph.second >= n)
         change = np.linalg.inv(poses[k]) @ pose
         doubtful = n and solved.confidence[k] < 0.5 and cuts[n - 1] < 2 * SURE
         if doubtful and given[k].IsLinear() and is_rigid(to_linear(change, focus[:2])):
-            moved = np.concatenate([poses[:k], poses[k:] @ change])
+            moved = np.where((planes >= planes[k])[:, None, None], poses @ change, poses)
             if support(poses, across) - support(moved, across) < _REFUTED:
                 poses = moved
                 followed += [k] * (n + 1 < len(order))

@@ -1,6 +1,6 @@
 """A series ready for matching. Each section is encoded once, and each pair is matched once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import isqrt
@@ -10,27 +10,34 @@ import numpy as np
 from scipy import ndimage as ndi
 from torch import Tensor
 
-from ..core.foreground import Foreground
-from ..core.geometry import Grid, angle_of, rigid
+from ..core.fields import resampled
+from ..core.foreground import Foreground, Mask, find_foreground
+from ..core.geometry import Grid, about, angle_of, move, rigid
 from ..core.image import MaskedImage
+from ..core.models import RIGID, TransformModel
 from ..io.matches import Key, MatchBook, Refined, Side
 from ..io.series import Series
 from ..progress import Progress, counted
 from ..stages.agreement import PIXELS
-from ..stages.matcher import Matcher, Matches, Prepared, Proposals, centred_starts
+from ..stages.matcher import Matcher, Matches, Prepared, Proposals, centred_starts, to_tensor
 from ..stages.patches import LARGE, Sheet, refine_on_patches
 from ..workers import Workers, here
 
 Pair: TypeAlias = tuple[int, int] | np.ndarray
 
 NEAR = 3  # the solver gets every pair of sections up to this far apart
+DIP = 0.9  # of the score that is usual nearby: a joint below it is suspect
 _BATCH = 24  # pairs that go to the matcher, or to a worker, at a time
 _VIEWED = 1 / 64  # a pixel of the networks' views, over their half-width
 
 
 @dataclass
 class Sections:
-    """Some sections of a series, which are matched by their place in `chosen`."""
+    """Some sections of a series, which are matched by their place in `chosen`.
+
+    Each is shown on one side and without the stretch that the book has for it, so that all
+    matches are rigid.
+    """
 
     series: Series
     foregrounds: list[Foreground]
@@ -49,10 +56,8 @@ class Sections:
 
     def __post_init__(self) -> None:
         if not self._widths:
-            filled = [index for index, found in enumerate(self.foregrounds) if found.area]
-            widths = _half_widths([self.foregrounds[k] for k in filled]) if filled else []
-            self._widths = dict(zip(filled, widths, strict=True))
-            self.chosen = [(index, self.book.sides.get(index, 0)) for index in filled]
+            self._widths = self._usual_widths()
+            self.chosen = [(index, self.book.sides.get(index, 0)) for index in self._widths]
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -62,27 +67,83 @@ class Sections:
         return np.array([index for index, _ in self.chosen], int)
 
     @property
+    def planes(self) -> np.ndarray:
+        """Theirs, shared out again in the order in which they are chosen."""
+        return np.sort(np.take(self.series.planes, self.indices))
+
+    @property
     def views(self) -> list[Grid]:
         for side in set(self.chosen) - self._views.keys():
             self._views[side] = self.foreground(side).view(self._widths[side[0]])
         return [self._views[side] for side in self.chosen]
 
     def foreground(self, side: Side) -> Foreground:
+        """As the section is shown, but on a grid that keeps its right angles."""
         found = self.foregrounds[side[0]]
-        return found.moved(self.mirror(side)) if side[1] else found
+        if not (side[1] or side[0] in self.book.stretches):
+            return found
+        back, square = np.linalg.inv([self.to_scan(side), self._unsheared(side)])
+        centre, outline = move(back, found.centre), move(back, found.outline)
+        return replace(found.moved(square), centre=centre, outline=outline)
 
-    def mirror(self, side: Side) -> np.ndarray:
-        """The matrix that turns a section over, about the centre of its frame."""
-        frame, axis = self.series.grids[side[0]].frame, side[1]
-        signs = np.diag([-1 if axis == 1 else 1, -1 if axis == 2 else 1, 1])
-        return frame @ signs @ np.linalg.inv(frame) if axis else np.eye(3)
+    def to_scan(self, side: Side) -> np.ndarray:
+        """The matrix from a section as it is shown to its physical points."""
+        stretch = self.book.stretches.get(side[0], np.eye(2))
+        return self._turned(side, stretch)
+
+    def to_scans(self) -> np.ndarray:
+        return np.array([*map(self.to_scan, self.chosen)])
+
+    def restretch(self, stretches: Mapping[int, np.ndarray]) -> None:
+        """From now on, show these sections without these stretches."""
+        self.book.stretches |= stretches
+        widths = self._usual_widths()
+        self._widths |= {k: widths[k] for k in stretches if k in widths}
+        self._forget(stretches)
+
+    def adjust(self, stretches: Mapping[int, np.ndarray]) -> None:
+        """The same for slight changes, which what was encoded can follow in half the time."""
+        sides = [side for side in self.chosen if side[0] in stretches]
+        before = {s: (self.to_scan(s), self._prepared[s], self._thumbnails[s]) for s in sides}
+        self.restretch(stretches)
+        for side, view in zip(sides, self.showing(sides).views, strict=True):
+            to_scan, prepared, thumbnail = before[side]
+            change = np.linalg.solve(to_scan, self.to_scan(side))
+            if warped := self.matcher().warped(prepared, view, change):
+                between = to_tensor(change[None], [(view, prepared.view)], thumbnail.float())
+                self._prepared[side] = warped
+                self._thumbnails[side] = resampled(thumbnail[None].float(), between)[0].half()
+
+    def confine(self, index: int, mask: Mask) -> None:
+        """From now on, show only this part of a section."""
+        self.book.masks[index] = mask
+        channel = self.foregrounds[index].channel
+        self.foregrounds[index] = find_foreground(self.series[index], channel, mask)
+        self._forget([index])
+
+    def variants(self, rows: list[tuple[Side, np.ndarray | None, Mask | None]]) -> "Sections":
+        """To try things on. Those with a further stretch or a mask get the first one's view."""
+        book, found, indices = MatchBook(), [], [side[0] for side, *_ in rows]
+        trial: dict[str, Any] = {n: {} for n in ("_views", "_prepared", "_thumbnails", "_widths")}
+        for k, (side, stretch, mask) in enumerate(rows):
+            own = self.foregrounds[side[0]]
+            found.append(find_foreground(self.series[side[0]], own.channel, mask) if mask else own)
+            before = self.book.stretches.get(side[0], np.eye(2))
+            book.stretches[k] = before if stretch is None else before @ stretch
+            same = stretch is None and not mask
+            trial["_widths"][k] = self._widths[side[0] if same else indices[0]]
+            if same and side in self._prepared:
+                trial["_prepared"][k, side[1]] = self._prepared[side]
+        trial["chosen"] = [(k, side[1]) for k, (side, *_) in enumerate(rows)]
+        series = self.series.take(indices)
+        return replace(self, series=series, foregrounds=found, book=book, full=None, **trial)
 
     def showing(self, chosen: Iterable[Side]) -> "Sections":
         return replace(self, chosen=list(chosen))
 
     def anew(self, series: Series) -> "Sections":
         """Other pixels for the same sections, on the same sides and not yet matched."""
-        fresh: dict[str, Any] = {"_widths": {}, "_prepared": {}, "_thumbnails": {}}
+        fresh: dict[str, Any] = {"_prepared": {}, "_thumbnails": {}}
         return replace(self, series=series, full=None, book=self.book.emptied(), **fresh)
 
     def only(self, kept: np.ndarray) -> "Sections":
@@ -122,10 +183,20 @@ class Sections:
         _, matrices, scores, information, _ = map(np.stack, columns)
         return Matches(matrices, scores, information)
 
+    def fit(self, pairs: np.ndarray, starts: np.ndarray, model: TransformModel) -> Matches:
+        """Matches of a wider model, which stay out of the book."""
+        matcher: Any = self.matcher()
+        keys, step = [*map(self._key, pairs)], replace(matcher, model=model).refine
+        return Matches(*map(np.stack, zip(*self._rows("Sizing", step, keys, starts), strict=True)))
+
+    def best(self, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair's best proposal, and its score."""
+        matrices, scores = self.propose(pairs)
+        return matrices[np.arange(len(pairs)), scores.argmax(1)], scores.max(1)
+
     def similarity(self, pairs: np.ndarray) -> np.ndarray:
         """Of each pair's finest detail, at its best proposal."""
-        matrices, scores = self.propose(pairs)
-        best, keys = matrices[np.arange(len(pairs)), scores.argmax(1)], [*map(self._key, pairs)]
+        best, keys = self.best(pairs)[0], [*map(self._key, pairs)]
         return np.concatenate([*self._batches(self.matcher().similarity, keys, best)])
 
     def detail(self, pairs: np.ndarray) -> float:
@@ -145,7 +216,10 @@ class Sections:
         if not new:
             return
         step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 16))
-        rows = [(self.series.take([s[0]]), self.foreground(s), self._widths[s[0]]) for s in new]
+        rows = [
+            (self.series.take([s[0]]), self.foreground(s), self._shear(s), self._widths[s[0]])
+            for s in new
+        ]
         matcher = self.matcher() if matching else None
         calls = ((matcher, rows[start : start + step]) for start in range(0, len(new), step))
         found = chain.from_iterable(self.workers(_encode, calls))
@@ -153,6 +227,35 @@ class Sections:
         for side, (thumbnail, *prepared) in zip(new, encoded, strict=True):
             self._thumbnails[side] = thumbnail
             self._prepared |= zip([side], prepared, strict=False)
+
+    def _turned(self, side: Side, stretch: np.ndarray) -> np.ndarray:
+        """A stretch after any turning over, both about the centre of the frame."""
+        grid, signs = self.series.grids[side[0]], [(1, 1), (-1, 1), (1, -1)][side[1]]
+        return about(
+            stretch @ (grid.axes * signs @ grid.axes.T if side[1] else np.eye(2)), grid.centre
+        )
+
+    def _unsheared(self, side: Side) -> np.ndarray:
+        growth = np.linalg.det(self.book.stretches.get(side[0], np.eye(2)))
+        return self._turned(side, np.sqrt(growth) * np.eye(2))
+
+    def _shear(self, side: Side) -> np.ndarray | None:
+        """What the grid of its `foreground` cannot hold of a section's stretch."""
+        if side[0] not in self.book.stretches:
+            return None
+        shear = np.linalg.solve(self._unsheared(side), self.to_scan(side))
+        return None if np.allclose(shear[:2, :2], np.eye(2)) else shear
+
+    def _usual_widths(self) -> dict[int, float]:
+        filled = [index for index, found in enumerate(self.foregrounds) if found.area]
+        widths = _half_widths([self.foreground((k, 0)) for k in filled]) if filled else []
+        return dict(zip(filled, widths, strict=True))
+
+    def _forget(self, indices: Iterable[int]) -> None:
+        self.book.forget(indices := set(indices))
+        for kept in (self._views, self._prepared, self._thumbnails):
+            for side in [side for side in kept if side[0] in indices]:
+                del kept[side]
 
     def _batches(self, step: Callable, keys: list[Key], starts: np.ndarray | None) -> Iterable[Any]:
         """What one of the matcher's steps gives for each batch of these pairs."""
@@ -171,21 +274,23 @@ class Sections:
         """Go on to full resolution, where that is much finer than the views."""
         if (full := self.full) is None:
             return
-        book, mirror, widths = self.book.refined, self.mirror, self._widths
+        book, to_scan, widths = self.book.refined, self.to_scan, self._widths
         keys = [(a, b) for a, b in keys if 2 * widths[a[0]] > LARGE * min(full.grids[a[0]].spacing)]
 
         def sheet(side: Side) -> Sheet:
             index = side[0]
             return Sheet(full.take([index]), self.series.take([index]), self.foregrounds[index])
 
-        calls = ((sheet(a), sheet(b), mirror(b) @ book[a, b].matrix @ mirror(a)) for a, b in keys)
+        starts = (to_scan(b) @ book[a, b].matrix @ np.linalg.inv(to_scan(a)) for a, b in keys)
+        calls = ((sheet(a), sheet(b), start) for (a, b), start in zip(keys, starts, strict=True))
         found = self.workers(refine_on_patches, calls)
         for a, b in counted(keys, "Sharpening", len(keys), self.progress):
             matrix, pixel = next(found)
             book[a, b] = book[a, b]._replace(detail=1.0)
             if (detail := pixel / widths[a[0]]) < 1:
+                matrix = np.linalg.solve(to_scan(b), matrix @ to_scan(a))
                 book[a, b] = book[a, b]._replace(
-                    matrix=mirror(b) @ matrix @ mirror(a),
+                    matrix=rigid_at(matrix, self.foreground(a).centre),
                     information=book[a, b].information * max(_VIEWED / detail, 1) ** 2,
                     detail=detail,
                 )
@@ -204,11 +309,17 @@ class Sections:
         return [(self._prepared[first], self._prepared[second]) for first, second in keys]
 
 
-def _encode(matcher: Matcher | None, sections: list[tuple[Series, Foreground, float]]) -> list:
+def _encode(
+    matcher: Matcher | None, sections: list[tuple[Series, Foreground, np.ndarray | None, float]]
+) -> list:
     """Each section's thumbnail, and what any matcher keeps of it."""
-    images = [
-        MaskedImage.of(found.grid.place(one[0]), found, flat=True) for one, found, _ in sections
-    ]
+    images = []
+    for one, found, shear, width in sections:
+        image = MaskedImage.of(found.grid.place(one[0]), found, flat=True)
+        if shear is not None:
+            image = image.reduced(width / 192)
+            image = replace(image.resampled(image.grid, shear), found=found)
+        images.append(image)
     widths, size, thumbnails = [width for *_, width in sections], (isqrt(PIXELS[2]),) * 2, []
     for image, width in zip(images, widths, strict=True):
         maps = image.cut(image.foreground.view(width).resized(size))[0]
@@ -216,6 +327,11 @@ def _encode(matcher: Matcher | None, sections: list[tuple[Series, Foreground, fl
         thumbnails.append(maps.half())
     prepared = [matcher.prepare(images, widths)] if matcher else []
     return [*zip(thumbnails, *prepared, strict=True)]
+
+
+def rigid_at(matrix: np.ndarray, point: np.ndarray) -> np.ndarray:
+    """The nearest rigid matrix that moves `point` alike."""
+    return RIGID.project(matrix @ rigid(0, point)) @ rigid(0, -point)
 
 
 def near_pairs(count: int, apart: int = NEAR) -> np.ndarray:

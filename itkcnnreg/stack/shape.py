@@ -64,6 +64,20 @@ def restore_shape(
     return settle(poses @ rigid(0, np.r_[[[0, 0]], bend] * width), frames)
 
 
+def independent_parts(steps: np.ndarray, looseness: np.ndarray, usual: float) -> np.ndarray:
+    """What each of n sections has to itself (n, axes), from the n - 1 `steps` between them.
+
+    The rest is anatomy, whose step is about `usual`. A sudden step counts as that too, unless the
+    next one undoes it. `looseness` is as in `Joints`.
+    """
+    track = np.r_[0 * steps[:1], steps.cumsum(0)]
+    returns = _Steps.of(track, looseness, np.ones(len(steps), bool)).returns
+    known = _Steps.of(track, looseness, np.r_[returns, False] | np.r_[False, returns])
+    own = np.r_[0 * steps[:1], (steps - _anatomy(known, usual)).cumsum(0)]
+    strays = np.r_[False, returns, False]
+    return own - own[~strays].mean(0)
+
+
 def settle(poses: np.ndarray, frames: np.ndarray) -> np.ndarray:
     """The same alignment, in a common space that lies where most of the frames do."""
     poses = poses @ rigid(-_usual(angle_of(poses)))

@@ -89,7 +89,7 @@ def evened(
     record: Record, series: Series, foregrounds: list[Foreground], progress: Progress
 ) -> Record:
     """Each section gets the gain and offset that put its two levels on the stack's trend."""
-    usable = [k for k, s in enumerate(record.sections) if s.usable and foregrounds[k].area]
+    usable = [k for k in record.order if record.sections[k].usable and foregrounds[k].area]
     if not usable:
         return record
     full = bool(np.mean([foregrounds[k].fills_frame for k in usable]) > 0.5)
@@ -135,7 +135,7 @@ class GreyVolume:
         self.output = record.output.finer([1 / factor] * 2 + [1])
         self.dtype = np.dtype(series.dtype.str.replace("i", "u"))
         usable = [section.usable for section in record.sections]
-        self.order = np.flatnonzero(usable).tolist()
+        self.order = [index for index in record.order if usable[index]]
         votes = [(s.dark, s.fills_frame) for s in compress(foregrounds, usable)] or [(False, False)]
         self.dark, self.full = np.mean(votes, 0) > 0.5
         # With no background to go by, colour means bright field.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..compute import beside, device, device_of
 from ..core.fields import resampled
+from ..core.geometry import Grid
 from ..core.image import MaskedImage
 from ..core.models import RIGID, TransformModel, to_matrix
 from ..core.optimiser import Optimum
@@ -172,6 +173,13 @@ class Correlation(_Network):
         fixed, moving = _features(pairs)
         matrices = balance(fixed.fine, moving.fine, self._tensor(starts, pairs))
         return to_physical(matrices, _views(pairs), RIGID)
+
+    @torch.inference_mode()
+    def warped(self, prepared: Prepared, view: Grid, matrix: np.ndarray) -> Prepared:
+        between = to_tensor(matrix[None], [(view, prepared.view)], prepared.levels.fine)
+        coarse, fine, valid = (resampled(each, between) for each in prepared.levels)
+        coarse, fine = (each / each.norm().clamp_min(1e-6) for each in (coarse, fine))
+        return Prepared(view, Features(coarse, fine, valid))
 
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         network, (fixed, moving), found = self.network, _features(pairs), []

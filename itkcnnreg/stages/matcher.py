@@ -75,6 +75,10 @@ class Matcher(ABC):
         """How well each pair agrees near its start, in the finest detail that the method sees."""
         return self.refine(pairs, starts).scores
 
+    def warped(self, prepared: Prepared, view: Grid, matrix: np.ndarray) -> Prepared | None:
+        """On a `view` whose points `matrix` takes to the image, unless it must be prepared anew."""
+        return None
+
     def balance(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
         """Refined matrices that suit distorted pairs as a whole. Stacks gain nothing from this."""
         return starts

@@ -8,8 +8,10 @@ async function pixelsOf(source) {
 
 // The nearest earlier section with tissue in it; the first section takes the next one.
 function neighbourOf(index) {
-  const earlier = data.rows.findLastIndex((row, k) => k < index && !["blank", "excluded"].includes(row.status));
-  return earlier >= 0 ? earlier : index + 1;
+  const order = [...data.rows.keys()].sort((a, b) => data.rows[a].plane - data.rows[b].plane);
+  const place = order.indexOf(index);
+  const shown = (k) => !["blank", "excluded"].includes(data.rows[k].status);
+  return order.slice(0, place).findLast(shown) ?? order[place + 1];
 }
 
 async function picture(stage, index) {

@@ -46,10 +46,14 @@ def fit(rows: list[tuple[Measures, bool]]) -> dict[str, tuple[float, dict[str, f
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the training images, as for `train`")
-    parser.add_argument("--pairs", type=int, nargs=2, default=[1600, 0], help="in 2D and 3D")
+    parser.add_argument("--pairs", type=int, nargs=2, default=[1400, 300], help="in 2D and 3D")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     configure(device="cpu", threads=1)
-    rows = [*examples(partial(varied, load(options.data)), options.pairs, options.seed)]
+    drawn = examples(partial(varied, load(options.data)), options.pairs, options.seed)
+    rows = [
+        ({name: v for name, v in measures.items() if case.sided or name != "sure_mirror"}, right)
+        for measures, right, case in drawn
+    ]
     for cause, model in fit(rows).items():
         print(f"    {cause!r}: {model},".replace("'", '"'))

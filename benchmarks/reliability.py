@@ -86,14 +86,14 @@ def report(confidence: np.ndarray, right: np.ndarray, path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the evaluation data")
-    parser.add_argument("--pairs", type=int, nargs=2, default=[260, 30], help="in 2D and 3D")
+    parser.add_argument("--pairs", type=int, nargs=2, default=[300, 60], help="in 2D and 3D")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("-o", "--output", type=Path, default=Path("reliability.png"))
     options = parser.parse_args()
     configure(device="cpu", threads=1)
     rows = examples(partial(_one_of, real_pairs(options.data)), options.pairs, options.seed)
     confidence, right = map(
-        np.array, zip(*((weigh(m).confidence, r) for m, r in rows), strict=True)
+        np.array, zip(*((weigh(m).confidence, r) for m, r, _ in rows), strict=True)
     )
     rng, half = np.random.default_rng(options.seed), min(right.sum(), (~right).sum())
     kept = np.concatenate([rng.permutation(np.flatnonzero(e))[:half] for e in (right, ~right)])

@@ -26,9 +26,9 @@ from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.training.appearance import damage, dust
 
 RIGHT = 0.03  # the mean error of a right answer, over the width of the tissue that both show
-FAULTS = {"none": 0.66, "scale": 0.11, "unrelated": 0.1, "mirror": 0.04, "pieces": 0.05}
-FAULTS |= {"repeats": 0.04}
-ANSWERS = {"search": 0.54, "near": 0.17, "turned": 0.11, "field": 0.12, "invented": 0.06}
+FAULTS = {"none": 0.63, "scale": 0.1, "unrelated": 0.1, "mirror": 0.04, "pieces": 0.05}
+FAULTS |= {"repeats": 0.04, "spacing": 0.04}
+ANSWERS = {"search": 0.5, "near": 0.17, "turned": 0.1, "field": 0.13, "invented": 0.1}
 Rng = np.random.Generator
 Views = Callable[[Rng, int], tuple[np.ndarray, np.ndarray]]
 
@@ -42,6 +42,7 @@ class Case:
     posed: np.ndarray
     truth: sitk.Transform  # with that distortion
     fault: str
+    sided: bool  # false if it may be mirrored and still be right
 
     @property
     def pair(self) -> Pair:
@@ -68,18 +69,19 @@ class Case:
         errors = np.linalg.norm(found - wanted, axis=1) / _width(wanted)
         scale = np.log(np.linalg.det(np.cov(found.T)) / np.linalg.det(np.cov(wanted.T)))
         scale = abs(scale) / (2 * points.shape[1])
-        return max(errors.mean(), np.quantile(errors, 0.8) / 2, RIGHT * scale / np.log(1.1))
+        worst = np.quantile(errors, 0.8 if transform.IsLinear() else 0.98)
+        return max(errors.mean(), worst / 2, RIGHT * scale / np.log(1.1))
 
 
-def examples(views: Views, counts: list[int], seed: int) -> Iterator[tuple[Measures, bool]]:
-    """The measures of so many answers in 2D and in 3D, and whether each is right."""
+def examples(views: Views, counts: list[int], seed: int) -> Iterator[tuple[Measures, bool, Case]]:
+    """The measures of so many answers in 2D and in 3D, whether each is right, and its case."""
     for dimension, count in enumerate(counts, 2):
         for index in range(count):
             rng = np.random.default_rng([seed, dimension, index])
             if not (pair := (case := draw(rng, views, dimension)).pair).blank:
                 transform, rivals, _ = answer(rng, case)
                 if measures := measure(pair, transform, rivals):
-                    yield measures, case.error(transform) < RIGHT
+                    yield measures, case.error(transform) < RIGHT, case
 
 
 def load(folder: Path) -> list[np.ndarray]:
@@ -90,12 +92,12 @@ def load(folder: Path) -> list[np.ndarray]:
 
 def draw(rng: Rng, views: Views, dimension: int) -> Case:
     """Two `views` that lie on one another are moved apart, and some are given a fault."""
-    fault = _choice(rng, FAULTS)
+    fault, sided = _choice(rng, FAULTS), True
     first, second = _lattice(rng, dimension) if fault == "repeats" else views(rng, dimension)
     # The other side of a symmetric animal is as like it as another animal is.
     for axis in range(dimension if fault != "mirror" and rng.random() < 0.4 else 0):
         if np.corrcoef(first.ravel(), np.flip(first, axis).ravel())[0, 1] > 0.88:
-            second = np.flip(second, axis)
+            second, sided = np.flip(second, axis), False
             break
     if fault == "unrelated":
         other = views(rng, dimension)[1]
@@ -109,6 +111,7 @@ def draw(rng: Rng, views: Views, dimension: int) -> Case:
     stretch = axes * np.exp(rng.normal(0, 0.035 * rng.random(), dimension)) @ axes.T * scale
     linear = _rotation(rng, dimension) @ stretch
     linear[0] *= -1 if fault == "mirror" else 1
+    linear[-1] *= between(rng, 1.1, 1.5) ** rng.choice([-1, 1]) if fault == "spacing" else 1
     own = Grid.plain(second.shape[::-1])
     size = np.ptp(own.corners @ linear.T, axis=0) if rng.random() < 0.6 else own.extent * scale
     frame = Grid.plain(tuple(np.ceil(size).astype(int).tolist()))
@@ -130,7 +133,8 @@ def draw(rng: Rng, views: Views, dimension: int) -> Case:
         fixed = fixed[[slice(int(a), int(a + n)) for a, n in zip(start, size, strict=True)]]
     noise = between(rng, 0.01, 0.7)
     fixed = to_image(_scanned(rng, sitk.GetArrayFromImage(fixed), noise), Grid.of(fixed))
-    return Case(fixed, to_image(_scanned(rng, moving, noise), frame), posed, chain(*parts), fault)
+    scanned = to_image(_scanned(rng, moving, noise), frame)
+    return Case(fixed, scanned, posed, chain(*parts), fault, sided)
 
 
 def answer(rng: Rng, case: Case) -> tuple[sitk.Transform, list[np.ndarray], str]:
@@ -146,6 +150,11 @@ def answer(rng: Rng, case: Case) -> tuple[sitk.Transform, list[np.ndarray], str]
         linear = np.eye(dimension) + rng.normal(0, between(rng, 0.003, 0.12), axes.shape)
         shift = axes[0] * width * between(rng, 0.003, 0.15)
         return _itk(start @ affine(linear, centre + shift - linear @ centre)), [], kind
+    if kind == "invented" and rng.random() < 0.5:  # in one place
+        grid, size = pair.fixed.grid, width * between(rng, 0.06, 0.16)
+        bump = np.exp(-0.5 * np.square((grid.points - rng.choice(points)) / size).sum(-1))
+        field = np.multiply.outer(axes[0] * size * between(rng, 0.15, 1.5), bump)
+        return chain(case.truth, to_transform(field, grid)), [], kind
     if kind == "invented":
         invented = bend(pair.fixed.grid, width * between(rng, 0.005, 0.1), rng)
         return chain(case.truth, invented), [], kind

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import SimpleITK as sitk
 
-from .core.geometry import TISSUE, gap
-from .core.models import RIGID, to_matrix
 from .io.ants import read_chain
 from .io.images import ImageLike
 from .io.interop import checked_transform
@@ -15,9 +13,7 @@ from .registration import OpenPair
 from .results.pair import Registration
 from .stages.learned import Learned
 from .stages.stage import Pair
-from .stages.verifier import Verdict, judge, weigh
-
-_BETTER = 0.2  # more evidence of the tiles than noise gives
+from .stages.verifier import Verdict, judge
 
 
 def verify(
@@ -55,19 +51,8 @@ def verify(
 
 
 def _judge_beside_a_search(pair: Pair, transform: sitk.Transform) -> Verdict:
-    """Whatever made the transform may not have tried other poses, or may have stopped short."""
+    """Whatever made the transform may not have tried other poses."""
     if pair.blank:
         return judge(pair, transform)
     found = Learned().match(pair.fixed, pair.moving, None, exact=False)
-    verdict = judge(pair, transform, [found.matrix, *found.rivals])
-    if not (verdict.ok and transform.IsLinear()):
-        return verdict
-    # Tiles look only nearby, and so understate how far off a pose is. A better one shows it.
-    tissue, measures = pair.fixed.foreground, verdict.measures
-    other = judge(pair, RIGID.to_itk(found.matrix, tissue.centre)).measures
-    if other.get("evidence", 0) < measures["evidence"] + _BETTER:
-        return verdict
-    distance = gap(found.matrix, to_matrix(transform), tissue.centre, TISSUE * tissue.half_width)
-    return weigh(
-        measures | {"offset": max(measures["offset"], float(distance) / 2 / tissue.radius)}
-    )
+    return judge(pair, transform, [found.matrix, *found.rivals])

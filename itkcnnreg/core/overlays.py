@@ -10,6 +10,7 @@ from scipy import ndimage as ndi
 
 from .geometry import Grid, to_image
 from .grey import median, to_grey, without_hot_pixels
+from .ink import with_ink_dimmed
 
 _STILL = 0.25  # the most that a fixture's pixel varies, beside its contrast; half for few images
 _MIDDLE = 0.22  # of the frame, from each side: beyond this margin lies its middle
@@ -31,7 +32,7 @@ class Overlays:
             covered, nearest = self._patch(image.GetSize()[::-1])
             rows[covered] = rows[nearest]
             image = to_image(rows, Grid.of(image))
-        return without_hot_pixels(image)
+        return with_ink_dimmed(without_hot_pixels(image))
 
     def _patch(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         if shape not in self._patches:

@@ -43,8 +43,7 @@ def locate_tissue(
     series, count = series.in_usual_steps(), len(series)
     chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * count // 1)
     overlays = find_overlays([series[int(index)] for index in chosen], channel)
-    if overlays.masks or series.dtype.itemsize > 1:
-        series = series.mapped(repeat(overlays.removed))
+    series = series.mapped(repeat(overlays.removed))
     calls = ((series.take([index]), channel, masks.get(index)) for index in range(count))
     foregrounds = list(counted(workers(_foreground, calls), "Reading", count, progress))
     return series, foregrounds, bool(overlays.masks)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
 
+from ..core.fields import resampled
 from ..core.filters import along, blur, gradient
 from ..core.similarity import average, standardise
 
@@ -22,16 +23,23 @@ _REACH = {2: 4, 3: 2}  # pixels that a tile looks around it, about a sixteenth o
 _SHARPNESS = {2: 14.0, 3: 28.0}  # log-odds of a tile's shift for each unit of correlation
 _FAINT = 0.045  # the energy of a pixel below which a region shows nothing
 _STRAYS = 0.3  # the share of tiles that have no counterpart even in a right result
+_SETTLED = 0.5  # pixels of motion that tiles measure in full; they understate more
 
 
 class Tiles(NamedTuple):
-    """What the tiles of each pair say, (n,) each. Lengths are in pixels."""
+    """What the tiles of each pair say. Lengths are in pixels from the middle, in array order."""
 
-    evidence: np.ndarray  # log-odds that they match where they lie, and not just anywhere near
-    fitted: np.ndarray  # the same after the affine motion that most of them ask for
-    offset: np.ndarray  # that motion's mean length
-    scale: np.ndarray  # the log of its scale
-    strain: np.ndarray  # and its greatest stretch or squeeze along any one axis
+    motion: np.ndarray  # (n, ...): the matrix of the affine motion that most of them ask for
+    evidence: np.ndarray  # (n,): log-odds that they match where they lie, and not just nearby
+    fitted: np.ndarray  # the same after that motion
+    weights: np.ndarray  # (n, tiles): each one's share of the tissue
+    centres: np.ndarray  # (tiles, dimension + 1)
+
+    @property
+    def offset(self) -> np.ndarray:
+        """The motion's mean length."""
+        lengths = np.linalg.norm(self.centres @ self.motion.mT - self.centres, axis=-1)
+        return (self.weights * lengths).sum(1)
 
 
 def described(maps: Tensor) -> Tensor:
@@ -66,13 +74,33 @@ def feature_correlation(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return both * ((each[0] + _FAINT) * (each[1] + _FAINT)).rsqrt(), weights
 
 
-def match_tiles(first: Tensor, second: Tensor) -> Tiles:
-    """Let each tile of shared features find its own best match nearby."""
+def match_tiles(first: Tensor, second: Tensor, followed: int | None = None) -> Tiles:
+    """Let each tile of shared features find its own best match nearby.
+
+    For the first `followed` pairs, by default all, they go on from there while that fits better.
+    """
+    tiles, n = _match_once(first, second), first.ndim - 2
+    unit = np.diag([*np.divide(first.shape[2:], 2), 1])[:, [*range(n)[::-1], n]]
+    active, best = np.flatnonzero(tiles.offset[:followed] > _SETTLED), tiles.fitted.copy()
+    for _ in range(3):
+        if not len(active):
+            break
+        matrices = first.new_tensor(np.linalg.inv(unit) @ tiles.motion[active] @ unit)
+        further = _match_once(first[active], resampled(second[active], matrices))
+        better = further.fitted > 0.85 * best[active]  # resampling blurs a little
+        best[active] = further.fitted
+        tiles.motion[active[better]] @= further.motion[better]
+        active = active[better & (further.offset > _SETTLED / 2)]
+    return tiles
+
+
+def _match_once(first: Tensor, second: Tensor) -> Tiles:
     n, reach = first.ndim - 2, _REACH[first.ndim - 2]
     wanted, offered, size = _tiled(first), _tiled(second, reach), (_TILE + 2 * reach,) * n
     shape, within = wanted.shape[2 : 2 + n], _windows(reach)
-    product = (torch.fft.rfftn(wanted, size).conj() * torch.fft.rfftn(offered, size)).sum(1)
-    sums = torch.fft.irfftn(product, size)[(..., *[slice(2 * reach + 1)] * n)].flatten(-n)
+    kernels, slide = wanted.reshape(-1, 1, *[_TILE] * n), F.conv2d if n == 2 else F.conv3d
+    sums = slide(offered.reshape(1, -1, *size), kernels, groups=len(kernels))
+    sums = sums.reshape(*first.shape[:2], -1).sum(1)
     there = _tiled(_energy(second), reach).reshape(-1, 1, *size)
     for axis in range(2, 2 + n):
         there = along(there, axis, within)
@@ -82,13 +110,15 @@ def match_tiles(first: Tensor, second: Tensor) -> Tiles:
     correlations = sums * ((here + floor) * (there + floor)).rsqrt()
     odds = (correlations * _SHARPNESS[n]).softmax(-1) * correlations.shape[-1]
     weights = (torch.minimum(here[..., 0], there.mean(-1)) / (3 * floor)).clamp_max(1)
-    return _vote(odds.numpy(), weights.numpy(), _indices(tuple(shape)) * _TILE)
+    centres = _indices(tuple(shape)) * _TILE
+    return _vote(odds.numpy(), weights.numpy(), centres - centres.mean(0))
 
 
-def _vote(odds: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> Tiles:
+def _vote(odds: np.ndarray, weights: np.ndarray, places: np.ndarray) -> Tiles:
     """From the odds (n, tiles, shifts) of each shift, fit a motion by expectation-maximisation."""
-    n, total = centres.shape[1], weights.sum(1) + 1e-6
-    reach, centres = _REACH[n], centres - (weights @ centres / total[:, None])[:, None]
+    n, shares = places.shape[1], weights / (weights.sum(1, keepdims=True) + 1e-6)
+    reach, middle = _REACH[n], (shares @ places)[:, None]
+    centres = places - middle
     shifts = _indices((2 * reach + 1,) * n) - reach
     moments = np.c_[np.ones(len(shifts), "f"), shifts, np.square(shifts).sum(1)]
     terms = np.concatenate([centres, np.ones_like(centres[..., :1])], -1)
@@ -114,9 +144,11 @@ def _vote(odds: np.ndarray, weights: np.ndarray, centres: np.ndarray) -> Tiles:
         normal = weighted @ (terms * sure) + np.diag([_TILE**2] * n + [0.3]).astype("f")
         motion = np.linalg.solve(normal, weighted @ (means[..., :-1] - moves * (1 - sure)))
         moves = terms @ motion
-    offset = (weights * np.linalg.norm(moves, axis=-1)).sum(1) / total
-    strains = np.linalg.eigvalsh(motion[:, :n] + motion[:, :n].mT) / 2
-    return Tiles(evidence(unmoved), evidence(moves), offset, strains.mean(1), abs(strains).max(1))
+    matrices = np.tile(np.eye(n + 1), (len(odds), 1, 1))
+    matrices[:, :n] += motion.mT
+    matrices[:, :n, n] -= (middle @ motion[:, :n])[:, 0]
+    centres = np.c_[places, np.ones(len(places))]
+    return Tiles(matrices, evidence(unmoved), evidence(moves), shares, centres)
 
 
 def correlate(fixed: Tensor, moving: Tensor) -> tuple[np.ndarray, np.ndarray]:

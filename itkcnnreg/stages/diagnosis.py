@@ -26,11 +26,14 @@ _REASONS = {
     "match; try --transform affine or --deformable",
     "scale": "the moving image is about {factor:.2f} times {way} than this transform allows; check "
     "the pixel sizes, or use --transform similarity",
+    "stretch": "one image is about {stretch:.2f} times longer along one axis than this transform "
+    "allows; check the pixel sizes and slice thickness, or use --transform affine",
     "elsewhere": "another pose fits better; register again with the default method and its search",
     "field": "the field moves tissue where the images do not bear it out; look at the support map, "
     "then mask what only one image shows or raise --stiffness",
 }
 _SCALED = 0.07  # the log of a scale that is worth naming
+_FOLLOWED = 0.06  # of the width: an offset that tiles measure in full
 _TIED = 0.1  # a lead that is none
 _LITTLE = 0.1  # of the tissue, in an overlap or a mask
 
@@ -43,7 +46,10 @@ def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
         return _REASONS["repeats"]
     if not transform.IsLinear() and judge(pair, TransformModel.affine.to_itk(pose, centre)).ok:
         return _REASONS["field"]
-    if cause not in ("field", "overlap"):
+    # Tiles that have settled in a pose with no rival have measured what is amiss.
+    held = cause == "offset" and verdict.measures["offset"] < _FOLLOWED
+    held = held and min(v for name, v in verdict.chances.items() if name != cause) > 0.7
+    if not (held or cause in ("field", "overlap")):
         signs = np.diag([-1, 1, 1][: pair.dimension])
         mirrored = Chain(centre).then(pose @ affine(signs, centre - signs @ centre))
         least = max(2 * verdict.confidence, 0.5)
@@ -64,14 +70,17 @@ def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
                     cause = "scale"
                 elif cause != "offset" and (cause != "pieces" or other.confidence > 0.9):
                     cause = "elsewhere"
-                if cause == "scale":
+                if cause == "scale" or other.confidence > 0.9:
                     break
+    uneven = verdict.measures.get("uneven", 0.0)
+    if cause == "offset" and uneven > max(2 * _SCALED, 1.5 * abs(growth)):
+        cause = "stretch"
     if cause == "offset" and abs(growth) > _SCALED:
         cause = "scale"
     if cause in ("unrelated", "rival") and _overlap(pair, pose) < _LITTLE:
         cause = "overlap"
     sizes = {"factor": np.exp(abs(growth)), "way": "larger" if growth > 0 else "smaller"}
-    return _REASONS[cause].format(**verdict.measures, **sizes)
+    return _REASONS[cause].format(**verdict.measures, **sizes, stretch=np.exp(uneven))
 
 
 def _repeats(verdict: Verdict) -> bool:

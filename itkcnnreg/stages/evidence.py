@@ -12,7 +12,8 @@ from torch import Tensor
 from ..core.displacement import displacements, linear_part
 from ..core.geometry import TISSUE, Grid, affine, gap, move, to_image
 from ..core.image import MaskedImage, points_on
-from ..core.models import TransformModel
+from ..core.models import RIGID, TransformModel
+from ..core.optimiser import match_maps
 from .agreement import (
     PIXELS,
     Tiles,
@@ -24,7 +25,7 @@ from .agreement import (
     second_piece,
     shared,
 )
-from .matcher import RIVAL
+from .matcher import RIVAL, to_physical
 from .stage import Pair
 
 Measures = dict[str, float]
@@ -40,33 +41,62 @@ def measure(pair: Pair, transform: sitk.Transform, rivals: Sequence[np.ndarray])
     poses = _poses(pair, transform)
     if (grid := _window(pair, poses[0], PIXELS[pair.dimension])) is None:
         return {}
-    pair = _reduced(pair, poses[0], min(grid.spacing))
+    pair = _reduced(pair, poses[0], pixel := min(grid.spacing))
     # A field makes even unrelated images alike, so the pose under it is judged too.
     fixed, laid = _laid(pair, grid, poses if transform.IsLinear() else [transform, *poses])
     first, second = shared(fixed, laid)
-    if not (width := _tissue_width(first[0]) * min(grid.spacing)):
+    if not (width := _tissue_width(first[0]) * pixel):
         return {}
-    width = min(width, _width(pair.fixed.foreground.outline) + min(grid.spacing))
-    tiles = match_tiles(first, second)
-    found = _of_tiles(tiles, 0, width / min(grid.spacing))
+    width = min(width, _width(pair.fixed.foreground.outline) + pixel)
+    tiles = match_tiles(first, second, followed=1)
+    found = _of_tiles(tiles, 0, width / pixel)
     found["pieces"] = second_piece(fixed, laid[:1])
     best = int(tiles.fitted[-len(poses) :].argmax())
     if not transform.IsLinear():
-        found["bent"] = found["fitted"] - _damped(tiles.fitted[best + 1])
-        (after, before), (weights, _) = feature_correlation(
-            *(e[[0, best + 1]] for e in (first, second))
-        )
-        weights = weights * first[0].any(0) / (weights * first[0].any(0)).sum()
+        found["related"] = _damped(tiles.fitted[best + 1])
         moves = points_on(grid, grid, transform) - points_on(grid, grid, poses[best])
         lengths = np.linalg.norm(moves[0].movedim(0, -1).numpy() * grid.extent / 2, axis=-1) / width
-        found["spoilt"] = float((weights * (before - after).relu()).sum())
-        found["guessed"] = float(
-            (weights * (1 - _support(after))).flatten().numpy() @ lengths.ravel()
-        )
-    leads = _leads(pair, grid.with_pixel(_COARSER * min(grid.spacing)), poses[best], rivals, width)
+        found |= _of_field(first[[0, best + 1]], second[[0, best + 1]], lengths)
+    leads, mirror = _leads(pair, grid.with_pixel(_COARSER * pixel), poses[best], rivals, width)
     if leads["lead"] < _NARROW:  # An outline fits both ways round, and only its detail decides.
-        leads = _leads(pair, grid, poses[best], rivals, width)
-    return found | leads
+        leads, mirror = _leads(pair, grid, poses[best], rivals, width)
+    own = poses[best] @ _physical(tiles, best + (not transform.IsLinear()), grid)
+    ahead = max(_lead_of_mirror(pair, grid, fixed, own, mirror), 0)
+    return found | leads | {"sure_mirror": ahead * max(found["fitted"], 0)}
+
+
+def _lead_of_mirror(
+    pair: Pair, grid: Grid, fixed: Tensor, pose: np.ndarray, mirror: np.ndarray
+) -> float:
+    """One side of an animal fits the other, so the mirror image is first made exact."""
+    seen = described(pair.moving.resampled(grid, mirror).maps)
+    first, second = (torch.cat([m[:, : -1 - pair.dimension], m[:, -1:]], 1) for m in (fixed, seen))
+    step = match_maps(first, second, torch.eye(pair.dimension + 1)[None], 5, tolerance=0.1)
+    mirror = mirror @ to_physical(step.matrices, [(grid, grid)], RIGID)[0]
+    maps = torch.cat([pair.moving.resampled(grid, each).maps for each in (pose, mirror)])
+    first, second = shared(fixed, described(maps))
+    heights = torch.cosine_similarity(first.flatten(1), (second * fixed[:, -1:]).flatten(1))
+    return float(np.diff(_strength(heights.numpy()))[0])
+
+
+def _of_field(first: Tensor, second: Tensor, lengths: np.ndarray) -> Measures:
+    """From shared features under a field and under its pose, and how far the two lie apart."""
+    (after, before), (weights, _) = feature_correlation(first, second)
+    weights, guesses = (weights * first[0].any(0)).numpy(), (1 - _support(after)).numpy() * lengths
+    return {
+        "astray": float((weights * guesses).max()),
+        "spoilt": float(np.average((before - after).relu(), weights=weights + 1e-9)),
+    }
+
+
+def _physical(tiles: Tiles, index: int, grid: Grid) -> np.ndarray:
+    """The motion that the tiles ask for, as a matrix of the fixed space."""
+    place = affine((grid.axes * grid.spacing)[:, ::-1], grid.centre)
+    return place @ tiles.motion[index] @ np.linalg.inv(place)
+
+
+def _strength(correlations: np.ndarray) -> np.ndarray:
+    return np.log(np.arctanh(correlations.clip(0, 0.97)) + 0.02)
 
 
 @torch.inference_mode()
@@ -79,13 +109,14 @@ def measure_laid(fixed: Tensor, moving: Tensor) -> list[Measures]:
 
 def _of_tiles(tiles: Tiles, index: int, width: float) -> Measures:
     """Of one pair, whose tissue is `width` pixels wide."""
-    evidence, fitted, offset, scale, strain = (float(each[index]) for each in tiles)
-    return {  # A tenth of scale moves the tissue by 3% of its width, and along one axis by 2%.
-        "evidence": _damped(evidence),
-        "fitted": _damped(fitted),
-        "offset": min(max(offset / width, 0.3 * abs(scale), 0.2 * strain), 0.08),
-        "growth": scale,
-    }
+    strains = np.log(np.linalg.svdvals(tiles.motion[index, :-1, :-1]))
+    scale, strain = float(strains.mean()), float(abs(strains).max())
+    # A tenth of scale moves the tissue by 3% of its width, and along one axis by 2%.
+    offset = min(max(float(tiles.offset[index]) / width, 0.3 * abs(scale), 0.2 * strain), 0.08)
+    fitted = _damped(tiles.fitted[index])
+    found = {"fitted": fitted, "offset": offset, "sure_offset": offset * max(fitted, 0)}
+    found |= {"related": fitted, "evidence": _damped(tiles.evidence[index])}
+    return found | {"growth": scale, "uneven": float(np.ptp(strains))}
 
 
 @torch.inference_mode()
@@ -104,12 +135,14 @@ def _support(correlations: Tensor) -> Tensor:
 
 def _leads(
     pair: Pair, grid: Grid, pose: np.ndarray, rivals: Sequence[np.ndarray], width: float
-) -> Measures:
-    """The log of the pose's correlation over that of shifts, rotations and mirror images."""
+) -> tuple[Measures, np.ndarray]:
+    """The pose's lead in correlation over shifts and rotations; and the best mirror image."""
     pixel = min(grid.spacing)
     pair = _reduced(pair, pose, pixel)
-    # A specimen that is nearly symmetric is so about its principal axes.
-    edges = described(pair.moving.resampled(grid, pose).maps)[0, :-1].square().sum(0) + 1e-9
+    # A specimen that is nearly symmetric is so about its principal axes, and so, exactly, is an
+    # image together with its mirror image.
+    both = torch.cat(_laid(pair, grid, [pose]))
+    edges = both[:, :-1].square().sum((0, 1)) * both[:, -1].prod(0) + 1e-9
     points, weights = grid.points.reshape(edges.numel(), -1), edges.flatten().numpy()
     centre, axes = (
         weights @ points / weights.sum(),
@@ -124,10 +157,12 @@ def _leads(
     mirrored = np.linalg.det(poses[1:]) * np.linalg.det(pose) < 0
     heights = np.array([*map(peak, others)])
     tops = [peak(own, lengths <= max(0.03 * width, pixel)), heights[~mirrored].max()]
-    tops += [peak(own, summits), heights[mirrored].max()]
-    logs = np.log(np.arctanh(np.clip(tops, 0, 0.97)) + 0.02)
-    rotations, shifted, mirrors = (logs[0] - logs[1:]).tolist()
-    return {"lead": min(rotations, shifted), "shifts": shifted, "mirrors": mirrors}
+    logs = _strength(np.array([*tops, peak(own, summits)]))
+    rotations, shifted = (logs[0] - logs[1:]).tolist()
+    k = int(np.where(mirrored, heights, -1).argmax())
+    step = grid.axes @ (shifts.reshape(own.size, -1)[others[k].argmax(), ::-1] * grid.spacing)
+    mirror = poses[k + 1] @ affine(np.eye(pair.dimension), step)
+    return {"lead": min(rotations, shifted), "shifts": shifted}, mirror
 
 
 def nearest_affine(pair: Pair, transform: sitk.Transform) -> np.ndarray:

@@ -17,12 +17,12 @@ from .stage import Pair
 
 # For each cause, the intercept and each measure's weight, as benchmarks/calibrate.py prints them.
 CAUSES: dict[str, tuple[float, dict[str, float]]] = {
-    "unrelated": (-2.02, {"fitted": 2.19, "bent": -4.92}),
-    "rival": (-0.59, {"lead": 4.38}),
-    "offset": (5.14, {"offset": -146.52, "evidence": 0.22}),
-    "mirror": (3.22, {"mirrors": 2.0}),
-    "pieces": (7.07, {"pieces": -66.55}),
-    "field": (4.31, {"spoilt": -15.71, "guessed": -29.4}),
+    "unrelated": (-3.62, {"related": 2.44}),
+    "rival": (-0.53, {"lead": 3.58}),
+    "offset": (7.43, {"sure_offset": -52.91, "fitted": -0.37}),
+    "mirror": (5.68, {"sure_mirror": -8.02}),
+    "pieces": (6.39, {"pieces": -69.65}),
+    "field": (5.42, {"astray": -55.68, "spoilt": -9.84}),
 }
 
 

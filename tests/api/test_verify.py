@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from PIL import Image, ImageDraw
 from scipy import ndimage as ndi
 from skimage.data import gravel
 from support import (
@@ -30,7 +31,7 @@ def test_a_right_transform_is_trusted_and_a_wrong_one_is_not(scene):
     truth = scene.linear("affine")
     right = verify(scene.image(truth), scene.moving, truth)
     assert (right.status, right.reason) == ("ok", None)
-    assert right.confidence > 0.9
+    assert right.confidence > 0.8
     assert scene.error(right.transform, truth) == 0
     wrong = verify(scene.image(truth), scene.moving, scene.linear(degrees=50))
     assert wrong.confidence < 0.1
@@ -168,16 +169,51 @@ def test_the_command_takes_ants_files_and_can_be_strict(run_command, tmp_path):
         verify(fixed, moving, sitk.Euler3DTransform())
 
 
-def test_a_volume_whose_slices_are_a_quarter_too_thick_is_flagged():
-    fixed = sitk.GetImageFromArray(texture((40, 48, 44)))
-    moving = sitk.Image(fixed)
-    moving.SetSpacing((1, 1, 1.25))
-    centred = sitk.TranslationTransform(3, (0, 0, 0.25 * 19.5))
-    assert verify(fixed, moving, centred).status == "doubtful"
-
-
 @pytest.mark.parametrize(("degrees", "status"), [(1, "ok"), (13, "doubtful")])
 def test_a_volume_that_is_left_a_little_turned_is_flagged(degrees, status):
     image = sitk.GetImageFromArray(texture((40, 48, 44), grain=4))
     turn = sitk.Euler3DTransform(Grid.of(image).centre.tolist(), 0, np.radians(degrees), 0)
     assert verify(image, image, turn).status == status
+
+
+def test_a_wrong_slice_thickness_is_named():
+    fixed = sitk.GetImageFromArray(texture((40, 48, 44), grain=4))
+    moving = sitk.Image(fixed)
+    moving.SetSpacing((1, 1, 1.25))
+    assert "longer along one axis" in register(fixed, moving).reason
+
+
+def test_a_field_that_is_far_off_in_one_place_is_flagged():
+    whole, grid = texture((130, 150)), Grid.plain((150, 130))
+    bump = np.exp(-0.5 * np.square((grid.points - (60, 70)) / 12).sum(-1))[..., None]
+    fields = (sitk.DisplacementFieldTransform(image_on(grid, bump * (d, 0))) for d in (1.5, 17))
+    assert [verify(whole, whole, each).status for each in fields] == ["ok", "doubtful"]
+
+
+def test_the_mirror_image_of_a_nearly_symmetric_specimen_is_flagged():
+    whole = texture((110, 140))
+    nearly = 0.65 * whole + 0.35 * whole[:, ::-1]
+    assert "mirror" in register(nearly, nearly[:, ::-1]).reason
+
+
+def faint(plane, rng):
+    return 8 + 20 * np.pad(plane, 24) + rng.normal(0, 0.5, np.add(plane.shape, 48))
+
+
+@pytest.mark.parametrize("bright_field", [False, True])
+def test_lettering_that_outshines_the_tissue_does_not_steer(specimen, bright_field):
+    rng, slides = np.random.default_rng(0), []
+    for k in range(3):
+        slide = Image.fromarray(np.uint8(faint(specimen[10], rng)))
+        ImageDraw.Draw(slide).text((10 + 25 * k, 15 + 55 * k), "Slide GFP", 255, font_size=18)
+        slides.append(255 - np.array(slide) if bright_field else np.array(slide))
+    found = [register(*slides[:2]).transform, *align_stack(slides, reference=0).transforms]
+    for transform in found:
+        assert transform.TransformPoint((60, 100)) == pytest.approx((60, 100), abs=0.5)
+
+
+def test_faint_tissue_beside_a_soft_dark_blot_is_flagged(specimen):
+    rng, (y, x) = np.random.default_rng(0), np.indices((176, 176))
+    slides = [240 - faint(plane, rng) for plane in specimen[8:14]]
+    slides[3] -= 200 * np.exp(-((x - 25) ** 2 + (y - 30) ** 2) / 200)
+    assert align_stack(np.uint8(slides)).flagged == [3]

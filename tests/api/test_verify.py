@@ -119,7 +119,7 @@ def test_a_joint_where_the_outline_jumps_is_flagged(specimen):
     images = mount(specimen[:10], angle=20, shift=4).images
     for k in range(6, 10):
         images[k] = ndi.affine_transform(images[k], 0.85 * np.eye(2), 64 * 0.15, order=1)
-    stack = align_stack(images)
+    stack = align_stack(images, rescale=False)
     assert stack.flagged == [6]
     assert [bool(section.reason) for section in stack.sections] == [k == 6 for k in range(10)]
 

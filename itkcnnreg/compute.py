@@ -3,6 +3,7 @@
 import logging
 from typing import Any, TypeVar
 
+import cv2
 import SimpleITK as sitk
 import torch
 
@@ -19,7 +20,7 @@ def configure(*, device: Device | None = None, threads: int | None = None) -> No
 
     Args:
         device: Where the networks run. At first it is "auto": CUDA if that works, else the CPU.
-        threads: How many PyTorch and SimpleITK each use.
+        threads: How many PyTorch, SimpleITK and OpenCV each use.
 
     Example:
         >>> configure(device="auto")
@@ -30,6 +31,7 @@ def configure(*, device: Device | None = None, threads: int | None = None) -> No
         _chosen["device"] = _usable(device)
     if threads is not None:
         torch.set_num_threads(threads)
+        cv2.setNumThreads(threads)
         sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(threads)
 
 

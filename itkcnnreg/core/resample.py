@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 import SimpleITK as sitk
 
@@ -27,6 +28,8 @@ def resample(
     fill = np.broadcast_to(np.asarray(0 if background is None else background, float), count)
     if labels or _keeps_lattice(source, grid, transform):
         moved = _nearest(pixels, source, grid, transform, cast(fill, pixels.dtype))
+    elif _suits_opencv(pixels, grid, transform):
+        moved = _linear_bytes(pixels, source, grid, transform, cast(fill, pixels.dtype))
     else:
         moved = np.empty((*grid.size[::-1], count), pixels.dtype)
         for c in range(count):
@@ -38,8 +41,35 @@ def _keeps_lattice(source: Grid, grid: Grid, transform: sitk.Transform) -> bool:
     """Whether every output pixel lands on the centre of an input pixel."""
     if not transform.IsLinear():
         return False
-    indices = np.linalg.inv(source.matrix) @ to_matrix(transform) @ grid.matrix
+    indices = _indices(source, grid, transform)
     return bool((np.abs(indices - np.rint(indices)) @ (*grid.size, 1)).max() < 1e-6)
+
+
+def _indices(source: Grid, grid: Grid, transform: sitk.Transform) -> np.ndarray:
+    """The matrix from indices of `grid` to those of `source`."""
+    return np.linalg.inv(source.matrix) @ to_matrix(transform) @ grid.matrix
+
+
+def _suits_opencv(pixels: np.ndarray, grid: Grid, transform: sitk.Transform) -> bool:
+    """It is ten times as quick as ITK, and its single precision is exact enough for bytes."""
+    picture = pixels.ndim == 3 and pixels.dtype == np.uint8 and pixels.shape[-1] in (1, 3)
+    return picture and transform.IsLinear() and max(*pixels.shape, *grid.size) <= 8192
+
+
+def _linear_bytes(
+    pixels: np.ndarray, source: Grid, grid: Grid, transform: sitk.Transform, fill: np.ndarray
+) -> np.ndarray:
+    """As in ITK, an image reaches half a pixel past its outer centres."""
+    matrix, flags = _indices(source, grid, transform), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    moved = cv2.warpAffine(pixels, matrix[:2], grid.size, None, flags, cv2.BORDER_REPLICATE)
+    moved, (x, y) = np.atleast_3d(moved), map(np.arange, grid.size)
+    for (along, down, start), side in zip(matrix[:2], source.size, strict=True):
+        across, rows = along * x, (down * y + start + 0.5)[:, None]
+        if across.min() + rows.min() < 0 or across.max() + rows.max() >= side:
+            outside = (across < -rows) | (across >= side - rows)
+            for channel, value in enumerate(fill):
+                np.copyto(moved[..., channel], value, where=outside)
+    return moved
 
 
 def _nearest(

@@ -119,7 +119,7 @@ def write_nifti(path: Path, bands: Iterable[np.ndarray], header: Header) -> None
     nifti["pixdim"][4] = step or 1
     nifti.set_data_offset(352)
     bands = by_channel(bands, math.prod(shape[1:]), path.parent) if is_vector else bands
-    chunks = chain([nifti.binaryblock + bytes(4)], (band.tobytes() for band in bands))
+    chunks = chain([nifti.binaryblock + bytes(4)], (np.ascontiguousarray(b).data for b in bands))
     with path.open("wb") as file:
         if path.suffix.lower() == ".gz":
             write_compressed(file, chunks, GZIP)

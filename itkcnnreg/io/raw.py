@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from isal import isal_zlib
 
 from ..errors import InputError
 from ..workers import background
@@ -106,9 +107,9 @@ def by_channel(bands: Iterable[np.ndarray], rows: int, folder: Path) -> Iterator
                 heights, done = [], 0
 
 
-def write_compressed(file: BinaryIO, chunks: Iterable[bytes], wrapper: int) -> None:
+def write_compressed(file: BinaryIO, chunks: Iterable[bytes | memoryview], wrapper: int) -> None:
     """Write one quickly compressed stream, with no name or date in it."""
-    stream = zlib.compressobj(1, wbits=wrapper)
+    stream = isal_zlib.compressobj(2, wbits=wrapper)
     with background() as start:  # which works while the next chunk is made
         for chunk in chunks:
             start(lambda data: file.write(stream.compress(data)), chunk)

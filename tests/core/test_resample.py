@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from support import assert_pixels, awkward_grid, image_on, noise, pixels
+from support import assert_pixels, awkward_grid, image_on, noise, pixels, tilted_grid
 
-from itkcnnreg.core.geometry import Grid
+from itkcnnreg.core.geometry import Grid, to_image
 from itkcnnreg.core.resample import resample
 
 HALF_PIXEL = sitk.TranslationTransform(2, (0.5, 0))
@@ -67,6 +67,18 @@ def test_labels_are_exact(values):
     moved = pixels(sitk.Resample(image_on(grid, choice), turn, sitk.sitkNearestNeighbor))
     result = resample(image_on(grid, np.array(values)[choice]), grid, turn, labels=True)
     assert_pixels(result, np.array(values)[moved])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bytes_come_out_as_itk_interpolates_them(seed):
+    rng, grid = np.random.default_rng(seed), tilted_grid((41, 30))
+    colours = rng.integers(0, 256, (30, 41, 3), np.uint8)
+    turn = sitk.Euler2DTransform(grid.centre, rng.uniform(-3, 3), rng.normal(0, 3, 2))
+    quick, exact = (
+        sitk.GetArrayFromImage(resample(to_image(each, grid), grid, turn, background=(9, 99, 0)))
+        for each in (colours, colours.astype(float))
+    )
+    assert abs(quick - exact).max() < 0.51
 
 
 def test_nan_stays_local_under_a_field():

@@ -6,6 +6,7 @@ from functools import lru_cache, reduce
 from itertools import compress, repeat
 from typing import Self
 
+import cv2
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
@@ -28,6 +29,7 @@ _TREND = 15  # sections over which a change of strength counts as anatomy
 _MOST = 4.0  # gain
 GREY_SIDE = 4096  # larger sections are halved until they fit
 _SHARED = 0.4  # of a piece must lie on tissue in a neighbour: in both if small, in none if large
+_CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 _SMALL, _LARGE = 0.02, 0.2  # of a section's tissue
 
 
@@ -77,11 +79,15 @@ def outline_mask(signal: np.ndarray, found: Foreground) -> np.ndarray:
     smooth = ndi.gaussian_filter(signal, max(side / 250, 0.6))
     rough = smooth > _FAINTEST * found.mass / found.area
     thin = int(max(side / 40, 3)) | 1
-    core = ndi.maximum_filter(ndi.minimum_filter(rough, thin), thin + 2)
+    core = cv2.dilate(cv2.erode(rough.view(np.uint8), _square(thin)), _square(thin + 2)) > 0
     holes, _ = ndi.label(~(mask := rough & core))
     small = np.bincount(holes.ravel()) < _HOLES * mask.sum()
     small[np.concatenate([holes[0], holes[-1], holes[:, 0], holes[:, -1]])] = False
     return mask | small[holes]
+
+
+def _square(side: int) -> np.ndarray:
+    return np.ones((side, side), np.uint8)
 
 
 def evened(
@@ -186,9 +192,9 @@ class GreyVolume:
         near, (_, mask) = self._beside(index), self._laid(index)
         if not near:
             return mask
-        pieces, _ = ndi.label(mask)
-        areas = np.bincount(pieces.ravel(), mask.ravel())
-        shared = [np.bincount(pieces.ravel(), (mask & other).ravel()) for _, other in near]
+        pieces, count = ndi.label(mask)
+        areas = np.bincount(pieces[mask], minlength=count + 1)
+        shared = [np.bincount(pieces[mask & other], minlength=count + 1) for _, other in near]
         least = np.where(areas < _SMALL * areas.sum(), np.min(shared, 0), np.max(shared, 0))
         return mask & ((least > _SHARED * areas) | (areas > _LARGE * areas.sum()))[pieces]
 
@@ -198,6 +204,6 @@ class GreyVolume:
             return signal
         beside, mask = np.max([other for other, _ in near], 0), self._masks(index)
         width = int(max(np.sqrt(mask.sum()) / 25, 5)) | 1
-        under = ndi.grey_opening(signal, width)
-        specks = signal > 1.4 * np.maximum(ndi.maximum_filter(beside, width), under)
-        return np.where(ndi.binary_dilation(specks), under, signal) * mask
+        under = cv2.morphologyEx(signal, cv2.MORPH_OPEN, _square(width))
+        specks = signal > 1.4 * np.maximum(cv2.dilate(beside, _square(width)), under)
+        return np.where(cv2.dilate(specks.view(np.uint8), _CROSS), under, signal) * mask

@@ -22,6 +22,7 @@ from .matcher import Matcher, Multiresolution, to_array, to_physical, to_tensor
 _COARSEST = {2: 48, 3: 24}  # pixels across the view: the fewest in which edges stay apart
 _MOST_POINTS = 4000  # of an image's edges
 _STRONG = 0.2  # of the steepest slopes; any more leaves only outlines, which differ by contrast
+_OVER = 1.6  # times a Gauss-Newton step
 _NUDGE = 1e-3  # of the fixed image's half-width: under a pixel, and well above rounding
 
 
@@ -73,7 +74,7 @@ class _Distances(Multiresolution):
         grids, extent = [(fixed.grid, moving.grid)], fixed.grid.extent / min(fixed.grid.spacing)
         matrices = to_tensor(starts, grids, fixed.points)
         data = fixed.points, fixed.maps.float(), moving.points, moving.maps.float()
-        options = self.model, extent.tolist(), *((40, 0.005) if precise else (10, 0.05))
+        options = self.model, extent.tolist(), *((40, 0.02) if precise else (10, 0.1))
         # Pixels beyond which an edge has little say. Once close, only true counterparts should.
         for reach in (1.5, 0.5) if precise else (3.0, 1.5):
             linearise = partial(_linearised, reach=reach)
@@ -112,7 +113,9 @@ def _linearised(matrices: Tensor, *data: Tensor, reach: float) -> tuple[Tensor, 
     slopes = (distances[:, 1:] - distances[:, :1]) / _NUDGE
     jacobian = (slopes[:, :, None] * F.pad(points, (0, 0, 0, 1), value=1)[:, None]).flatten(1, 2)
     weighted = jacobian * (seen / (1 + (distances[:, 0] / reach) ** 2))[:, None]
-    return weighted @ jacobian.mT, -(weighted @ distances[:, :1].mT)[..., 0], seen.mean(1)
+    # Distances have a kink at zero, so plain steps fall short by a third or more.
+    pull = -_OVER * (weighted @ distances[:, :1].mT)[..., 0]
+    return weighted @ jacobian.mT, pull, seen.mean(1)
 
 
 def _both_ways(

@@ -13,7 +13,7 @@ from .linear import MOST_PIXELS, LinearStage
 from .matcher import Matcher, Multiresolution
 
 _COARSEST = {2: 32, 3: 16}  # pixels across the view: the fewest that fill a joint histogram
-_SAMPLES = {2: 12_000, 3: 30_000}  # of a level
+_SAMPLES = {2: 12_000, 3: 30_000}  # of the finest level; the others take a third
 _SEED = 1  # ITK takes 0 to mean the clock
 
 
@@ -79,17 +79,25 @@ class _Registration:
         self.step = model.to_itk(np.eye(n + 1), centre)
         self.method = method = sitk.ImageRegistrationMethod()
         method.SetMetricAsMattesMutualInformation(32 if precise else 16)
-        method.SetMetricFixedMask(masks[0])
-        method.SetMetricMovingMask(masks[1])
-        if (share := _SAMPLES[n] / float(fixed.maps[0, 1].float().sum() + 1)) < 1:
+        for mask, give in zip(
+            masks, (method.SetMetricFixedMask, method.SetMetricMovingMask), strict=True
+        ):
+            if not sitk.GetArrayViewFromImage(mask).all():  # ITK is slow to ask one
+                give(mask)
+        # These would smooth both whole images anew for each start.
+        method.SetMetricUseFixedImageGradientFilter(False)
+        method.SetMetricUseMovingImageGradientFilter(False)
+        samples = _SAMPLES[n] / (1 if precise else 3)
+        if (share := samples / float(fixed.maps[0, 1].float().sum() + 1)) < 1:
             method.SetMetricSamplingStrategy(method.REGULAR)
             method.SetMetricSamplingPercentage(share, _SEED)
         method.SetInterpolator(sitk.sitkLinear)
         before = self.units @ start @ np.linalg.inv(self.units)
         method.SetMovingInitialTransform(TransformModel.affine.to_itk(before, centre))
         method.SetInitialTransform(self.step, inPlace=True)
-        least = pixel * (0.01 if precise else 0.1)
-        method.SetOptimizerAsRegularStepGradientDescent(pixel, least, 100, 0.6, 1e-10)
+        least = pixel * (0.02 if precise else 0.15)
+        longest = pixel * (0.4 if precise else 1)  # a coarser level has come within half of its own
+        method.SetOptimizerAsRegularStepGradientDescent(longest, least, 100, 0.5, 1e-10)
         method.SetNumberOfWorkUnits(1)  # threads sum in a varying order, and here gain nothing
 
     def optimised(self) -> np.ndarray:

@@ -19,7 +19,9 @@ def test_a_result_of_format_1():
     assert [stack.record.z(section) for section in stack.sections] == [0, 0.01, 0.02]
     again = stack.resample(STORED / "sections.nii.gz")
     saved = sitk.ReadImage(STORED / "result-1/aligned.nii.gz")
-    np.testing.assert_array_equal(pixels(again), pixels(saved))
+    apart = abs(pixels(again).astype(int) - pixels(saved))
+    assert apart.max() <= 1  # a value on a half may round either way
+    assert apart.mean() < 1e-3
 
 
 def test_a_model_of_format_1():

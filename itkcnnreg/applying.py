@@ -1,7 +1,7 @@
 """Replaying a result on files."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,14 +14,17 @@ from .errors import InputError
 from .io.geojson import SUFFIXES as JSON
 from .io.movies import Movie, holds_frames, open_movie
 from .io.opening import SeriesLike, open_series
+from .io.paths import is_folder
 from .io.record import Record, read_record
 from .io.series import Series, Source, section_grid
-from .io.staging import REPORT, staged_file
+from .io.staging import REPORT, staged_file, staged_folder
 from .io.table import SUFFIXES as TABLES
 from .io.volume import check_writable, write_image, write_movie, write_volume
 from .progress import Progress, counted, silent
 from .results.annotations import annotations_in, carry_annotations
+from .results.counterparts import ABSENT
 from .results.resampler import Resampler, resample_movie
+from .results.separate import write_sections
 from .workers import Scheduler, workers_of
 
 
@@ -29,6 +32,7 @@ class Applied(str):
     """What was carried: "points", "labels" or "intensities"."""
 
     unit = ""  # in which points were read
+    absent: Sequence[int] = ()  # the sections for which no image was given
 
 
 def apply(
@@ -47,7 +51,8 @@ def apply(
 
     Args:
         result, source, output: The folder, what to carry through it, and the file to write. The
-            source is images, a time series, a table, GeoJSON files or 3D Slicer's markups.
+            source is images, a time series, a table, GeoJSON files or 3D Slicer's markups. For a
+            stack, an output with no suffix is a folder that gets a file for each section.
         labels: Whether values must stay exact. By default labels are recognised. A warning names
             those that do not reach the output.
         inverse: Whether to go from the aligned space to the inputs.
@@ -99,10 +104,18 @@ def apply(
             write_movie(staged, frames, len(movie), grid, movie.dtype, movie.components, *notes)
         return Applied("labels" if labels else "intensities")
 
-    check_writable(output, png=len(record.output.size) == 2)
+    separate = record.kind == "stack" and (not output.suffix or is_folder(output))
+    if not separate:
+        check_writable(output, png=len(record.output.size) == 2)
     resampler = Resampler.of_other(record, source, labels, inverse)
-    series = resampler.series
+    series, applied = resampler.series, Applied("labels" if resampler.labels else "intensities")
+    applied.absent = [index for index, each in enumerate(series.sources) if each is ABSENT]
     protected |= {Path(each.path) for each in series.sources if each.path}
+    if separate:
+        folder = staged_folder(output, overwrite=overwrite, inputs=protected)
+        with folder as staged, workers_of(scheduler) as workers:
+            write_sections(staged, record, resampler, workers, progress)
+        return applied
     with staged_file(output, overwrite=overwrite, inputs=protected) as staged:
         if output.suffix.lower() == ".png":
             write_image(staged, resampler.image())
@@ -111,12 +124,12 @@ def apply(
                 bands = counted(resampler.bands(workers), "Writing", resampler.count(), progress)
                 write_volume(
                     *(staged, bands, resampler.output, series.dtype, series.components),
-                    calibrated=record.calibrated or series.calibrated,
+                    calibrated=record.calibrated or (series.calibrated and not record.guided),
                     labels=resampler.labels,
                     channels=series.channels,
                     time_step=series.time_step,
                 )
-    return Applied("labels" if resampler.labels else "intensities")
+    return applied
 
 
 def _carry_frames(

@@ -15,3 +15,7 @@ def extra(subject: str, name: str, packages: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise InputError(f"{subject} needs the {name} extra: pip install {packages}") from error
+
+
+class NoMatchWarning(UserWarning):
+    """A stack was not placed in its reference volume."""

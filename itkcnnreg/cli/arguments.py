@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..options import Format, MethodName
 
 _LENGTH = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*(nm|[uµμ]m|mm|cm)?")
-_SAVING = "format", "fields", "inverses", "overwrite"
+_SAVING = "format", "fields", "inverses", "sections", "overwrite"
 
 OutputFolder = Annotated[Path, Option("--output", "-o", help="The result folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
@@ -21,6 +21,9 @@ Model = Annotated[
 Deformable = Annotated[bool, Option("--deformable", help="Add a displacement field.")]
 Stiffness = Annotated[float, Option(help="Above 1 a field bends less; below 1, more.")]
 Fields = Annotated[bool, Option("--fields", help="Also write each transform as a vector image.")]
+Sections = Annotated[
+    bool | None, Option("--sections/--no-sections", help="Also write a file for each section.")
+]
 OutputFormat = Annotated[Format, Option("--format", help="Of the aligned image.")]
 Spacing = Annotated[
     str | None,

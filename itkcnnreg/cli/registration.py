@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 from typing import Annotated
+from warnings import catch_warnings
 
 from typer import Argument, Option
 
 import itkcnnreg
 
+from ..errors import NoMatchWarning
 from ..io.staging import check_target
 from ..options import (
     Drift,
@@ -25,7 +27,7 @@ from .terminal import progress_bar, summarise, summarise_traces
 def align(
     inputs: Annotated[
         list[Path],
-        Argument(help="A folder of section images, the files, a .txt that lists them, or a stack."),
+        Argument(help="A folder of section images, the files, a list or manifest, or a stack."),
     ],
     output: shared.OutputFolder,
     transform: Annotated[
@@ -37,6 +39,12 @@ def align(
     reference: Annotated[
         int | None, Option(help="Hold this section still, counting from 0 in order.")
     ] = None,
+    reference_volume: Annotated[
+        Path | None, Option(help="Place the stack in this block-face stack, MRI or atlas.")
+    ] = None,
+    split: Annotated[
+        bool, Option("--split", help="Each image is a slide with several sections.")
+    ] = False,
     drift: Annotated[
         Drift, Option(help="Keep slow motion as the specimen's shape, or remove it (time lapses).")
     ] = "auto",
@@ -46,6 +54,7 @@ def align(
     ] = None,
     format: shared.OutputFormat = "nii.gz",
     fields: shared.Fields = False,
+    sections: shared.Sections = False,
     method: shared.Method = "learned",
     model: shared.Model = None,
     strategy: Annotated[
@@ -63,12 +72,15 @@ def align(
     options, saving = shared.keywords(locals(), "inputs")
     from ..io.volume import check_writable
 
-    check_target(output, overwrite=overwrite, inputs=[*inputs, *filter(None, [mask])], folder=True)
+    given = [*inputs, *filter(None, [mask, reference_volume])]
+    check_target(output, overwrite=overwrite, inputs=given, folder=True)
     check_writable(f"aligned.{format}")
-    with progress_bar() as progress:
+    # The summary says it.
+    with progress_bar() as progress, catch_warnings(action="ignore", category=NoMatchWarning):
         stack = itkcnnreg.align_stack(shared.sections_in(inputs), **options, progress=progress)
         stack.save(output, **saving, progress=progress)
-    return summarise(stack.record, output, format)
+    unmatched = bool(reference_volume) and not stack.record.guided
+    return summarise(stack.record, output, format) or unmatched
 
 
 def register(

@@ -54,6 +54,7 @@ def finish(
     fields: Annotated[
         bool | None, Option("--fields/--no-fields", help="Write each transform as a vector image.")
     ] = None,
+    sections: shared.Sections = None,
     scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> bool:
@@ -68,6 +69,7 @@ def finish(
     had: list[Format] = [name for name in get_args(Format) if (result / f"aligned.{name}").exists()]
     saving["format"] = format = format or (had[0] if had else "nii.gz")
     saving["fields"] = (result / "fields").is_dir() if fields is None else fields
+    saving["sections"] = (result / "sections").is_dir() if sections is None else sections
     options["crop"] = _box(crop)
     with progress_bar() as progress:
         stack = stack.finish(**options, progress=progress)
@@ -81,7 +83,9 @@ def apply(
         list[Path],
         Argument(help="Images of the same sections, a table of points, GeoJSON or markups."),
     ],
-    output: Annotated[Path, Option("--output", "-o", help="The image or table to write.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The image or table to write, or a folder.")
+    ],
     labels: Annotated[
         bool | None,
         Option("--labels/--no-labels", help="Whether values are labels. Recognised by default."),
@@ -97,7 +101,7 @@ def apply(
     options = {name: value for name, value in locals().items() if name != "inputs"}
     from ..core.labels import LostLabelsWarning
     from ..io.record import read_record
-    from ..report.wording import filled_note
+    from ..report.wording import filled_note, runs
 
     lost = warnings.catch_warnings(record=True, action="always", category=LostLabelsWarning)
     with progress_bar() as progress, lost as caught:
@@ -106,6 +110,8 @@ def apply(
     print(f"Wrote {output}, {how}{' with their values kept' * (kind == 'labels' and not caught)}.")
     for warning in caught:
         print(warning.message)
+    if kind.absent:
+        print(f"No image was given for section(s) {runs([*kind.absent])}.")
     record = read_record(result, lazy=True)
     if record.filled and kind != "points" and not inverse:
         print(filled_note(record))

@@ -40,8 +40,16 @@ def read_mask(source: SeriesLike, image: Series, name: str) -> Mask:
     return Mask.of(pixels)
 
 
-def read_masks(source: SeriesLike, sections: Series) -> dict[int, Mask]:
-    """One for each section, in order, or one for all. Each shows its section's whole field."""
+def read_masks(source: SeriesLike | None, sections: Series) -> dict[int, Mask]:
+    """One for each section, in order, or one for all. Each shows its section's whole field.
+
+    By default they are those of a manifest.
+    """
+    if source is None:
+        given = {k: file for k, file in enumerate(sections.masks) if file}
+        return {k: read_masks(file, sections.take([k]))[0] for k, file in given.items()}
+    if any(sections.masks):
+        raise InputError("the manifest names masks, so give no others")
     masks = open_series(source, labels=True)
     if len(masks) not in (1, len(sections)):
         name = masks.sources[0].path or "mask"

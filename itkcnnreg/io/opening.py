@@ -13,6 +13,7 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from .dicom import layout_of
 from .images import ImageLike, is_image_file, open_together
+from .manifest import even_planes, is_manifest, read_manifest
 from .ordering import (
     Gaps,
     find_gaps,
@@ -32,12 +33,17 @@ SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
 def open_series(
     source: SeriesLike, *, spacing: Spacing | None = None, labels: bool = False
 ) -> Series:
-    """Open a folder, a list of files or images, a list file or one volume, reading only headers.
+    """Open a folder, a list of files or images, a list file, a manifest or one volume.
 
     `spacing` is (x, y, z) in mm and overrides the files'; z, or both x and y, may be None.
     """
     x, y, z = check_spacing(spacing)
-    series = source if isinstance(source, Series) else _open(source, labels, x is not None)
+    if isinstance(source, Series):
+        series = source
+    elif len(items := as_items(source)) == 1 and is_manifest(items[0]):
+        series = _open_manifest(items[0], labels, x is not None, z is not None)
+    else:
+        series = _open(items, labels, x is not None)
     if x and y:
         grids = [replace(grid, spacing=(float(x), float(y))) for grid in series.grids]
         series = replace(series, grids=grids, calibrated=True)
@@ -103,6 +109,30 @@ def check_scales(names: list[str], grids: list[Grid]) -> None:
 def recorded(spacing: Spacing | None) -> list[float | None] | None:
     """As JSON holds it."""
     return None if spacing is None else [size and float(size) for size in spacing]
+
+
+def _open_manifest(path: Path, labels: bool, spacing_given: bool, z_given: bool) -> Series:
+    files, z, sizes, masks = read_manifest(path)
+    series = _open(files, labels, spacing_given or sizes is not None)
+    if len(series) != len(files):
+        raise InputError(f"{files[0]}: is a stack where one section is expected; give it alone")
+    series = series.take([[s.path for s in series.sources].index(str(f.absolute())) for f in files])
+    if sizes is not None:
+        grids = [
+            replace(g, spacing=(s, s)) for g, s in zip(series.grids, sizes.tolist(), strict=True)
+        ]
+        series = replace(series, grids=grids, calibrated=True)
+    if z is not None and z_given:
+        raise InputError(f"{path}: gives each section's z, so leave z out of the spacing")
+    if z is not None and not (series.calibrated or spacing_given):
+        raise InputError(f"{path}: gives z, so it needs a pixel_size column too, or --spacing")
+    if z is not None and len(z) > 1:
+        step, planes, offsets = even_planes(z)
+        check_count(path, planes[-1] + 1)
+        series = replace(
+            series, planes=planes, offsets=offsets, thickness=step, thickness_known=True
+        )
+    return replace(series, masks=tuple(masks), first_z=0.0 if z is None else float(z[0]))
 
 
 def _open(source: Any, labels: bool, spacing_given: bool) -> Series:

@@ -90,7 +90,7 @@ def is_listing(path: object) -> bool:
     """A .txt may also be a table of points."""
     if not (isinstance(path, Path) and path.suffix.lower() in _LISTS and path.is_file()):
         return False
-    return all(line == _GAP or is_image_file(_listed(path, line)) for _, line in _lines(path)[:1])
+    return all(line == _GAP or is_image_file(beside(path, line)) for _, line in _lines(path)[:1])
 
 
 def _read_listing(path: Path) -> list[Path | None]:
@@ -98,7 +98,7 @@ def _read_listing(path: Path) -> list[Path | None]:
     files: list[Path | None] = []
     lines: dict[Path, int] = {}
     for number, line in _lines(path):
-        file = None if line == _GAP else _listed(path, line)
+        file = None if line == _GAP else beside(path, line)
         if file and not (file.exists() and is_image_file(file)):
             raise InputError(f"{path}, line {number}: {line!r} is no image file there")
         if file and lines.setdefault(file, number) != number:
@@ -109,7 +109,8 @@ def _read_listing(path: Path) -> list[Path | None]:
     return files
 
 
-def _listed(listing: Path, line: str) -> Path:
+def beside(listing: Path, line: str) -> Path:
+    """A file that a list names, from the list's own folder."""
     return listing.parent / line.replace("\\", "/")
 
 

@@ -72,6 +72,21 @@ class Plane:
 
 
 @dataclass(eq=False)
+class Part(Plane):
+    """A box on another plane."""
+
+    plane: Plane
+    box: Box
+
+    def whole(self) -> np.ndarray:
+        return self.plane.window(self.box)
+
+    def window(self, box: Box, level: int = 0) -> np.ndarray:
+        (left, top), (x, y, right, bottom) = self.box[:2], box
+        return self.plane.window((left + x, top + y, left + right, top + bottom))
+
+
+@dataclass(eq=False)
 class StoredPlane(Plane):
     stored: Stored
     index: int

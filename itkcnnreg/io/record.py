@@ -41,6 +41,7 @@ class Section:
     background: tuple[float, ...]
     stain: tuple[tuple[float, ...], ...] | None = None  # each channel's gain, and its offset
     reason: str | None = None  # why it is flagged, and what to do next
+    offset: float = 0.0  # from its plane to its true z, in planes
 
     @property
     def flagged(self) -> bool:
@@ -107,6 +108,16 @@ class Record:
         return "deformable" in self.settings
 
     @property
+    def guided(self) -> bool:
+        """Whether the output lies in the physical space of a reference volume."""
+        return bool(self.settings.get("reference_volume", {}).get("matched"))
+
+    @property
+    def split(self) -> bool:
+        """Whether the sections are parts of slides."""
+        return self.sections[0].source.box is not None
+
+    @property
     def order(self) -> list[int]:
         """The sections' indices, from the first plane to the last."""
         return sorted(range(len(self.sections)), key=lambda index: self.sections[index].plane)
@@ -125,8 +136,12 @@ class Record:
         return section.status != "excluded" and 0 <= section.plane < (*self.output.size, 1)[2]
 
     def z(self, section: Section) -> float:
-        """The distance from the first plane."""
-        return section.plane * self.output.spacing[2] if self.kind == "stack" else 0.0
+        """The distance from the first plane, or else the z that a manifest gave."""
+        if self.kind != "stack":
+            return 0.0
+        own = self.settings.get("own_z") and not self.guided
+        first = float(self.output.origin @ self.output.axes[:, 2]) if own else 0.0
+        return first + (section.plane + section.offset) * self.output.spacing[2]
 
     def files(self, *roles: str) -> list[str]:
         """Those of the "moving" images or a pair's "fixed" one, in order; by default of both."""
@@ -182,6 +197,7 @@ def write_record(
             write("inverses", record.inverse(index))
         source = section.source
         row = asdict(section) | {"source": source.path or source.name, "page": source.page}
+        row |= {"part": source.part, "box": source.box} if source.box else {}
         row |= {"file": bool(source.path), "z": record.z(section), "transform": name}
         rows.append(row | {"flagged": section.flagged})
     content = {name: v for name, v in vars(record).items() if name not in ("transforms", "folder")}
@@ -253,8 +269,10 @@ def _grid(fields: dict[str, list[Any]]) -> Grid:
 
 def _section(row: dict[str, Any]) -> Section:
     plain = ("plane", "status", "confidence", "similarity", "kept_motion")
+    path = row["source"] if row["file"] else None
     return Section(
-        source=Source(row["source"] if row["file"] else None, row["page"]),
+        source=Source(path, row["page"], row.get("part"), row.get("box") and tuple(row["box"])),
+        offset=row.get("offset", 0.0),
         grid=_grid(row["grid"]),
         background=tuple(row["background"]),
         stain=row.get("stain") and tuple(map(tuple, row["stain"])),

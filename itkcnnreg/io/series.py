@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from ..core.foreground import SMALLEST_SIDE
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from .planes import Plane
+from .planes import Part, Plane
 from .stored import Box, check_whole
 
 OVERVIEW = 1536  # pixels a side: larger sections are matched on reduced copies
@@ -25,9 +25,21 @@ class Source:
 
     path: str | None
     page: int | None
+    part: int | None = None  # of a slide that was split, from 1
+    box: Box | None = None  # of that part, in the slide's pixels
 
     @property
     def name(self) -> str:
+        return self.scan + ("" if self.part is None else f"#{self.part}")
+
+    @property
+    def corner(self) -> tuple[int, ...]:
+        """Its first pixel, in those of the scan."""
+        return self.box[:2] if self.box else (0, 0)
+
+    @property
+    def scan(self) -> str:
+        """The name of the whole image."""
         if self.path is None:
             return "volume" if self.page is None else f"section {self.page}"
         return Path(self.path).name + ("" if self.page is None else f"[{self.page}]")
@@ -55,9 +67,17 @@ class Series(Sequence[sitk.Image]):
     fewest: int | None = None  # channels in a section, if some have fewer and are filled with zeros
     time_step: float | None = None
     no_volume: str = ""  # why the sections' own positions do not make one
+    offsets: tuple[float, ...] = ()  # from each one's plane to its true z, in planes, if uneven
+    first_z: float = 0.0  # of the first plane, if a manifest gave it
+    masks: tuple[Path | None, ...] = ()  # that a manifest gave
 
     def __len__(self) -> int:
         return len(self.sources)
+
+    @property
+    def depths(self) -> list[float]:
+        """Each section's true z, in planes."""
+        return np.add(self.planes, self.offsets or 0.0).tolist()
 
     def __iter__(self) -> Iterator[sitk.Image]:
         return (self[index] for index in range(len(self)))
@@ -100,9 +120,20 @@ class Series(Sequence[sitk.Image]):
             missing=[],
             skipped=[],
             assumptions=[],
+            offsets=(),
+            masks=(),
             frame=None,
             _planes=[self._planes[k] for k in indices],
         )
+
+    def cut(self, parts: Sequence[tuple[int, int | None, Box]]) -> "Series":
+        """A section for each part: the index of its slide, its number there, and its box."""
+        series = self.take([index for index, *_ in parts])
+        for k, (_, number, box) in enumerate(parts):
+            series.sources[k] = replace(series.sources[k], part=number, box=box)
+            series.grids[k] = series.grids[k].window(box[:2], (box[2] - box[0], box[3] - box[1]))
+            series._planes[k] = Part(series._planes[k], box)
+        return series
 
     def in_usual_steps(self) -> "Series":
         """With planes that count the usual step between sections, by which gaps are weighed."""

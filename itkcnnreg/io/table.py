@@ -191,7 +191,7 @@ class Table:
 
     def _decimal_mark(self) -> str:
         """The mark that the coordinates show beyond doubt, else the delimiter's usual one."""
-        napari = napari_axes(self.columns)
+        napari = [*napari_axes(self.columns), *(key(n) for n in self.columns if "pixel" in key(n))]
         indices = [
             i for i, name in enumerate(self.columns) if axis_of(name)[0] or key(name) in napari
         ]

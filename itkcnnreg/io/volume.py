@@ -61,7 +61,7 @@ def write_volume(
 
     A `time_step` says that the planes are the frames of a time lapse.
     """
-    check_writable(path)
+    check_writable(path, png=len(grid.size) == 2)
     header = Header(
         grid, np.dtype(dtype), components, calibrated, None, time_step, labels, channels
     )

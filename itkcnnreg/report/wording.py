@@ -10,6 +10,10 @@ import numpy as np
 from ..core.displacement import linear_part
 from ..io.record import Record, Section
 
+NO_MATCH = (
+    "The sections do not match {}, so they were only aligned with one another, and do not lie in "
+    "its space; check the file and both pixel sizes."
+)
 _POOR_DICE = 0.5
 _ADVICE = {
     "stack": {
@@ -67,7 +71,9 @@ def tissue_extent(record: Record) -> str:
         return ""
     (left, top), (right, bottom) = record.tissue
     sides = right - left + 1, bottom - top + 1, max(planes) - min(planes) + 1
-    x, y, z = (side * step for side, step in zip(sides, record.output.spacing, strict=True))
+    # A reference volume may count in voxels.
+    steps = np.multiply(record.output.spacing, record.canvas.spacing[0] / record.output.spacing[0])
+    x, y, z = steps * sides
     if not record.calibrated:
         return f"The tissue spans {sides[0]:.0f} × {sides[1]:.0f} pixels."
     depth = f" × {z:.3g}" if record.thickness_known else ""
@@ -76,7 +82,7 @@ def tissue_extent(record: Record) -> str:
 
 def notes(record: Record) -> list[str]:
     """Facts about the whole run."""
-    lines = list(record.assumptions)
+    lines = [*_of_reference(record), *record.assumptions]
     if record.missing and record.kind == "movie":
         lines.append(f"Missing from the numbering: {_some(record.missing)} (frames count on).")
     elif record.missing:
@@ -90,7 +96,8 @@ def notes(record: Record) -> list[str]:
         lines.append("With no labels, the movie was only stabilised; give --labels for traces.")
     if record.validation and record.validation["dice"]["tracked"] < _POOR_DICE:
         lines.append("Tracking and your held-out labels disagree, so do not trust the traces yet.")
-    if record.kind == "stack" and not (record.calibrated and record.thickness_known):
+    unscaled = not (record.guided or (record.calibrated and record.thickness_known))
+    if record.kind == "stack" and unscaled:
         unknown = "section thickness" if record.calibrated else "pixel size"
         example = "--spacing 5um,5um,20um"
         lines.append(f"The {unknown} is unknown, so the volume is not to scale; give {example}.")
@@ -132,6 +139,27 @@ def notes(record: Record) -> list[str]:
     slow = max(section.kept_motion for section in record.sections)
     if slow > 2 * min(record.canvas.spacing) and not record.thickness_known:
         lines.append("If these are time points and not sections, give --drift remove.")
+    return lines
+
+
+def _of_reference(record: Record) -> list[str]:
+    if not (volume := record.settings.get("reference_volume")):
+        return []
+    if not volume["matched"]:
+        return [NO_MATCH.format(volume["name"])]
+    axes = np.reshape(volume["grid"]["direction"], (3, 3))
+    along = np.abs(record.output.axes[:, 2] @ axes)
+    tilt, plane = np.degrees(np.arccos(min(along.max(), 1))), ("y-z", "x-z", "x-y")[along.argmax()]
+    lines = [
+        f"The output lies in the space of {volume['name']}, at {tilt:.0f}° to its {plane} plane."
+    ]
+    for scale, way in zip(volume.get("scales", ()), ("in their planes", "along z"), strict=False):
+        if abs(scale - 1) > 0.02:
+            lines.append(f"The sections were scaled by {scale:.2f} {way} to fit it.")
+    if volume["mirrored"]:
+        lines.append("Its mirror image fits as well, so left and right may be swapped.")
+    elif record.output.mirrored:
+        lines.append("They fit its mirror image: they run backwards, or were scanned from behind.")
     return lines
 
 

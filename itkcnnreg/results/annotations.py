@@ -11,6 +11,7 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from ..io import geojson
 from ..io.images import is_image_file
+from ..io.manifest import is_manifest
 from ..io.markups import Markups, of_fcsv, of_json, of_table
 from ..io.opening import open_series
 from ..io.ordering import is_listing
@@ -35,7 +36,7 @@ def annotations_in(source: Any) -> list[Path]:
         files = sorted(path for path in items[0].iterdir() if path.name[0] != ".")
         items = [] if any(map(is_image_file, files)) else [f for f in files if _is_json(f)]
     if len(items) == 1 and items[0].suffix.lower() in (*READ, ".fcsv"):
-        return [] if is_listing(items[0]) else items
+        return [] if is_listing(items[0]) or is_manifest(items[0]) else items
     return items if all(map(_is_json, items)) else []
 
 

@@ -1,6 +1,9 @@
 """Opening other images for a result: pairing them with its sections, and checking that they fit."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +13,12 @@ from ..core.grey import to_grey
 from ..errors import InputError
 from ..io.opening import SeriesLike, open_series
 from ..io.ordering import section_numbers
+from ..io.planes import Plane
 from ..io.record import Record
 from ..io.series import OVERVIEW, Series, Source
+from .reference import cut_along_sections, in_reference_space
+
+ABSENT = Source(None, None)  # of a section for which no image was given
 
 
 def open_counterparts(
@@ -22,9 +29,16 @@ def open_counterparts(
     name = series.sources[0].path or "the input"
     if record.dimension == 3 and len(series) == 1:
         raise InputError(f"{name}: is 2D, but the result is 3D")
-    if record.kind == "pair" or not inverse:
+    if record.kind == "pair":
         series = series.as_volume() if record.dimension == 3 else in_order_of(record, series)
         return series, series
+    if not inverse:
+        return _of_inputs(record, series), series
+    if in_reference_space(record, series):
+        return cut_along_sections(record, series, labels), series
+    ours = [section.source for section in record.sections]
+    if _names_sections(record, series):  # as `save` or `apply` wrote them, a file each
+        return _paired(ours, [record.canvas.size] * len(ours), series, record), series
 
     output, depth = record.output, record.output.size[2]
     if (frame := series.frame) and not np.allclose(frame.axes, output.axes, atol=1e-3):
@@ -37,12 +51,108 @@ def open_counterparts(
     return series.take([min(max(each.plane, 0), depth - 1) for each in record.sections]), series
 
 
-def in_order_of(record: Record, series: Series) -> Series:
+def _of_inputs(record: Record, series: Series) -> Series:
+    """From images like the inputs, perhaps of only some, or from what `inverse` has written."""
+    sizes, count = np.array([each.grid.size for each in record.sections]), len(record.sections)
+    factors = series.grids[0].size / sizes.max(0)
+    padded = series.frame and len(series) == count and np.ptp(sizes, axis=0).any()
+    if padded and np.allclose(factors, factors[0], 0, 1.5 / sizes.max(0).min()):
+        ends = np.rint(sizes * factors).astype(int).tolist()
+        return series.cut([(k, None, (0, 0, x, y)) for k, (x, y) in enumerate(ends)])
+    if record.split and not _names_sections(record, series):
+        slides = [*dict.fromkeys(replace(s.source, part=None, box=None) for s in record.sections)]
+        return cut_alike(record, _paired(slides, record.settings["slides"], series, record))
+    return _paired([each.source for each in record.sections], sizes.tolist(), series, record)
+
+
+def cut_alike(record: Record, slides: Series) -> Series:
+    """The same parts of other slides, which may have another resolution."""
+    sizes, parts, index = record.settings["slides"], [], -1
+    if len(slides) != len(sizes):
+        name = slides.sources[0].path or "the input"
+        raise InputError(f"{name}: is part of {len(slides)} slide(s), but {len(sizes)} were split")
+    for source in (section.source for section in record.sections):
+        index += source.part == 1
+        factors = np.divide(slides.grids[index].size, sizes[index])
+        box = np.rint(np.tile(factors, 2) * source.box).astype(int)
+        parts.append((index, source.part, tuple(box.tolist())))
+    return slides.cut(parts)
+
+
+def own_stems(sources: list[Source]) -> list[str]:
+    """What each section's own file is called, without its suffix."""
+    stems, digits = [], max(4, len(str(len(sources) - 1)))
+    for source in sources:
+        stem = _stem(Path(source.path)) if source.path else "section"
+        stem += "" if source.page is None else f"_{source.page:0{digits}}"
+        stems.append(stem + ("" if source.part is None else f"_{source.part}"))
+    if len({stem.casefold() for stem in stems}) < len(stems):  # from several folders
+        return [f"{index:0{digits}}_{stem}" for index, stem in enumerate(stems)]
+    return stems
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"(\.ome|\.nii)?\.\w+$", "", path.name, flags=re.IGNORECASE)
+
+
+def _names_sections(record: Record, series: Series) -> bool:
+    """Whether these files are named as the sections' own are."""
+    stems = {*own_stems([section.source for section in record.sections])}
+    return all(s.path and s.page is None and _stem(Path(s.path)) in stems for s in series.sources)
+
+
+def _paired(ours: list[Source], sizes: list, series: Series, record: Record) -> Series:
+    """An image for each of `ours`, which have these `sizes`. Those that lack one get zeros."""
+    theirs = [Path(s.path) for s in series.sources if s.path and s.page is None]
+    owners = _owners(ours, theirs) if len(theirs) == len(series) <= len(ours) else []
+    if len(series) >= len(ours) and (len({*owners} - {None}) < len(ours) or series.frame):
+        return in_order_of(record, series, ours)
+    if not owners:
+        name = series.sources[0].path or "the input"
+        raise InputError(
+            f"{name}: is part of {len(series)} section(s), but the result has {len(ours)}; for "
+            "only some, give a file each that is named after its section"
+        )
+    places: dict[int, int] = {}
+    for place, (path, owner) in enumerate(zip(theirs, owners, strict=True)):
+        if owner is None or places.setdefault(owner, place) != place:
+            cause = "no section" if owner is None else "the same section as another file"
+            raise InputError(
+                f"{path}: is part of {len(series)} section(s), but the result has {len(ours)}, and "
+                f"its name fits {cause}; name it after its own, such as {own_stems(ours)[0]}"
+            )
+    whole = series.take([places.get(k, 0) for k in range(len(ours))])
+    factors = np.median([np.divide(series.grids[j].size, sizes[k]) for k, j in places.items()], 0)
+    for k in {*range(len(ours))} - places.keys():
+        x, y = np.rint(factors * sizes[k]).astype(int).tolist()
+        zeros = np.broadcast_to(series.dtype.type(0), (y, x, series.components))
+        whole.sources[k], whole.grids[k] = ABSENT, replace(whole.grids[k], size=(x, y))
+        whole._planes[k] = Plane(zeros.view)
+    return whole
+
+
+def _owners(ours: list[Source], theirs: list[Path]) -> list[int | None]:
+    """Whose name begins each of theirs or, failing that for any, whose number each has."""
+    stems = {stem.casefold(): k for k, stem in enumerate(own_stems(ours))}
+
+    def named(name: str) -> int | None:
+        ends = [found.start() for found in re.finditer(r"[\W_](?<!\.(?=\d))|$", name)][::-1]
+        return next((stems[name[:end]] for end in ends if name[:end] in stems), None)
+
+    if None not in (owners := [named(path.name.casefold()) for path in theirs]):
+        return owners
+    numbers = {number: k for k, number in enumerate(section_numbers(_files(ours)))}
+    alone = [*map(Fraction, re.findall(r"\d+", _stem(theirs[0])))][-1:] * (len(theirs) == 1)
+    return [numbers.get(each) for each in alone or section_numbers(theirs)] or owners
+
+
+def in_order_of(record: Record, series: Series, sources: list[Source] | None = None) -> Series:
     """Files pair up by name, else by number where both series use the same, else by position."""
-    count, name = len(record.sections), series.sources[0].path or "the input"
+    sources = sources or [section.source for section in record.sections]
+    count, name = len(sources), series.sources[0].path or "the input"
     if len(series) != count:
         raise InputError(f"{name}: is part of {len(series)} section(s), but the result has {count}")
-    theirs, ours = _files(series.sources), _files([s.source for s in record.sections])
+    theirs, ours = _files(series.sources), _files(sources)
     if series.frame or not (theirs and ours):  # DICOM slices have their order from their positions
         return series
     stems = [[path.stem for path in paths] for paths in (theirs, ours)]

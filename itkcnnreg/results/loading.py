@@ -10,7 +10,7 @@ from ..io.matches import MATCHES, MatchBook
 from ..io.opening import open_series
 from ..io.paths import is_folder
 from ..io.record import MODEL, Record, read_record
-from .counterparts import in_order_of
+from .counterparts import cut_alike, in_order_of
 from .movie import Tracking
 from .pair import Registration
 from .stack import AlignedStack
@@ -54,7 +54,8 @@ def _load_model(path: Path) -> "Model":
 def _with_source(record: Record, source: Path) -> Record:
     """A stack that was made from images in memory takes the files that are there."""
     if record.kind == "stack" and not record.files():
-        sources = in_order_of(record, open_series(source)).sources
+        series = open_series(source)
+        sources = (cut_alike if record.split else in_order_of)(record, series).sources
         rows = [replace(s, source=new) for s, new in zip(record.sections, sources, strict=True)]
         return replace(record, sections=rows)
     home = source if is_folder(source) else source.parent

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import InputError
 from ..io.geojson import Feature, Run, collection, features_in
 from ..io.record import Record
-from .points import outside, section_named, to_aligned, to_source
+from .points import on_slides, outside, section_named, to_aligned, to_source
 
 _BOW = 0.05  # pixels by which a moved edge may stray from a straight one
 _PROBES = 1024  # across the image, which is finer than any field
@@ -28,12 +28,16 @@ def carry_outlines(record: Record, documents: dict[Path, Any], output: Path, inv
         )
     named = cache(partial(section_named, record))
     only = named(output.name) if inverse else None
+    scans = [(each.source.path, each.source.page) for each in record.sections]
     paged, kept = record.sections[0].source.page is not None, []
     for path, document in documents.items():
         runs: dict[int, list[Run]] = {}
         for feature in features_in(document, path):
             index = _section_of(record, feature, path, inverse, named) if feature.runs else only
-            if only not in (None, index):
+            if record.split and feature.runs and index is not None and not inverse:
+                middle = np.mean([position[:2] for position in feature.runs[0].positions], 0)
+                index = int(on_slides(record, np.array([index]), middle[None])[0])
+            if only is not None and index is not None and scans[only] != scans[index]:
                 continue
             kept.append(feature)
             if index is not None and feature.runs:
@@ -80,6 +84,7 @@ def _section_of(
 def _move(record: Record, index: int, runs: Sequence[Run], path: Path, inverse: bool) -> None:
     """Change the positions in place. GeoJSON's first pixel has its centre at a half."""
     size = (record.canvas if inverse else record.sections[index].grid).size
+    size = size if inverse or not record.split else np.max(record.settings["slides"], 0)
     points = np.array([position[:2] for run in runs for position in run.positions], float) - 0.5
     if len(far := outside(points, np.array(size))):
         raise InputError(

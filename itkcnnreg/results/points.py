@@ -27,12 +27,13 @@ def to_aligned(record: Record, sections: ArrayLike, pixels: ArrayLike) -> np.nda
     voxels = np.empty((len(pixels), len(record.output.size)))
     for index in np.unique(sections):
         section, chosen = record.sections[index], sections == index
+        own = pixels[chosen] - (section.source.corner if record.split else 0)
         try:
-            points = carry_back(record.transforms[index], section.grid.to_physical(pixels[chosen]))
+            points = carry_back(record.transforms[index], section.grid.to_physical(own))
         except RuntimeError as error:
             raise InputError(f"{section.source.name}: its transform has no inverse") from error
         voxels[chosen, : record.dimension] = record.canvas.to_index(points)
-        voxels[chosen, record.dimension :] = section.plane
+        voxels[chosen, record.dimension :] = section.plane + section.offset
     return record.output.to_physical(voxels)
 
 
@@ -42,11 +43,32 @@ def to_source(record: Record, points: ArrayLike) -> tuple[np.ndarray, np.ndarray
     planes = np.rint(voxels[:, 2]) if record.kind == "stack" else np.zeros(len(voxels))
     sections, pixels = np.full(len(voxels), -1), np.full((len(voxels), record.dimension), np.nan)
     for index, section in enumerate(record.sections):
-        if record.shows(section) and (chosen := planes == section.plane).any():
+        chosen = planes == section.plane
+        if section.offset:  # its plane may be a step from its z, where two lie very close
+            chosen = (chosen & (sections < 0)) | (
+                abs(voxels[:, 2] - section.plane - section.offset) < 0.02
+            )
+        elif record.settings.get("own_z"):
+            chosen &= sections < 0
+        if record.shows(section) and chosen.any():
             transform, sections[chosen] = record.transforms[index], index
             starts = record.canvas.to_physical(voxels[chosen, : record.dimension]).tolist()
             pixels[chosen] = section.grid.to_index([transform.TransformPoint(p) for p in starts])
+            pixels[chosen] += section.source.corner if record.split else 0
     return sections, pixels
+
+
+def on_slides(record: Record, sections: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Of split slides: each point's section, or else the nearest one on the same slide."""
+    slides = np.cumsum([each.source.part == 1 for each in record.sections])
+    boxes, found = np.array([each.source.box for each in record.sections]), sections.copy()
+    for slide in np.unique(slides[sections]):
+        parts, rows = np.flatnonzero(slides == slide), slides[sections] == slide
+        points = pixels[rows, None] + 0.5
+        gaps = np.maximum(boxes[parts, :2] - points, points - boxes[parts, 2:]).max(-1)
+        gaps[(gaps < 0) & (parts == sections[rows, None]) & (parts > parts[0])] = -np.inf
+        found[rows] = parts[gaps.argmin(1)]
+    return found
 
 
 def table_to_aligned(record: Record, table: Table, units: str | None) -> tuple[Table, str]:
@@ -56,6 +78,7 @@ def table_to_aligned(record: Record, table: Table, units: str | None) -> tuple[T
     """
     table = table.rows_with("xy") if record.kind == "movie" else table  # traces have empty rows
     axes, space, output = "xyz"[: record.dimension], "xyz"[: len(record.output.size)], record.output
+    table = _from_another(record, table, units)
     earlier = _read(table, "voxel_", space)
     written = np.isfinite(earlier).any() and table.has("source_x") and not table.has("volume_x")
     if written or _agree(earlier, output.to_index(_read(table, "", space))):
@@ -67,6 +90,10 @@ def table_to_aligned(record: Record, table: Table, units: str | None) -> tuple[T
     sections = _sections_of(record, table)
     pixels = read.pixels(np.array([each.grid.spacing for each in record.sections])[sections])
     sizes = np.array([section.grid.size for section in record.sections])[sections]
+    if record.split:
+        slides = np.cumsum([each.source.part == 1 for each in record.sections]) - 1
+        sizes = np.array(record.settings["slides"])[slides[sections]]
+        sections = on_slides(record, sections, pixels)
     for row in outside(pixels, sizes):
         raise InputError(
             f"{table.path}, line {table.lines[row]}: lies outside its section, if read in "
@@ -97,6 +124,13 @@ def table_to_source(record: Record, table: Table, units: str | None) -> tuple[Ta
     With the unit that was read, in words.
     """
     axes, space, output = "xyz"[: record.dimension], "xyz"[: len(record.output.size)], record.output
+    returned = all(map(table.has, ("source", "section", *(f"volume_{a}" for a in space), *space)))
+    if returned and not table.has("voxel_x") and not any(_owners(record, table.text("source"))):
+        # Another result has taken these points back to the voxels of this one's output.
+        table = table.rows_with(space).set_aside(
+            ["source", "section", "volume_x", "volume_y", "volume_z"]
+        )
+        units = units or "px"
     earlier = _read(table, "volume_", space)
     written = _source_column(record, table) and table.has("section") and not table.has("voxel_x")
     if np.isfinite(earlier).any() and (
@@ -118,6 +152,22 @@ def table_to_source(record: Record, table: Table, units: str | None) -> tuple[Ta
         table = table.without(_named("voxel_", points))
     table = table.set_aside([*read.converted, *theirs, *_named("volume_", points)])
     return table.with_columns(found | _named("", pixels.round(6)) | _named("volume_", points)), unit
+
+
+def _from_another(record: Record, table: Table, units: str | None) -> Table:
+    """Points that another result has put into a pair's moving image, as that image's pixels."""
+    axes = "xyz"[: record.dimension]
+    if record.kind != "pair" or units or not table.has("voxel_x"):
+        return table
+    voxels, points, sources = (_read(table, prefix, axes) for prefix in ("voxel_", "", "source_"))
+    ours = np.isfinite(sources).all() and _agree(
+        record.output.to_index(to_aligned(record, 0, sources)), voxels
+    )
+    if ours or not _agree(record.sections[0].grid.to_index(points), voxels):
+        return table
+    earlier = [prefix + axis for prefix in ("", "voxel_", "source_") for axis in "xyz"]
+    table = table.set_aside([*earlier, "section", *_SOURCE_COLUMNS])
+    return table.with_columns(_named("", voxels))
 
 
 def outside(pixels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -202,9 +252,11 @@ def section_named(record: Record, name: str) -> int | None:
     """The section whose own file's name begins this one, as s12.svs does s12_cells.csv."""
     lengths = {}
     for index, section in enumerate(record.sections if record.kind != "pair" else ()):
-        stem = re.sub(r"(\.[a-z]\w*)+$", "", section.source.name.casefold())
-        if section.source.page is None and re.match(
-            rf"{re.escape(stem)}(?![^\W_]|\.\d)", name.casefold()
+        stem = re.sub(r"(\.[a-z]\w*)+$", "", section.source.scan.casefold())
+        if (
+            section.source.page is None
+            and section.source.part in (None, 1)
+            and re.match(rf"{re.escape(stem)}(?![^\W_]|\.\d)", name.casefold())
         ):
             lengths[index] = len(stem)
     longest = [index for index, length in lengths.items() if length == max(lengths.values())]
@@ -226,8 +278,9 @@ def _owners(record: Record, texts: list[str]) -> list[set[int]]:
     """The sections that each text names. Fiji and QuPath add more to an image's name."""
     owners: dict[str, set[int]] = {}
     for index, section in enumerate(record.sections):
-        name = section.source.name
-        for key in (name, PureWindowsPath(name).stem, section.source.path or name):
+        name, first = section.source.scan, section.source.part in (None, 1)
+        scan = (name, PureWindowsPath(name).stem, section.source.path or name)
+        for key in (section.source.name, *scan * first):  # a slide stands for its first section
             owners.setdefault(key.casefold(), set()).add(index)
     keys = ((t, PureWindowsPath(t).name, *re.split(":| - ", t)) for t in map(str.casefold, texts))
     return [next(filter(None, map(owners.get, each)), set()) for each in keys]

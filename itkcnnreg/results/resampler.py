@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product, starmap
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import SimpleITK as sitk
@@ -26,7 +26,7 @@ from ..io.transforms import Lazy
 from ..movie.frames import Frames
 from ..stack.filling import blend, sources_of
 from ..workers import Workers, here
-from .counterparts import check_geometry, fineness, open_counterparts, some_planes
+from .counterparts import ABSENT, check_geometry, fineness, open_counterparts, some_planes
 
 _TILE = 2048  # columns of a band that are resampled at a time
 _PROBES = 17  # along each side of a tile, which find where a field takes it
@@ -61,7 +61,7 @@ class Resampler:
         through, canvases = _reversed(record) if inverse else (record, None)
         resampler = cls(through, series, bool(labels), given, canvases)
         check_geometry(through, series)
-        if labels is None and holds_labels(some_planes(series)):
+        if labels is None and holds_labels(some_planes(given)):
             return cls.of_other(record, source, True, inverse)
         return resampler
 
@@ -70,7 +70,7 @@ class Resampler:
         """The result's space; in millimetres if only these images know their pixel size."""
         record, series = self.record, self.series
         grid = record.output.finer([*self._factors, 1][: len(record.output.size)])
-        if record.calibrated or not series.calibrated:
+        if record.calibrated or record.guided or not series.calibrated:
             return grid
         thickness = grid.spacing[2:] if record.thickness_known else (series.thickness,)
         spacing = (*series.grids[0].spacing, *thickness)[: len(grid.size)]
@@ -92,13 +92,13 @@ class Resampler:
             yield from bands
             return
         tally, given = Tally("section"), self.given or self.series
-        each, unused = self.count() // len(self._plan), set(given.sources)
+        each, unused = self.count() // len(self._plan), {*map(_scan, given.sources)}
         for sources in self._plan:
             tally.expect(piece for k, _ in sources for piece in _pieces(self.series, k))
-            unused -= {self.series.sources[k] for k, _ in sources}
+            unused -= {_scan(self.series.sources[k]) for k, _ in sources}
             yield from map(tally.saw, islice(bands, each))
         for index, source in enumerate(given.sources):
-            tally.expect(_pieces(given, index) if source in unused else ())
+            tally.expect(_pieces(given, index) if _scan(source) in unused else ())
         tally.warn()
 
     def image(self) -> sitk.Image:
@@ -109,6 +109,24 @@ class Resampler:
             rows[top : top + len(band)] = band
             top += len(band)
         return with_channels(to_image(pixels, self.output), self.series.channels)
+
+    def one_by_one(self) -> Iterator[tuple[int, Self]]:
+        """Each section that is shown and has an image, as a 2D output of its own."""
+        record, plain = self.record, {"kind": "pair", "settings": {}}
+        for index, section in enumerate(record.sections):
+            if record.shows(section) and self.series.sources[index] is not ABSENT:
+                grid = self.canvases[index] if self.canvases else record.canvas
+                parts: Any = plain | {
+                    "sections": [section],
+                    "transforms": [_transform(record, index)],
+                }
+                alone, series = (
+                    replace(record, canvas=grid, output=grid, **parts),
+                    self.series.take([index]),
+                )
+                one = type(self)(alone, series, self.labels, self.given and series)
+                one._factors = self._factors
+                yield index, one
 
     def _bands(self, workers: Workers) -> Iterator[np.ndarray]:
         if self.record.dimension == 3:
@@ -129,7 +147,9 @@ class Resampler:
             layers = [self._layer(*source) for source in sources]
             layers = layers or [self._layer(index, 1.0)._replace(transform=None)]
             canvas = self.canvases[index] if self.canvases else self.record.canvas
-            grid = canvas.finer(self._factors)
+            grid = replace(canvas, size=self.record.output.size[: len(canvas.size)]).finer(
+                self._factors
+            )
             if self.record.dimension == 3 or band_height(grid) == grid.size[1]:
                 yield layers, grid, self.labels
                 continue
@@ -186,7 +206,7 @@ def _reversed(record: Record) -> tuple[Record, list[Grid]]:
     """
     count, filled = len(record.sections), {each["plane"] for each in record.filled}
     size = tuple(np.max([section.grid.size for section in record.sections], 0).tolist())
-    canvases = [replace(section.grid, size=size) for section in record.sections]
+    canvases = [section.grid for section in record.sections]
     output = first = canvases[0]
     if record.kind == "stack":
         output = record.output.window([*record.canvas.to_index(first.origin), 0], (*size, count))
@@ -199,6 +219,10 @@ def _reversed(record: Record) -> tuple[Record, list[Grid]]:
     settings, inverses = {"spacing": record.settings["spacing"]}, Lazy(count, record.inverse)
     back = replace(record, settings=settings, sections=sections, transforms=inverses, output=output)
     return back, canvases
+
+
+def _scan(source: Source) -> tuple[str | None, int | None]:
+    return source.path, source.page
 
 
 def _transform(record: Record, index: int) -> sitk.Transform:

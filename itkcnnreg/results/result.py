@@ -29,7 +29,9 @@ from ..report.previews import Previews
 from ..report.wording import with_reasons
 from ..stack.filling import sources_of
 from ..workers import Scheduler, Workers, background, workers_of
+from .counterparts import cut_alike
 from .resampler import Resampler
+from .separate import write_sections
 
 
 class Result:
@@ -98,6 +100,7 @@ class Result:
         format: Format = "nii.gz",
         fields: bool = False,
         inverses: bool | None = None,
+        sections: bool = False,
         overwrite: bool = False,
         scheduler: Scheduler = None,
         progress: Progress = silent,
@@ -105,7 +108,8 @@ class Result:
         """Write the aligned image, the transforms and the report, whole or not at all.
 
         `fields` adds each transform as a vector image, and `inverses` its inverse, which by default
-        a deformable stack and a movie get. `scheduler` is as in `align_stack`. A movie, which is
+        a deformable stack and a movie get. `sections` adds a file for each aligned section of a
+        stack, under its own name. `scheduler` is as in `align_stack`. A movie, which is
         resampled in this process, also gets its labels, traces and model.
         """
         if format not in self._formats:
@@ -121,6 +125,10 @@ class Result:
             staged_folder(folder, overwrite=overwrite, inputs=inputs) as staged,
         ):
             self._write(staged, suffix, moving, workers, progress)
+            if sections and record.kind == "stack":
+                write_sections(
+                    staged / "sections", record, Resampler(record, moving), workers, progress
+                )
             inverses = record.kind != "pair" if inverses is None else inverses
             write_record(staged, record, Path(folder), progress, inverses)
             if fields:
@@ -188,7 +196,11 @@ class Result:
     def _open(self, role: str) -> Any:
         """The files that the record names, if they are of the sizes that it knows."""
         record, grids = self.record, [section.grid for section in self.sections]
-        series = open_series(record.files(role), spacing=record.settings["spacing"])
+        spacing = record.settings["spacing"]
+        if record.kind == "stack":  # a manifest may have overruled the files
+            spacing = (*grids[0].spacing, spacing and spacing[2])
+        series = open_series(record.files(role), spacing=spacing)
+        series = cut_alike(record, series) if record.split else series
         if record.dimension == 3:  # slices that were listed lie at equal distances
             series = (series if series.frame else series.take(range(len(series)))).as_volume()
         check_sizes(series.sources, series.grids, [record.canvas] if role == "fixed" else grids)

@@ -112,6 +112,11 @@ class AlignedStack(Result):
         fine = isinstance(crop, str) or (self.record.settings.get("grey") if grey is None else grey)
         series = read_once(self._input(), GREY_SIDE if fine else OVERVIEW)
         record, book = self.record, self._matches
+        if record.guided and (spacing is not None or rotate or orientation is not None):
+            raise InputError(
+                "this stack lies in the space of its reference volume, which gives its spacing, "
+                "rotation and orientation"
+            )
         if orientation is not None:
             framing.oriented(record, orientation)  # refuse a slip before the work
         placed = {self._index(key): each for key, each in (place or {}).items()}
@@ -125,6 +130,7 @@ class AlignedStack(Result):
             from ..stack.revision import reordered  # only a new solve needs torch, which is slow
 
             record = reordered(record, [*map(self._index, order)])
+        moved = {*record.settings.get("held", ())} - {*self.record.settings.get("held", ())}
         located = cache(partial(self._located, record, series, progress))  # if a change needs it
         needless = {k for k in back if self.sections[k].usable}
         record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
@@ -136,7 +142,7 @@ class AlignedStack(Result):
             matcher = cache(partial(matcher_of, record.settings, self._model))
             search, full = record.settings["search"], None if record.deformable else series
             sections = Sections(*located(), matcher, search, progress, book, full)
-            record = revise(record, sections, out, back - needless, placed, over)
+            record = revise(record, sections, out, back - needless, placed, over, moved)
 
         if spacing is not None:
             record, moves = framing.respaced(record, spacing)

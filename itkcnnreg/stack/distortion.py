@@ -16,11 +16,12 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 from scipy.fft import dst, idct
+from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import nnls
 from torch import Tensor
 
 from ..core.displacement import chain
-from ..core.fields import integrate, sample, warp
+from ..core.fields import compose, integrate, sample, warp
 from ..core.filters import blur, cosines, gradient, halved, resize
 from ..core.geometry import Grid
 from ..core.image import MaskedImage, points_on
@@ -30,6 +31,7 @@ from ..io.series import Series
 from ..progress import counted
 from ..stages.deformable import Deformable, export
 from .framing import find_focus
+from .guiding import Guide
 from .placement import Placement
 from .sections import Sections
 
@@ -40,6 +42,7 @@ _PERSISTENCES = (0.0, 0.6, 0.9)  # of anatomy's step, from one joint to the next
 _BENDS = 12  # across the field of view, at a stiffness of 1
 _MOST_WAVES = 28  # along an axis
 _NOISE = 0.2  # a node's variance beside that of a distortion
+_SLOW = 1.0  # sections over which the fields to a reference volume are averaged
 _FEW = 5  # joints; below this, only one kind of anatomy can be fitted
 
 
@@ -74,12 +77,17 @@ class Corrections(NamedTuple):
 
 @torch.inference_mode()
 def find_corrections(
-    sections: Sections, placement: Placement, canvas: Grid, stage: Deformable, reference: int | None
+    sections: Sections,
+    placement: Placement,
+    canvas: Grid,
+    stage: Deformable,
+    reference: int | None,
+    guide: Guide | None = None,
 ) -> Corrections:
     """Match neighbours with the network; to refine, match them again, corrected and reversed.
 
     Optimising on each pair would only follow the anatomy more closely. Sections that were not
-    placed get no field of their own.
+    placed get no field of their own. A `guide` adds the slow part, which neighbours cannot tell.
     """
     series, foregrounds = sections.series, sections.foregrounds
     grid = _tissue_grid(canvas, find_focus(foregrounds, placement.poses))
@@ -106,6 +114,17 @@ def find_corrections(
         whole = (torch.cat(steps) + fields[order].diff(dim=0)) / spans.view(-1, 1, 1, 1)
         joints = (each.repeat_interleave(spans, 0) for each in (whole, torch.cat(weights)))
         fields[order] = _own_fields(next(joints), next(joints), stage.stiffness)[present]
+    if guide and order:
+        pairs = zip(order, views("Bending onto the volume"), strict=True)
+        onto = alone if passes else stage
+        rests = torch.cat(
+            [resize(onto.field(guide.plane(k, grid), v), nodes, 0.8) for k, v in pairs]
+        )
+        if passes:
+            rests = torch.from_numpy(gaussian_filter1d(rests.numpy(), _SLOW, 0, mode="nearest"))
+        fields = integrate(fields)
+        fields[order] = compose(fields[order], rests)
+        return Corrections(fields, grid, placement.poses)
     fields = integrate(fields if reference is None else fields - fields[reference])
     return Corrections(fields, grid, placement.poses)
 

@@ -23,9 +23,9 @@ def sources_of(record: Record, labels: bool = False) -> list[Sources]:
             sources.append([(shown[plane], 1.0)] if plane in shown else [])
             continue
         near = planes[max(bisect(planes, plane) - 1, 0) : bisect(planes, plane) + 1]
-        if labels or fill == "nearest":
-            near = [min(near, key=lambda other: abs(other - plane))]
-        weights = 1 / np.abs(np.subtract(near, plane))
+        gaps = {p: max(abs(p + record.sections[shown[p]].offset - plane), 1e-6) for p in near}
+        near = [min(near, key=gaps.__getitem__)] if labels or fill == "nearest" else near
+        weights = 1 / np.array([gaps[other] for other in near])
         shares = (weights / weights.sum()).tolist()
         sources.append([(shown[other], share) for other, share in zip(near, shares, strict=True)])
     return sources

@@ -36,7 +36,7 @@ def output_grids(
     size = (*canvas.size, series.planes[-1] + 1)
     if series.frame:
         return canvas, series.frame.window([*low, 0], size)
-    spacing, origin = (*canvas.spacing, series.thickness), (*canvas.origin, 0.0)
+    spacing, origin = (*canvas.spacing, series.thickness), (*canvas.origin, series.first_z)
     return canvas, Grid(size, spacing, origin, tuple(affine(canvas.axes, 0).ravel().tolist()))
 
 

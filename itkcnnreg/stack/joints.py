@@ -18,6 +18,10 @@ REASONS = {
     "check that joint and the pixel sizes, or try --deformable",
     "rival": "another placement fits nearly as well; check it against its neighbours, and "
     "place it with finish if it is wrong",
+    "plane": "fits its plane of the reference volume poorly; look for damage or a wrong z, or "
+    "try --transform affine",
+    "elsewhere": "another place in the reference volume fits nearly as well; compare the two "
+    "in a viewer, or give more sections",
     "double": "holds two sections, and was placed by one of them; give --split, or crop it",
     "torn": "lies in two pieces that moved apart, and was placed by the larger; exclude it with "
     "finish, or mend the image",

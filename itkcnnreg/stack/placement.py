@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from ..core.geometry import TISSUE, angle_of, gap, move_back, rigid
 from ..core.models import TransformModel
 from ..io.matches import MatchBook
+from ..stages.verifier import Verdict
 from .chaining import align_jointly, align_middle_out
 from .joints import REASONS, judge_sections
 from .pieces import isolate_pieces
@@ -40,6 +41,28 @@ class Placement(NamedTuple):
         names = "confidence", "similarity", "kept_motion"
         words = {"status": self.statuses[index], "reason": self.reasons.get(index)}
         return words | {name: float(getattr(self, name)[index]) for name in names}
+
+    def guided(self, poses: np.ndarray, planes: dict[int, Verdict], lead: float) -> "Placement":
+        """With the poses that a reference volume gave, and the verdicts on its `planes`.
+
+        `lead` is the chance that no other place in the volume suits the stack as well.
+        """
+        placed, confidence = self.placed.copy(), self.confidence.copy()
+        statuses, reasons = list(self.statuses), dict(self.reasons)
+        for k, verdict in planes.items():
+            whole = reasons.get(k) not in (REASONS["double"], REASONS["torn"])
+            if min(verdict.chances["unrelated"], verdict.chances["rival"]) < 0.5:
+                if confidence[k] >= 0.5:
+                    confidence[k], statuses[k] = verdict.confidence, "doubtful"
+                    reasons[k] = REASONS["plane"]
+            elif statuses[k] in ("unmatched", "doubtful") and whole:
+                placed[k], confidence[k] = True, max(confidence[k], verdict.confidence)
+                statuses[k] = "doubtful" if confidence[k] < 0.5 else "ok"
+                reasons.setdefault(k, REASONS["plane"])
+        for index in np.flatnonzero((confidence >= 0.5) & (confidence * lead < 0.5)).tolist():
+            statuses[index], reasons[index] = "doubtful", REASONS["elsewhere"]
+        figures = confidence * lead, self.similarity, 0 * confidence
+        return Placement(poses, placed, statuses, reasons, *figures, self.order)
 
     def findings(self, book: MatchBook) -> dict[str, Any]:
         """As a record's settings name them."""

@@ -56,7 +56,9 @@ def reordered(record: Record, order: Sequence[int]) -> Record:
         raise InputError("order: names a section twice")
     rows, planes = list(record.sections), [record.sections[k].plane for k in order]
     for k, slot in zip(order, sorted(order, key=lambda k: rows[k].plane), strict=True):
-        rows[k] = replace(rows[k], plane=record.sections[slot].plane)
+        rows[k] = replace(
+            rows[k], plane=record.sections[slot].plane, offset=record.sections[slot].offset
+        )
     moved = out_of_order(planes)
     held = {k for k, plane in zip(order, planes, strict=True) if plane in moved}
     held = held.union(record.settings.get("held", ()))
@@ -70,10 +72,12 @@ def revise(
     included: set[int],
     given: Mapping[int, Any],
     flipped: set[int],
+    moved: set[int],
 ) -> Record:
     """Solve in the order of the sections' planes, or in a better one where that was in doubt.
 
-    Earlier rulings stand. The space stays put, so `given` transforms are kept exactly.
+    Earlier rulings stand. The space stays put, so `given` transforms are kept exactly. The
+    sections that are `moved` have just been given another place in the order.
     """
     settings, count, foregrounds = record.settings, len(record.sections), sections.foregrounds
     statuses = [section.status for section in record.sections]
@@ -107,8 +111,15 @@ def revise(
     ahead = ([k for k in steady if planes[k] < plane] for plane in sorted(planes[loose]))
     steady = next(filter(None, ahead), steady)
     steady = [k for k in steady if statuses[k] in ("ok", "mirrored", "rescaled")] or steady
+    steady = [k for k in steady if k not in moved] or steady
     steady = [settings["reference"]] if settings["reference"] in steady else steady
-    poses = new.poses @ _common(np.linalg.inv(new.poses[steady]) @ old[steady], record.focus)
+    changes = np.linalg.inv(new.poses[steady]) @ old[steady]
+    poses = new.poses @ _common(changes, record.focus)
+    # A reference volume has placed all but these, which follow the nearest section that is steady.
+    fresh = {*flipped, *moved, *included, *earlier} if record.guided else set(range(count))
+    for k in range(count) if record.guided else ():
+        near = changes[np.abs(planes[steady] - planes[k]).argmin()] if steady else np.eye(3)
+        poses[k] = new.poses[k] @ near if k in fresh else old[k]
     poses, followed, doubts = _weighed(sections, new, poses, given, record.focus)
 
     rows, transforms = [], []
@@ -121,7 +132,7 @@ def revise(
             if given[k] is not transform:
                 transform = chain(given[k], _still(transform)) if record.deformable else given[k]
         else:
-            section = replace(section, **new.figures(k))
+            section = replace(section, **new.figures(k)) if k in fresh else section
             if section.status in ("ok", "mirrored"):
                 mirrored = np.linalg.det(poses[k]) < 0
                 section = replace(section, status="mirrored" if mirrored else "ok")

@@ -3,6 +3,7 @@ from .alignment import align_stack as align_stack
 from .applying import apply as apply
 from .compute import configure as configure
 from .errors import InputError as InputError
+from .io.corrections import Corrections as Corrections
 from .io.interop import to_itk as to_itk
 from .io.volume import write_image as write_image
 from .io.whole import read_image as read_image

@@ -1,33 +1,55 @@
 """Tracking labels through a movie."""
 
+import itertools
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from .core.foreground import SMALLEST_SIDE
 from .errors import InputError
+from .io.corrections import Corrections, CorrectionsLike, Points, numbered, read_corrections
 from .io.movies import Movie, MovieLike, open_movie
 from .io.opening import Spacing, recorded
 from .io.record import Record
-from .io.regions import LabelsLike, read_labelling
-from .io.transforms import Lazy
-from .movie.atlas import canvas_around, check_labels, choose_atlas, make_atlas, with_masks
+from .io.regions import Labelling, LabelsLike, Regions, read_labelling
+from .io.sources import fingerprinted
+from .movie.archive import archived, key_of, restored
+from .movie.atlas import (
+    Atlas,
+    body_atlas,
+    canvas_around,
+    check_labels,
+    choose_atlas,
+    plain_atlas,
+    whole,
+    with_masks,
+)
+from .movie.bending import Bender
+from .movie.detection import with_cells, with_width
 from .movie.frames import Frames
-from .movie.inspection import inspect
-from .movie.measuring import Registrar
-from .movie.placing import by_images, by_spots
-from .movie.traces import columns_of
-from .movie.validation import Comparison, hold_out, summarise
-from .movie.warping import Store, Warper
-from .networks.model import load_model, shipped_deformable
-from .options import MethodName, MovieLoss, check_choices
-from .progress import Progress, counted, silent
+from .movie.inspection import Glanced, Inspected, glance, inspect
+from .movie.kinds import field_of_view, wander
+from .movie.linking import link
+from .movie.measuring import Measured, carry_labels
+from .movie.placing import Followed, Pose, by_images
+from .movie.registered import Registered
+from .movie.steadying import Steadier
+from .movie.traces import columns_of, relative, suggest
+from .movie.validation import hold_out, summarise
+from .movie.wandering import by_links
+from .movie.warping import Warper
+from .networks.model import Model, load_model, shipped_deformable
+from .options import MethodName, MovieLoss, MovieMotion, check_choices
+from .progress import Progress, silent
 from .results.movie import Tracking
-from .stages.deformable import Deformable
 from .stages.linear import LinearStage
 from .stages.pipeline import Models, make_stages, models_by_kind, settings_of
 from .training.movie import Laid, fit_to_movie, spread_frames
 from .training.run import given
+from .workers import Scheduler, Workers, workers_of
 
 DEFAULT_STEPS = 150
 
@@ -38,6 +60,10 @@ def track(
     *,
     atlas: int | None = None,
     labels: LabelsLike | None = None,
+    corrections: CorrectionsLike | None = None,
+    reuse: Tracking | str | os.PathLike[str] | None = None,
+    motion: MovieMotion = "auto",
+    baseline: float = 20,
     units: str | None = None,
     channel: int = 0,
     activity: int | None = None,
@@ -52,6 +78,7 @@ def track(
     loss: MovieLoss = "mse",
     smoothness: float | None = None,
     refine: bool = True,
+    scheduler: Scheduler = None,
     progress: Progress = silent,
 ) -> Tracking:
     """Register every frame to one, carry its labels through the movie and measure them.
@@ -62,7 +89,15 @@ def track(
         atlas: The frame to register to, from 0. By default the best of the labelled frames or,
             with no labels, a typical one.
         labels: A label image or a table of points for the atlas; files named by frame number, or
-            their folder; or a dictionary by frame. By default, those that the movie has.
+            their folder; or a dictionary by frame. By default, those that the movie has. "auto"
+            finds the cells.
+        corrections: `Corrections`, or a table of frame, label and coordinates. They are obeyed in
+            their frames and carried to those around them.
+        reuse: An earlier result or its folder. If it is of the same movie, atlas and settings, its
+            registration is kept and only the labels are carried again.
+        motion: "shaking" for a field of view, "deforming" for tissue, "bending" for a body, and
+            "wandering" for objects that move on their own. By default the movie decides.
+        baseline: The percentile of each trace that `dff` and `drr` take as its rest.
         units: Of the points in a table whose header states none: "px", or a length such as "um".
         channel: The marker, which is matched on.
         activity: The channel that `ratio` divides by the marker. By default the first other one.
@@ -70,13 +105,14 @@ def track(
         project: Whether to work in 2D, on maximum projections along z.
         mask: Whether the registered movie shows other channels only where the marker is.
         crop: Whether the registered movie of large frames is cut down around the animal.
-        spots: Whether to match the frames' spots, or the frames as images. By default the
-            marker decides.
+        spots: Whether a body is matched by its spots, or as images. By default the marker decides.
         method: How frames are rotated onto the atlas where they are matched as images.
         model: A deformable model, such as an earlier movie's, and perhaps a rigid one.
-        steps: Of fitting the network to this movie; by default 150, or 0 with a deformable `model`.
+        steps: Of fitting the network to a body that bends. By default 150 if it is matched as
+            images, and none if by its spots or with a deformable `model`.
         loss, smoothness: Of that fit, as in `train_deformable`.
         refine: Whether to improve on the network's field in each frame.
+        scheduler: As in `align_stack`, for the work that each frame needs alone.
         progress: Called with a stage's name, how much is done and its total.
 
     Returns:
@@ -85,94 +121,143 @@ def track(
     Example:
         >>> from itkcnnreg.synthetic.worm import Worm
         >>> worm = Worm.crawling(4, 12, size=(72, 64), length=56)
-        >>> result = track(worm.movie(), atlas=0, labels=worm.labels(0), steps=0)
-        >>> result.trace(1).shape, result.flagged
-        ((4,), [])
+        >>> result = track(worm.movie(), atlas=0, labels=worm.labels(0))
+        >>> result.motion, result.trace(1).shape, result.flagged
+        ('bending', (4,), [])
     """
     opened = open_movie(movie, spacing=spacing)
     _check(opened, atlas, channel, activity)
     if min(steps or 0, smoothness or 0) < 0:
         raise InputError("steps and smoothness cannot be negative")
+    if not 0 <= baseline <= 100:
+        raise InputError(f"baseline {baseline:g}: give a percentile, from 0 to 100")
     if activity is None:
         activity = next((k for k in range(opened.components) if k != channel), None)
     unread = Frames(opened, channel, project and len(opened.grid.size) == 3)
     grid, dimension = unread.grid, len(unread.grid.size)
     models = models_by_kind(model, dimension)
     (linear,) = stages = make_stages([method], dimension, models=models.get("rigid"))
-    labelling = read_labelling(labels, opened, atlas, unread.projected, units)
+    start = models.get("deformable") or load_model(shipped_deformable(dimension))
+    auto = isinstance(labels, str) and labels == "auto"
+    labelling = (
+        Labelling({}, {}, {})
+        if auto
+        else read_labelling(labels, opened, atlas, unread.projected, units)
+    )
     if labelling.frames and atlas is not None and atlas not in labelling.frames:
         some = ", ".join(map(str, sorted(labelling.frames)[:8]))
         raise InputError(f"atlas {atlas}: has no labels; counting from 0, frames {some} have")
+    corrected = read_corrections(corrections, opened, grid, units)
 
-    # Read the movie once, check the labels against it, and choose the atlas.
-    frames = inspect(unread, atlas, progress)
-    labelled = {index: with_masks(frames, regions) for index, regions in labelling.frames.items()}
-    mislabelled = check_labels(frames, labelled, atlas)
-    labelled = {index: regions for index, regions in labelled.items() if index not in mislabelled}
-    names = sorted({name for regions in labelled.values() for name in regions})
-    atlas = choose_atlas(frames, labelled) if atlas is None else atlas
-    reference = make_atlas(frames, atlas, labelled.get(atlas, {}), spots)
-    held_out = hold_out(list(labelled), atlas)
-    taught = {k: regions for k, regions in labelled.items() if k not in {atlas, *held_out}}
-
-    # Find each frame's rough pose.
-    if spotted := bool(len(reference.spots.points)):
-        poses = by_spots(frames, reference, taught, progress)
-    else:
-        poses = by_images(frames, reference, cast(LinearStage, linear), progress)
-
-    # Fit the network to the frames whose pose is sound.
-    warper = Warper(frames, reference)
-    start = network = models.get("deformable") or load_model(shipped_deformable(dimension))
-    steps = steps if steps is not None else 0 if "deformable" in models else DEFAULT_STEPS
-    sound = [k for k, pose in enumerate(poses) if pose.confidence >= 0.5 and k != atlas]
-    sound = [k for k in sound if frames.statuses[k] == "ok" and k not in held_out]
-    if steps := steps * bool(sound):
-        markers = frames.markers([atlas, *spread_frames(sound, taught)])
-        laid = (Laid(*warper.laid(marker, poses[k], labelled.get(k, {}))) for k, marker in markers)
-        options = given(steps=steps, loss=loss, smoothness=smoothness)
-        network = fit_to_movie(start, laid, options, progress)
-
-    # Give each frame its field, carry the labels into it and measure them. Pinning the spots does
-    # the work of the optimisation on the images, in a tenth of its time.
-    deformable = Deformable(network, refine=refine and not spotted)
-    registrar = Registrar(frames, reference, warper, poses, deformable, refine, activity)
-    canvas = canvas_around(grid, reference.work) if crop else grid
-    store, sections, regions, rows, comparisons = Store(canvas), [], [], [], dict[int, Comparison]()
-    for index in counted(range(len(frames)), "Registering", len(frames), progress):
-        each = registrar.register(index, names, labelled.get(index, {}), index in held_out)
-        store.add(each.warp)
-        sections.append(each.section)
-        regions.append(each.regions)
-        rows.append(each.traces)
-        comparisons |= {index: each.comparison} if each.comparison else {}
-
+    # All that the registration depends on says whether an earlier one serves.
     settings: dict[str, Any] = settings_of(stages, dimension) | {
         "deformable": start.name,
-        "atlas": int(atlas),
-        "labels": list(labelling.files),
-        "labelled": sorted(labelled),
-        "mislabelled": mislabelled,
-        "untracked": sorted(set(names) - set(reference.regions)),
         "channel": int(channel),
-        "activity": None if activity is None else int(activity),
         "spacing": recorded(spacing),
-        "project": frames.projected,
-        "mask": bool(mask or frames.projected),
-        "dense": frames.dense,
-        "spots": spotted,
-        "steps": int(steps),
-        "fitted": bool(steps) and network.training != start.training,
+        "project": unread.projected,
         "loss": loss,
         "smoothness": smoothness,
         "refine": refine,
     }
+    inputs = fingerprinted(dict.fromkeys(each.path for each in opened.sources if each.path))
+    in_memory = (opened.read(k) for k, each in enumerate(opened.sources) if not each.path)
+    weights = [
+        each.cpu().numpy() for m in models.values() for each in m.network.state_dict().values()
+    ]
+    contents = itertools.chain((each.sha256 for each in inputs.values()), in_memory, weights)
+    candidates = {k: labelling.frames[k] for k in whole(labelling.frames) if atlas is None}
+    candidates |= {k: own for k, own in labelling.frames.items() if k == atlas}
+    key = key_of(contents, settings | {"asked": [atlas, auto, motion, spots, steps]}, candidates)
+    earlier = Tracking.reusable(reuse)
+    known = earlier and restored(earlier.archive, key, unread, earlier.record, earlier.model)
+
+    with workers_of(scheduler) as workers:
+        fit = given(
+            steps=0 if steps is None and "deformable" in models else steps,
+            loss=loss,
+            smoothness=smoothness,
+        )
+        job = _Job(
+            motion,
+            spots,
+            auto,
+            cast(LinearStage, linear),
+            start,
+            "deformable" in models or not refine,
+            fit,
+            refine,
+            workers,
+            progress,
+        )
+        registered = known or job.register(glance(unread, atlas), labelling.frames, atlas)
+        frames, reference = registered.frames, registered.atlas
+
+        # The other labelled frames and the corrections guide the labels, and may move a body.
+        labelled = {
+            k: with_masks(frames, own)
+            for k, own in labelling.frames.items()
+            if k != reference.index
+        }
+        mislabelled = (
+            []
+            if registered.steadied
+            else check_labels(
+                frames,
+                labelled | {reference.index: reference.regions},
+                reference.index,
+                refuse=False,
+            )
+        )
+        labelled = {k: own for k, own in labelled.items() if k not in mislabelled}
+        numbers = {
+            n
+            for own in (reference.regions, *labelled.values(), *registered.later.values())
+            for n in own
+        }
+        moved, names = numbered(corrected, numbers, labelling.names)
+        points: Points = {
+            k: {n: region.centre for n, region in own.items()} for k, own in labelled.items()
+        }
+        points |= {k: points.get(k, {}) | own for k, own in moved.items()}
+        if registered.followed:
+            bender = Bender(frames, reference, registered.network, refine, workers)
+            registered = bender.guide(registered, points)
+        held_out = _held_out(labelled, reference)
+        measured = carry_labels(registered, labelled, points, held_out, activity, workers, progress)
+
+    network, sections = registered.network or start, registered.sections
+    empty = {k for k, section in enumerate(sections) if section.status == "empty"}
+    tables = (
+        [] if isinstance(corrections, Corrections | None) else [str(Path(corrections).absolute())]
+    )
+    settings |= {
+        "motion": registered.motion,
+        "atlas": int(reference.index),
+        "labels": [*labelling.files, *tables],
+        "labelled": sorted({*labelled, *[reference.index] * bool(measured.names)}),
+        "detected": auto,
+        "corrected": sorted(moved),
+        "mislabelled": mislabelled,
+        "suggested": suggest(measured.values[..., -1], {*empty, *points, reference.index})
+        if measured.names
+        else [],
+        "activity": None if activity is None else int(activity),
+        "baseline": baseline,
+        "time_step": opened.time_step,
+        "mask": bool(mask or frames.projected),
+        "dense": frames.dense,
+        "spots": bool(registered.links),
+        "network": bool(registered.network),
+        "steps": registered.steps,
+        "fitted": network.training != start.training,
+    }
+    canvas = canvas_around(grid, reference.work) if crop else grid
     stated = sorted({*labelling.files.values()})
     record = Record(
         kind="movie",
         settings=settings,
         sections=sections,
-        transforms=Lazy(len(sections), store.transform),
+        transforms=registered.transforms,
         canvas=canvas,
         output=canvas,
         focus=(*reference.work.centre.tolist(), reference.work.half_width),
@@ -181,13 +266,130 @@ def track(
         missing=opened.missing,
         skipped=opened.skipped,
         assumptions=[f"Read the labelled points in {unit}." for unit in stated if unit],
-        validation=summarise(comparisons),
+        validation=summarise(measured.comparisons),
+        inputs=inputs,
     )
-    traces = {"frame": np.arange(len(rows)).repeat(len(names)), "label": np.tile(names, len(rows))}
-    if labelling.names:
-        traces["name"] = np.tile([labelling.names.get(n, str(n)) for n in names], len(rows))
-    traces |= dict(zip(columns_of(opened.components), np.vstack(rows).T, strict=True))
-    return Tracking(record, network, traces, regions, opened)
+    traces = _traces(measured, names, opened, channel if activity is None else activity, baseline)
+    result = Tracking(record, network, traces, measured.regions, opened, archived(registered, key))
+    if earlier and known:
+        result.take_from(earlier, {*known.guided, *registered.guided})
+    return result
+
+
+@dataclass
+class _Job:
+    """How a movie is to be registered."""
+
+    motion: MovieMotion
+    spots: bool | None
+    auto: bool  # whether its cells are to be found
+    linear: LinearStage
+    start: Model
+    asked: bool  # whether the network was asked for, where spots would do without
+    fit: dict[str, Any]
+    refine: bool
+    workers: Workers
+    progress: Progress
+
+    def register(self, frames: Glanced, given: dict[int, Regions], atlas: int | None) -> Registered:
+        """By the kind of motion that the movie has. The labels are `given` as they were read."""
+        labelled = {index: with_masks(frames, regions) for index, regions in given.items()}
+        atlas = choose_atlas(frames, labelled) if atlas is None and labelled else atlas
+        motion = "bending" if self.spots and self.motion == "auto" else self.motion
+        if motion in ("shaking", "deforming"):
+            found = self._steadied(Steadier.of(frames, atlas), motion == "deforming")
+        elif motion == "auto" and (chosen := field_of_view(frames, atlas, self.spots is None)):
+            found = self._steadied(*chosen)
+        else:
+            found = self._followed(
+                inspect(frames, self.workers, self.progress), labelled, atlas, motion
+            )
+            lost = 2 * sum(each.status == "doubtful" for each in found.sections) > len(frames)
+            # What looked like spots may be a texture, of which none lasts.
+            if motion == "auto" and lost and (steadier := Steadier.of(frames, atlas)).serves():
+                found = self._steadied(steadier, steadier.deforms())
+        own = given.get(found.atlas.index, {})
+        if found.steadied and any(
+            not len(each.voxels) for r in given.values() for each in r.values()
+        ):
+            found = with_width(found)
+        if found.motion != "bending":
+            regions = with_masks(found.frames, own, found.frames.radius)
+            found = replace(found, atlas=replace(found.atlas, regions=regions))
+        return with_cells(found) if self.auto else found
+
+    def _steadied(self, steadier: Steadier, deforming: bool) -> Registered:
+        if deforming:
+            steadier.deform()
+        return steadier.register(self.workers, self.progress)
+
+    def _followed(
+        self, frames: Inspected, labelled: dict[int, Regions], atlas: int | None, motion: str
+    ) -> Registered:
+        atlas = frames.typical if atlas is None else atlas
+        if frames.statuses[atlas] == "empty":
+            raise InputError(f"{frames.movie.name}: frame {atlas} is empty; choose another --atlas")
+        check_labels(frames, labelled, atlas)
+        regions = labelled.get(atlas, {})
+        linked = plain_atlas(frames, atlas, regions, frames.spots[atlas])
+        objects = (
+            len(linked.pinned) >= 0.75 * len(regions) if regions else frames.spotted or self.auto
+        )
+        if motion == "wandering" or (
+            motion == "auto" and self.spots is None and objects and wander(frames, atlas, regions)
+        ):
+            links = link(frames.spots, frames.width, frames.grid)
+            return by_links(frames, linked, links, self.progress)
+
+        reference = body_atlas(frames, atlas, regions, self.spots, self.auto)
+        followed = (
+            Followed.of(frames, reference, self.progress) if len(reference.spots.points) else None
+        )
+        poses = (
+            followed.poses(reference, {})
+            if followed
+            else by_images(frames, reference, self.linear, self.progress)
+        )
+        network, steps = self._network(frames, reference, poses, labelled)
+        bender = Bender(frames, reference, network, self.refine, self.workers)
+        return replace(bender.register(frames, poses, followed, self.progress), steps=steps)
+
+    def _network(
+        self, frames: Inspected, atlas: Atlas, poses: list[Pose], labelled: dict[int, Regions]
+    ) -> tuple[Model | None, int]:
+        """Fitted to the frames whose pose is sound, with its steps. Spots need none."""
+        spotted, held_out = len(atlas.spots.points) > 0, _held_out(labelled, atlas)
+        steps = self.fit.get("steps", 0 if spotted else DEFAULT_STEPS)
+        sound = [k for k, pose in enumerate(poses) if pose.confidence >= 0.5 and k != atlas.index]
+        sound = [k for k in sound if frames.statuses[k] == "ok" and k not in held_out]
+        if not (steps and sound):
+            return self.start if self.asked or not spotted else None, 0
+        warper = Warper(frames, atlas)
+        markers = frames.markers([atlas.index, *spread_frames(sound, labelled)])
+        laid = (Laid(*warper.laid(marker, poses[k], labelled.get(k, {}))) for k, marker in markers)
+        return fit_to_movie(self.start, laid, self.fit | {"steps": steps}, self.progress), steps
+
+
+def _held_out(labelled: dict[int, Regions], atlas: Atlas) -> set[int]:
+    """Of the frames that do more than correct a few labels."""
+    return hold_out(
+        [k for k, own in labelled.items() if 2 * len(own) > len(atlas.regions)], atlas.index
+    )
+
+
+def _traces(
+    measured: Measured, names: dict[int, str], movie: Movie, signal: int, baseline: float
+) -> dict[str, np.ndarray]:
+    """The columns of traces.csv. `signal` is the channel that holds the activity."""
+    labels, count = np.array(measured.names, int), len(movie)
+    traces = {"frame": np.arange(count).repeat(len(labels)), "label": np.tile(labels, count)}
+    if names:
+        traces["name"] = np.tile([names.get(n, str(n)) for n in measured.names], count)
+    own = dict(zip(columns_of(movie.components), np.moveaxis(measured.values, 2, 0), strict=True))
+    own["dff"] = relative(own[f"mean_{signal}"] - own[f"background_{signal}"], baseline)
+    own["drr"] = relative(own["ratio"], baseline)
+    traces |= {name: values.reshape(-1) for name, values in own.items()}
+    return traces | ({"time": traces["frame"] * movie.time_step} if movie.time_step else {})
 
 
 def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) -> None:

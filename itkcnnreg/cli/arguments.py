@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..options import Format, MethodName
 
 _LENGTH = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*(nm|[uµμ]m|mm|cm)?")
-_SAVING = "format", "fields", "inverses", "sections", "overwrite"
+_SAVING = "format", "fields", "inverses", "sections", "transform_files", "overwrite"
 
 OutputFolder = Annotated[Path, Option("--output", "-o", help="The result folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]

@@ -36,7 +36,7 @@ def _movie(output: Path, seed: int, overwrite: bool) -> bool:
         worm = Worm.crawling(seed=seed)
         first = worm.labels(0)
         result = itkcnnreg.track(
-            worm.movie(), atlas=0, labels=first, spacing=worm.spacing, steps=30, progress=progress
+            worm.movie(), atlas=0, labels=first, spacing=worm.spacing, progress=progress
         )
         result.save(output, overwrite=overwrite, progress=progress)
     later = range(1, len(worm))

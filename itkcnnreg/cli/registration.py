@@ -17,6 +17,7 @@ from ..options import (
     MovieFormat,
     MovieLoss,
     SectionTransform,
+    MovieMotion,
     Strategy,
     TransformName,
 )
@@ -167,16 +168,21 @@ def verify(
 
 def track(
     movie: Annotated[
-        list[Path], Argument(help="A hyperstack, 4D NIfTI or HDF5 file, or frames or their folder.")
+        list[Path], Argument(help="A hyperstack, NIfTI, HDF5 or video, or frames or their folder.")
     ],
     output: shared.OutputFolder,
     atlas: Annotated[
         int | None, Option(help="The labelled frame, counting from 0. Chosen if left out.")
     ] = None,
     labels: Annotated[
-        list[Path] | None,
-        Option(help="A label image or a CSV of points, or a folder of them named by frame."),
+        list[str] | None,
+        Option(help="auto, a label image, a CSV of points, or a folder of them named by frame."),
     ] = None,
+    corrections: Annotated[
+        Path | None, Option(help="Labels to move in some frames. With --overwrite, this is quick.")
+    ] = None,
+    motion: Annotated[MovieMotion, Option(help="The kind that the movie has.")] = "auto",
+    baseline: Annotated[float, Option(help="The percentile of a trace that is its rest.")] = 20,
     units: shared.Units = None,
     channel: Annotated[int, Option(help="The marker, such as red, counting from 0.")] = 0,
     activity: Annotated[
@@ -200,19 +206,25 @@ def track(
     method: Annotated[MethodName, Option(help="How whole images are turned.")] = "learned",
     model: shared.Model = None,
     steps: Annotated[
-        int | None, Option(help="Of fitting the network: 150, or 0 with --model.")
+        int | None, Option(help="Of fitting the network to a body: 150 without spots, else 0.")
     ] = None,
     loss: Annotated[MovieLoss, Option(help="Of that fit.")] = "mse",
     smoothness: Annotated[float | None, Option(help="The weight λ of a smooth field.")] = None,
     refine: Annotated[bool, Option(help="Improve on the network in each frame.")] = True,
+    transform_files: Annotated[
+        bool, Option("--transform-files", help="Write one for each frame, even past 2,000 frames.")
+    ] = False,
+    scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> bool:
     """Carry labels through a movie and measure their traces, or stabilise it."""
     options, saving = shared.keywords(locals(), "movie", "labels")
-    check_target(output, overwrite=overwrite, inputs=[*movie, *(labels or [])], folder=True)
+    inputs = filter(None, (*movie, *(labels or []), corrections))
+    check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
     with progress_bar() as progress:
         frames = shared.sections_in(movie)
-        result = itkcnnreg.track(frames, labels=labels or None, **options, progress=progress)
+        given = "auto" if labels == ["auto"] else labels or None
+        result = itkcnnreg.track(frames, labels=given, reuse=output, **options, progress=progress)
         result.save(output, **saving, progress=progress)
     summarise_traces(result)
     return summarise(result.record, output, format)

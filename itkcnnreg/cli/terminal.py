@@ -56,7 +56,8 @@ def summarise(record: "Record", folder: Path, format: str) -> bool:
         print(f"Registered with confidence {sections[0].confidence:.2f}.")
     for note in notes(record):
         print(note)
-    print(f"Wrote {folder / f'aligned.{format}'} ({size}), {folder / 'transforms'} and the report.")
+    transforms = folder / ("transforms" if (folder / "transforms").exists() else "motion.csv")
+    print(f"Wrote {folder / f'aligned.{format}'} ({size}), {transforms} and the report.")
     flagged = [(k, section) for k, section in enumerate(sections) if section.flagged]
     # The notes have named those that were rescaled, which may be hundreds.
     for index, section in [each for each in flagged if each[1].status != "rescaled"][:_LISTED]:
@@ -73,6 +74,8 @@ def summarise_traces(result: "Tracking") -> None:
         print(
             f"Followed {count} labels, found in {share:.1%} of frames on average; see traces.csv."
         )
+    if suggested := result.suggested:
+        print(f"Most worth labelling: frame(s) {', '.join(map(str, suggested))}.")
     if checked := result.validation:
         dice, frames = checked["dice"], len(checked["frames"])
         print(

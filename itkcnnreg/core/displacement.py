@@ -27,11 +27,24 @@ _SOLVED = 1e-4  # nodes
 
 
 class Warp(NamedTuple):
-    """A field and then a rigid matrix, as arrays, which carry many points quicker than ITK does."""
+    """A field and then a matrix, as arrays, which carry many points quicker than ITK does."""
 
     matrix: np.ndarray
     field: np.ndarray  # (dimension, *shape), in its own pixels
     nodes: Grid
+
+    @classmethod
+    def unbent(cls, matrix: np.ndarray, grid: Grid) -> "Warp":
+        n = len(grid.size)
+        return cls(matrix, np.zeros((n, *[2] * n)), grid.resized((2,) * n))
+
+    @classmethod
+    def of(cls, transform: sitk.Transform, grid: Grid) -> "Warp":
+        """From a linear transform over `grid`, or one that follows a single field."""
+        if transform.IsLinear():
+            return cls.unbent(to_matrix(transform), grid)
+        linear, field = parts_of(transform)
+        return cls(to_matrix(linear), *field_of(field))
 
     def forward(self, points: np.ndarray) -> np.ndarray:
         indices = self.nodes.to_index(points).T
@@ -176,13 +189,18 @@ def invert(transform: sitk.Transform, canvas: Grid) -> sitk.Transform:
 
 
 def invert_on_nodes(transform: sitk.Transform) -> sitk.Transform:
-    """A small, quick inverse of a rigid transform with a field that fades out at its edges."""
+    """A small, quick inverse of a linear transform with a field that fades out at its edges."""
+    from .folds import roughly_back  # torch is slow to load, and most callers here need none
+
     rigid, last = parts_of(transform)
     field, grid = field_of(last)
     step = rounding_step(grid)
     inverse, moving = np.zeros_like(field), field.any(0)
     nodes = np.array(np.nonzero(moving)[::-1], float)
-    inverse[:, moving] = _solve(field, nodes, step / max(grid.spacing))[0] - nodes
+    near = step / max(grid.spacing)
+    points, rest = roughly_back(field, nodes, near)
+    points[:, rest] = _solve(field, nodes[:, rest], near)[0]
+    inverse[:, moving] = points - nodes
     vectors = to_image(np.rint(to_vectors(inverse, grid) / step) * step, grid)
     return chain(sitk.DisplacementFieldTransform(vectors), rigid.GetInverse())
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,6 +34,28 @@ def fade(field: Tensor, margins: list[int]) -> Tensor:
         ramp = (torch.minimum(steps, steps.flip(0)) / (margin - 1)).clamp_max(1)
         field = field * (ramp.square() * (3 - 2 * ramp)).view(-1, *[1] * (axis - 1))
     return field
+
+
+def roughly_back(
+    field: np.ndarray, wanted: np.ndarray, near: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The indices (dimension, n) that a field takes to within `near` of `wanted`, and which of them
+    were not found. Each axis is solved on its own, which is quick and serves for most.
+    """
+    moves, n = torch.from_numpy(field).float()[None], len(field)
+    stretches = [1 + torch.gradient(moves[:, k], dim=n - k)[0] for k in range(n)]
+    maps = torch.cat([moves, torch.stack(stretches, 1).clamp_min(0.3)], 1)
+    scale, targets = 2 / torch.tensor(field.shape[:0:-1]), torch.from_numpy(wanted.T).float()
+    points, active = targets.clone(), torch.arange(len(targets))
+    for _ in range(20):
+        places = ((points[active] + 0.5) * scale - 1).view(1, *[1] * (n - 1), -1, n)
+        there = F.grid_sample(maps, places, "bilinear", "border", False).view(2 * n, -1).T
+        misses = points[active] + there[:, :n] - targets[active]
+        going = misses.norm(dim=1) > near
+        if not len(active := active[going]):
+            break
+        points[active] -= (misses / there[:, n:])[going]
+    return points.T.double().numpy(), active.numpy()
 
 
 def _smallest_jacobian(field: Tensor) -> Tensor:

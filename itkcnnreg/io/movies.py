@@ -22,6 +22,7 @@ from .ordering import files_in, find_gaps, is_listing, list_items, order_files
 from .paths import as_items, is_folder
 from .series import Source, section_grid
 from .stored import Stored, check_count, check_whole, itk_dtype, reading, stated_calibration
+from .video import is_video, open_video
 
 MovieLike: TypeAlias = ImageLike | Sequence[ImageLike]
 
@@ -164,7 +165,7 @@ def _names_labels(path: Path, files: list[Path]) -> bool:
 
 
 def _of_file(path: Path, labels: bool) -> Movie:
-    parts = open_file(path, labels, movie=True)
+    parts = [open_video(path)] if is_video(path) else open_file(path, labels, movie=True)
     parts = parts if len(parts) > 1 else _frames_in(parts[0])
     return _joined([Source(str(path.absolute()), k) for k in range(len(parts))], parts, labels)
 

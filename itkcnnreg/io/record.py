@@ -2,9 +2,9 @@
 
 import json
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -14,6 +14,7 @@ from ..core.displacement import in_volume, invert, invert_on_nodes
 from ..core.geometry import Grid
 from ..errors import InputError
 from ..progress import Progress, counted, silent
+from .motion import read_motion
 from .paths import is_folder
 from .series import Source
 from .sources import Input, recalled, relatives
@@ -24,6 +25,7 @@ from .whole import read_image
 
 FORMAT = 3  # earlier ones lack some of the fields that have defaults below
 MODEL = "model.safetensors"
+MOTION = "motion.csv"
 SUPPORT = "support.mha"
 
 
@@ -123,10 +125,11 @@ class Record:
         return sorted(range(len(self.sections)), key=lambda index: self.sections[index].plane)
 
     def inverse(self, index: int) -> sitk.Transform:
-        if self.kind == "movie":
-            return invert_on_nodes(self.transforms[index])
+        transform = self.transforms[index]
+        if self.kind == "movie" and not transform.IsLinear():
+            return invert_on_nodes(transform)
         try:
-            return invert(self.transforms[index], self.canvas)
+            return invert(transform, self.canvas)
         except RuntimeError as error:
             name = self.sections[index].source.name
             raise InputError(f"{name}: its transform has no inverse") from error
@@ -183,18 +186,38 @@ def numbered(record: Record, index: int) -> str:
 
 
 def write_record(
-    folder: Path, record: Record, target: Path, progress: Progress = silent, inverses: bool = True
+    folder: Path,
+    record: Record,
+    target: Path,
+    progress: Progress = silent,
+    inverses: bool = True,
+    files: bool = True,
+    kept: Mapping[int, Path] = {},
 ) -> None:
-    """Into `folder`, which will become `target`. `inverses` adds those of any fields."""
+    """Into `folder`, which will become `target`. `inverses` adds those of any fields.
+
+    Without `files`, a movie's table of motion holds its transforms. Those that are `kept` are copied
+    from an earlier folder.
+    """
     rows, count = [], len(record.sections)
+    places = ["transforms"] + ["inverses"] * (
+        inverses and (record.deformable or record.kind == "pair")
+    )
     for index, section in enumerate(counted(record.sections, "Saving transforms", count, progress)):
-        transform = record.transforms[index]
-        write = partial(_written, folder, stem=numbered(record, index))
-        name = write("transforms", transform)
+        stem, name = numbered(record, index), MOTION
+        for place in reversed(places) if files else ():
+            if index in kept and (old := kept[index] / (name := f"{place}/{stem}.h5")).is_file():
+                (folder / place).mkdir(exist_ok=True)
+                shutil.copyfile(old, folder / name)
+            else:
+                transform = (
+                    record.inverse(index) if place == "inverses" else record.transforms[index]
+                )
+                name = _written(folder, place, transform, stem, record.kind == "movie")
         if record.kind == "stack":
-            write("transforms3d", in_volume(transform, record.canvas, record.output))
-        if inverses and (record.deformable or record.kind == "pair"):
-            write("inverses", record.inverse(index))
+            _written(
+                folder, "transforms3d", in_volume(transform, record.canvas, record.output), stem
+            )
         source = section.source
         row = asdict(section) | {"source": source.path or source.name, "page": source.page}
         row |= {"part": source.part, "box": source.box} if source.box else {}
@@ -213,12 +236,15 @@ def write_record(
         for path, each in record.inputs.items()
     }
     content |= {"canvas": asdict(record.canvas), "output": asdict(record.output), "sections": rows}
-    (folder / REPORT).write_text(json.dumps({"format": FORMAT} | content, indent=1))
+    with (folder / REPORT).open("w") as report:
+        json.dump({"format": FORMAT} | content, report, indent=1)
 
 
-def _written(folder: Path, place: str, transform: sitk.Transform, stem: str) -> str:
+def _written(
+    folder: Path, place: str, transform: sitk.Transform, stem: str, binary: bool = False
+) -> str:
     (folder / place).mkdir(exist_ok=True)
-    name = f"{place}/{stem}.{'tfm' if transform.IsLinear() else 'h5'}"
+    name = f"{place}/{stem}.{'tfm' if transform.IsLinear() and not binary else 'h5'}"
     write_transform(folder / name, transform)
     return name
 
@@ -253,6 +279,8 @@ def read_record(folder: Path, *, lazy: bool = False, source: Path | None = None)
     record = replace(record, inputs=inputs).relocated({p: i.places[0] for p, i in inputs.items()})
     paths = [(folder / name).absolute() for name in names]
     transforms = Lazy(len(paths), lambda index: read_transform(paths[index]))
+    if names[0] == MOTION:
+        transforms = read_motion(folder / MOTION, record.canvas, len(names))
     if lazy or record.kind == "movie":
         return replace(record, transforms=transforms)
     done = [

@@ -104,6 +104,11 @@ def staged_folder(
         shutil.rmtree(staged, ignore_errors=True)
 
 
+def is_intact(folder: Path) -> bool:
+    """Whether every file of a result is as it was written."""
+    return (folder / _MANIFEST).is_file() and all(_own_files(folder, []).values())
+
+
 def _hidden(folder: Path, state: str, name: str) -> Path:
     return folder / f".{state}-{secrets.token_hex(4)}-{name}"
 

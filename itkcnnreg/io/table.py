@@ -244,6 +244,23 @@ def write_table(path: str | os.PathLike[str], table: Table) -> None:
     Path(path).write_bytes(content.encode(encoding, "backslashreplace"))
 
 
+def write_columns(path: Path, columns: Mapping[str, np.ndarray], figures: int) -> None:
+    """A long CSV, a few rows at a time, with numbers to so many figures and NaN as an empty cell."""
+
+    def cells(values: np.ndarray) -> list[str]:
+        if values.dtype.kind == "f":
+            return [f"{v + 0.0:.{figures}g}" if v == v else "" for v in values.tolist()]
+        return [*map(escape, values.tolist())] if values.dtype.kind == "U" else values.tolist()
+
+    texts = [text for v in columns.values() if v.dtype.kind == "U" for text in np.unique(v)]
+    encoding = "ascii" if "".join(texts).isascii() else "utf-8-sig"
+    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        (writer := csv.writer(file)).writerow(columns)
+        for start in range(0, len(next(iter(columns.values()))), 10_000):
+            parts = (cells(values[start : start + 10_000]) for values in columns.values())
+            writer.writerows(zip(*parts, strict=True))
+
+
 def _format(value: object, mark: str) -> str:
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else f"{value + 0.0:.12g}".replace(".", mark)

@@ -3,27 +3,25 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
-from scipy.spatial.distance import cdist
 
 from ..core.geometry import Grid
 from ..errors import InputError
 from ..io.regions import Region, Regions, draw_regions
 from .body import fit_rigid
-from .inspection import Inspected
+from .inspection import Glanced, Inspected
+from .judging import EMPTY
 from .marker import Marker
-from .spots import SpotFinder, Spots, offsets_within
+from .spots import Spots, bright, offsets_within, paired
 
-_NEAR, _COMPACT = 2.2, 1.6  # in spot widths: a label's distance from its spot, and its own spread
-_FAINT = 0.35  # of a bright spot: a fainter one without a label may be another animal's
-_FEWEST = 6  # spots, in a frame that is followed by them
-_EXPLAINED = 0.7, 0.9  # the share of its power that they hold, and that if tissue fills it
+NEAR, _COMPACT = 2.2, 1.6  # in spot widths: a label's distance from its spot, and its own spread
+_ROOMY = 3.0  # that spread, for an object that moves as a whole
+MOST_OF_A_BODY = 300  # spots of a frame; the brightest are kept
+_PROOF = 5  # labels
 _CANVAS = 256  # pixels a side that the registered movie keeps at least
 _MOST_PIXELS = {2: 384**2, 3: 56**3}
 _COMPARED = 60  # labelled frames that each candidate is held against
 _RADIUS = 1.5  # of a point's mask, in spot widths
-_ASTRAY = 1.5  # spot widths from the nearest spot
 
 
 @dataclass(frozen=True)
@@ -36,46 +34,56 @@ class Atlas:
     work: Grid  # around the animal, in the pixels that the network sees
 
 
-def with_masks(frames: Inspected, regions: Regions) -> Regions:
+def with_masks(frames: Glanced, regions: Regions, radius: float = _RADIUS) -> Regions:
     """On the frames' grid. A point gets a ball the size of a spot, as far as no other is nearer."""
     if frames.projected:
         regions = {n: Region(c[:2], np.unique(v[:, :2], axis=0)) for n, (c, v) in regions.items()}
-    if any(len(region.voxels) for region in regions.values()):
+    if not regions or any(len(region.voxels) for region in regions.values()):
         return regions
-    grid, radius = frames.grid, np.maximum(_RADIUS * frames.width, 0.9)
-    tree = KDTree([region.centre / radius for region in regions.values()])
-    offsets, grown = offsets_within(np.ceil(radius)), {}
+    grid, reach = frames.grid, np.maximum(radius * frames.width, 0.9)
+    tree = KDTree([region.centre / reach for region in regions.values()])
+    offsets, grown = offsets_within(np.ceil(reach)), {}
     for number, (name, region) in enumerate(regions.items()):
         voxels = np.rint(region.centre).clip(0, np.subtract(grid.size, 1)) + offsets
-        distances, nearest = tree.query(voxels / radius)
+        distances, nearest = tree.query(voxels / reach)
         kept = (distances <= 1) & (nearest == number) & grid.holds(voxels) | ~offsets.any(1)
         grown[name] = Region(region.centre, voxels[kept].astype(np.int32))
     return grown
 
 
-def check_labels(frames: Inspected, labelled: dict[int, Regions], atlas: int | None) -> list[int]:
-    """The frames whose labels miss the marker. If the atlas's or most do, they are refused."""
-    indices = [k for k in sorted(labelled) if frames.statuses[k] == "ok" or k == atlas]
-    astray = [k for k in indices if not _on_marker(frames, k, labelled[k])]
-    refused = atlas in astray or 2 * len(astray) > len(indices)
+def check_labels(
+    frames: Glanced, labelled: dict[int, Regions], atlas: int, refuse: bool = True
+) -> list[int]:
+    """The frames whose labels miss the marker. If the atlas's or most do, they are refused.
+
+    A few labels prove nothing, as their cells may be dark, and are taken at their word.
+    """
+    indices = [k for k in whole(labelled) if len(labelled[k]) >= _PROOF]
+    astray = [k for k in indices if _astray(frames, k, labelled[k])]
+    if not refuse:
+        return [index for index in astray if index != atlas]
+    refused = atlas in astray or 2 * len(astray) > len(labelled)
     for index in [atlas] if atlas in astray else astray[:1] if refused else indices[:3]:
-        assert index is not None
         _check_neighbours(frames, index, labelled[index])
-        if refused and frames.statuses[index] != "empty":
+        if refused:
             raise InputError(
                 f"the labels of frame {index} do not lie on the marker in channel "
                 f"{frames.channel}; check --atlas and --channel, and give points in voxels"
             )
-    return [index for index in astray if index != atlas]
+    return astray
 
 
-def choose_atlas(frames: Inspected, labelled: dict[int, Regions]) -> int:
+def whole(labelled: dict[int, Regions]) -> list[int]:
+    """The frames that have most of the labels, where the others only correct a few."""
+    most = max(map(len, labelled.values()), default=0)
+    return [k for k in sorted(labelled) if len(labelled[k]) >= 0.8 * most]
+
+
+def choose_atlas(frames: Glanced, labelled: dict[int, Regions]) -> int:
     """The labelled frame with the best mean Dice against the others, once laid rigidly on each."""
-    indices = [k for k in sorted(labelled) if frames.statuses[k] == "ok"] or sorted(labelled)
-    if len(indices) < 2:
-        return indices[0] if indices else frames.typical
-    most = max(len(labelled[k]) for k in indices)
-    candidates = _spread([k for k in indices if len(labelled[k]) >= 0.8 * most], 2 * _COMPARED)
+    if len(indices := whole(labelled)) < 2:
+        return indices[0]
+    candidates = _spread(indices, 2 * _COMPARED)
     scores = []
     for other in _spread(indices, _COMPARED):
         target = labelled[other], draw_regions(labelled[other], frames.grid), frames.grid
@@ -83,20 +91,33 @@ def choose_atlas(frames: Inspected, labelled: dict[int, Regions]) -> int:
     return candidates[int(np.nanmean(scores, 0).argmax())]
 
 
-def make_atlas(frames: Inspected, index: int, regions: Regions, spots: bool | None) -> Atlas:
-    """`spots` says whether to follow the frames by their spots; by default the marker decides."""
-    if frames.statuses[index] == "empty":
-        raise InputError(f"{frames.movie.name}: frame {index} is empty; choose another --atlas")
+def plain_atlas(frames: Glanced, index: int, regions: Regions, spots: Spots | None = None) -> Atlas:
+    """The whole frame, with the `spots` that are to be linked."""
+    grid = frames.grid
+    spots = spots or Spots(np.zeros((0, len(grid.size))), np.zeros(0))
+    pinned = pin(regions, grid.to_index(spots.points), frames.width, _ROOMY)
+    return Atlas(index, frames.marker(index), regions, spots, pinned, grid)
+
+
+def body_atlas(
+    frames: Inspected, index: int, regions: Regions, spots: bool | None, every: bool
+) -> Atlas:
+    """`spots` says whether to follow the frames by their spots, and `every` by faint ones too.
+
+    By default the marker and the labels decide.
+    """
     grid, marker, found = frames.grid, frames.marker(index), frames.spots[index]
-    pinned = _pin(regions, grid.to_index(found.points), frames.width)
+    pinned = pin(regions, grid.to_index(found.points), frames.width)
     if spots is None:
-        explained = SpotFinder(marker, frames.width).explained(found)
-        spots = len(_bright(found, {})) >= _FEWEST and explained >= _EXPLAINED[frames.dense]
-        spots |= len(pinned) >= max(3, 0.75 * len(regions)) and not frames.dense
+        on_spots = len(pinned) >= max(3, 0.75 * len(regions)) and not frames.dense
+        spots = (frames.spotted or on_spots) and len(found.points) >= 3
     elif spots and len(found.points) < 3:
         raise InputError(f"{frames.movie.name}: frame {index} has too few spots for --spots")
     if spots:
-        kept = _bright(found, pinned)
+        clear = np.argsort(-found.heights)[
+            : min(len(found.heights if every else bright(found)), MOST_OF_A_BODY)
+        ]
+        kept = sorted({*clear.tolist(), *pinned.values()})
         found, pinned = found.take(kept), {name: kept.index(spot) for name, spot in pinned.items()}
         inside, margin = grid.to_index(found.points), 3 * frames.width
     else:
@@ -127,49 +148,46 @@ def centres_of(regions: Regions, names: list[int], grid: Grid) -> np.ndarray:
     return grid.to_physical([regions[name].centre for name in names])
 
 
-def _compact(regions: Regions, width: np.ndarray) -> list[int]:
-    """The labels that are about as small as a spot."""
-    return [n for n, region in regions.items() if (region.voxels.std(0) < _COMPACT * width).all()]
+def pin(
+    regions: Regions, spots: np.ndarray, width: np.ndarray, compact: float = _COMPACT
+) -> dict[int, int]:
+    """The spot of each label that lies on one, and is about as small. All are in pixels."""
+    small = {n: r.centre for n, r in regions.items() if (r.voxels.std(0) < compact * width).all()}
+    return paired(small, spots, width, NEAR)
 
 
-def _bright(spots: Spots, pinned: dict[int, int]) -> list[int]:
-    heights = spots.heights
-    usual = np.sum(heights**2) / (heights.sum() + 1e-30)
-    return sorted({*np.flatnonzero(heights > _FAINT * usual).tolist(), *pinned.values()})
+def _astray(frames: Glanced, index: int, regions: Regions) -> bool:
+    """Whether labels lie neither on the marker's peaks nor, if they are large, on the marker."""
+    grid, marker, dimension = frames.grid, frames.marker(index), len(frames.width)
+    if frames.dense or not marker.signal.max() > EMPTY * frames.ceiling / 4:
+        return False
+    steps = np.r_[[np.zeros(dimension)], np.eye(dimension)[:2], -np.eye(dimension)[:2]]
+    levels = np.array(
+        [
+            marker.at(grid.to_physical(voxels + reach * steps[:, None]).reshape(-1, dimension))
+            .reshape(len(steps), -1)
+            .mean(1)
+            for voxels, reach in (
+                (r.voxels, 2.5 * r.voxels.std(0).max() + 1) for r in regions.values()
+            )
+        ]
+    )
+    lit = levels[:, 0] > marker.threshold
+    peaks = lit & (levels[:, 0] >= np.sort(levels[:, 1:], 1)[:, -2])
+    # Dark cells have no say, but the marker must show under some, and mostly peak there.
+    return bool(lit.sum() < max(0.15 * len(lit), 1) or peaks.sum() < 0.6 * lit.sum())
 
 
-def _pin(regions: Regions, spots: np.ndarray, width: np.ndarray) -> dict[int, int]:
-    names = _compact(regions, width)
-    if not (names and len(spots)):
-        return {}
-    gaps = cdist([regions[name].centre / width for name in names], spots / width)
-    pairs = zip(*linear_sum_assignment(np.minimum(gaps, _NEAR) ** 2), strict=True)
-    return {names[row]: int(column) for row, column in pairs if gaps[row, column] < _NEAR}
-
-
-def _on_marker(frames: Inspected, index: int, regions: Regions) -> bool:
-    if frames.dense:
-        return True
-    grid, spots = frames.grid, frames.spots[index].points
-    small = [regions[name].centre / frames.width for name in _compact(regions, frames.width)]
-    if len(small) >= max(3, 0.8 * len(regions)) and len(spots) >= 0.7 * len(small):
-        gaps = cdist(small, grid.to_index(spots) / frames.width).min(1)
-        return bool(np.quantile(gaps, 0.4) < _ASTRAY)
-    marker = frames.marker(index)
-    levels = [marker.at(grid.to_physical(region.voxels)).mean() for region in regions.values()]
-    return bool(np.mean(np.greater(levels, marker.threshold)) >= 0.4)
-
-
-def _check_neighbours(frames: Inspected, index: int, regions: Regions) -> None:
+def _check_neighbours(frames: Glanced, index: int, regions: Regions) -> None:
     """Refuse labels that were drawn on the frame before or after, as counting from 1 leads to."""
     voxels = np.vstack([region.voxels for region in regions.values()])
     points, near = frames.grid.to_physical(voxels), {}
     for k, marker in frames.markers(range(len(frames))[max(index - 1, 0) : index + 2]):
         strength = np.sort(marker.signal, None)[-len(points) :].mean()
-        if frames.statuses[k] == "ok" or k == index:
+        if marker.signal.max() > EMPTY * frames.ceiling / 4:
             near[k] = float(marker.at(points).mean() / (strength + 1e-30))
-    best = max(near, key=near.__getitem__)
-    if near[best] > max(1.5 * near[index], 0.5):
+    best = max(near, key=near.__getitem__, default=index)
+    if index in near and near[best] > max(1.5 * near[index], 0.5):
         raise InputError(
             f"the labels lie on the marker in frame {best}, not in frame {index}; "
             "frames count from 0"

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from ..core.geometry import Grid
-from .spots import Spots
+from .spots import Spots, brightness_of
 
 _MODES = 36
 _PRIOR_FRAMES = 6.0  # what the first guess is worth beside frames that were matched
@@ -96,12 +96,6 @@ class Body:
         planes = [np.outer(a, b) - np.outer(b, a) for k, a in enumerate(units) for b in units[:k]]
         rigid = [0.2 * arms @ plane for plane in planes] + [0 * arms + reach * u for u in units]
         return np.dstack([self.modes, *rigid]).reshape(self.mean.size, -1)
-
-
-def brightness_of(spots: Spots) -> np.ndarray:
-    """Log heights less that of a usual bright spot, so that bleaching drops out."""
-    logs = np.log(spots.heights + 1e-30)
-    return logs - np.average(logs, weights=spots.heights + 1e-30)
 
 
 def fit_rigid(sources: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

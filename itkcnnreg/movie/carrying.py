@@ -8,11 +8,9 @@ from scipy import ndimage as ndi
 from ..core.displacement import Warp
 from ..core.geometry import Grid
 from ..io.regions import Region, Regions
-from .atlas import Atlas
 from .marker import Marker
-from .placing import Pose
+from .places import FOUND, Place
 
-FOUND = 0.5  # the confidence below which a label counts as lost
 _RIM = 3  # pixels around a label that are kept with it
 _PROBES = 600
 
@@ -36,62 +34,68 @@ class _Claim(NamedTuple):
 
 
 class Carrier:
-    def __init__(self, atlas: Atlas, grid: Grid, poses: list[Pose]) -> None:
-        self.atlas, self.grid = atlas, grid
-        matched = [pose.posture.chances > FOUND for pose in poses if pose.posture]
-        # The share of frames that match each spot.
-        self.usually = np.mean(matched, 0) if matched else np.zeros(0)
-        self.shapes = {name: _shape(r, atlas.marker, grid) for name, r in atlas.regions.items()}
+    """`regions` lie in the atlas. Those that the field carries are held against its `marker`."""
+
+    def __init__(self, regions: Regions, marker: Marker, grid: Grid) -> None:
+        self.regions, self.marker, self.grid = regions, marker, grid
+        self.shapes = {name: _shape(region, marker, grid) for name, region in regions.items()}
 
     def carry(
-        self, marker: Marker, pose: Pose, warp: Warp, confidence: float, pin: bool
+        self, marker: Marker, places: dict[int, Place], warp: Warp, confidence: float
     ) -> tuple[Regions, dict[int, float]]:
         """The labels that were found, and the confidence of all. `confidence` is the frame's."""
-        posture = pose.posture if pin else None
-        claims, chances, loose = {}, {}, []
-        for name in self.shapes:
-            spot = self.atlas.pinned.get(name)
-            if posture and spot is not None and posture.chances[spot] > FOUND:
-                claims[name] = self._on_spot(name, posture.points[spot], pose)
-                chances[name] = float(posture.chances[spot])
-            else:
-                loose.append(name)
-        taken = {tuple(v) for _, voxels, _ in claims.values() for v in voxels} if loose else set()
+        chances = {name: place.chance for name, place in places.items()}
+        pinned = [n for n, place in places.items() if place.pinned and place.chance >= FOUND]
+        claims = {name: self._on_spot(name, places[name].point, warp) for name in pinned}
+        loose = [name for name, place in places.items() if not place.pinned]
+        taken = (
+            {*map(tuple, np.vstack([c.voxels for c in claims.values()]).tolist())}
+            if loose and claims
+            else ()
+        )
         gain = self._gain(marker, warp) if loose else 1.0
         for name in loose:
-            _, voxels, _ = claims[name] = self._by_field(name, warp)
-            free = np.mean([tuple(v) not in taken for v in voxels]) if taken and len(voxels) else 1
-            # A spot that is usually matched, and was not here, is most likely absent.
-            spot = self.atlas.pinned.get(name)
-            usual = self.usually[spot] if posture and spot is not None else 0
-            chances[name] = (1 - 0.6 * usual) * free * self._similarity(name, marker, warp, gain)
-        for name, (_, voxels, _) in claims.items():
-            shown = self.grid.holds(voxels).mean() if len(voxels) else 0
-            chances[name] = float(confidence * chances[name] * min(shown / 0.7, 1) ** 3)
+            shift = places[name].point - self.grid.to_physical(self.regions[name].centre)
+            chances[name] *= self._similarity(name, marker, warp, gain, shift)
+            if chances[name] >= FOUND:
+                _, voxels, _ = claims[name] = self._by_field(name, warp, shift)
+                chances[name] *= np.mean([tuple(v) not in taken for v in voxels.tolist()])
+        for name, (centre, voxels, _) in claims.items():
+            # An object that was found at the edge is no less itself for being cut off.
+            shown = self.grid.holds(voxels).mean() / (0.7 if name in loose else 0.4)
+            chances[name] *= min(shown, 1) ** 3 * self.grid.holds(centre)
+        chances = {name: float(confidence * chance) for name, chance in chances.items()}
         regions = self._shared_out({n: c for n, c in claims.items() if chances[n] >= FOUND})
         return regions, {n: c if n in regions else min(c, FOUND - 0.01) for n, c in chances.items()}
 
-    def _on_spot(self, name: int, target: np.ndarray, pose: Pose) -> _Claim:
+    def placed(self, name: int, point: np.ndarray, warp: Warp) -> Region:
+        """At a point that the user gave, in voxels."""
+        voxels = self._on_spot(name, self.grid.to_physical(point), warp).voxels
+        nearest = np.rint(point).clip(0, np.subtract(self.grid.size, 1)).astype(np.int32)
+        return Region(
+            point, np.unique(np.vstack([voxels[self.grid.holds(voxels)], nearest]), axis=0)
+        )
+
+    def _on_spot(self, name: int, target: np.ndarray, warp: Warp) -> _Claim:
         """A nucleus keeps its shape and volume, whatever the tissue around it does."""
-        shape, region = self.shapes[name], self.atlas.regions[name]
-        spot, rotation = self.atlas.spots.points[self.atlas.pinned[name]], pose.matrix[:-1, :-1]
-        voxels = _around(self.grid.to_index((shape.near - spot) @ rotation.T + target))
-        indices = self._on(shape, (self.grid.to_physical(voxels) - target) @ rotation + spot)
+        shape, region, rotation = self.shapes[name], self.regions[name], warp.matrix[:-1, :-1]
+        centre = self.grid.to_physical(region.centre)
+        voxels = _around(self.grid.to_index((shape.near - centre) @ rotation.T + target))
+        indices = self._on(shape, (self.grid.to_physical(voxels) - target) @ rotation + centre)
         depths = ndi.map_coordinates(shape.soft, indices, order=1)
         kept = np.argsort(-depths, kind="stable")[: len(region.voxels)]
-        centre = (self.grid.to_physical(region.centre) - spot) @ rotation.T + target
-        return _Claim(self.grid.to_index(centre), voxels[kept], depths[kept] + 1)
+        return _Claim(self.grid.to_index(target), voxels[kept], depths[kept] + 1)
 
-    def _by_field(self, name: int, warp: Warp) -> _Claim:
-        shape, region = self.shapes[name], self.atlas.regions[name]
-        voxels = _around(self.grid.to_index(warp.forward(shape.near)))
-        indices = self._on(shape, warp.back(self.grid.to_physical(voxels)))
+    def _by_field(self, name: int, warp: Warp, shift: np.ndarray) -> _Claim:
+        shape, region = self.shapes[name], self.regions[name]
+        voxels = _around(self.grid.to_index(warp.forward(shape.near + shift)))
+        indices = self._on(shape, warp.back(self.grid.to_physical(voxels)) - shift)
         volume = ndi.map_coordinates(shape.soft > 0.5, indices, float, 1).sum()
         depths = ndi.map_coordinates(shape.soft, indices, order=1)
         # A field that evens out brightness changes sizes too much; tissue itself barely does.
         count = max(round(np.sqrt(volume * len(region.voxels))), 1)
         kept = np.argsort(-depths, kind="stable")[:count]
-        centre = warp.forward(self.grid.to_physical(region.centre[None]))[0]
+        centre = warp.forward(self.grid.to_physical(region.centre[None]) + shift)[0]
         return _Claim(self.grid.to_index(centre), voxels[kept], depths[kept])
 
     def _on(self, shape: _Shape, points: np.ndarray) -> np.ndarray:
@@ -105,13 +109,18 @@ class Carrier:
         seen = marker.at(warp.forward(np.vstack([shape.probes for shape in shapes])))
         return max(float(seen.sum() / sum(shape.marker.sum() for shape in shapes)), 0.2)
 
-    def _similarity(self, name: int, marker: Marker, warp: Warp, gain: float) -> float:
+    def _similarity(
+        self, name: int, marker: Marker, warp: Warp, gain: float, shift: np.ndarray
+    ) -> float:
         """Whether the marker under a label has the pattern and the strength that it had."""
         shape = self.shapes[name]
         if not len(shape.marker):
             return 1.0
-        seen, wanted = marker.at(warp.forward(shape.probes)), shape.marker
-        strength = seen @ wanted / (wanted @ wanted) / gain
+        seen, wanted = (
+            marker.at(warp.forward(shape.probes + shift)),
+            self.marker.at(shape.probes + shift),
+        )
+        strength = seen @ wanted / (wanted @ wanted + 1e-30) / gain
         pattern = seen @ wanted / (np.linalg.norm(seen) * np.linalg.norm(wanted) + 1e-30)
         return float(np.clip(strength / 0.5, 0, 1) * np.clip((pattern - 0.3) / 0.6, 0, 1))
 

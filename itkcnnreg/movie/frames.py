@@ -1,8 +1,9 @@
 """A movie as the tracker sees it: the marker of each frame, in 3D or projected along z."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Self
 
 import numpy as np
 from scipy.special import ndtri
@@ -13,6 +14,7 @@ from ..io.movies import Movie
 from ..io.series import section_grid
 from .marker import Marker, isolate
 
+_BATCH = 2**18  # pixels that are worked on together
 _TOGETHER = 16  # frames that are read in the file's order, whatever the order asked for
 
 
@@ -30,6 +32,27 @@ class Frames:
     @property
     def grid(self) -> Grid:
         return section_grid(self.movie.grid) if self.projected else self.movie.grid
+
+    def detached(self) -> Self:
+        """Without the movie's files, to be sent to a worker with the pixels that it needs."""
+        return replace(self, movie=replace(self.movie, sources=[], read=[].__getitem__))
+
+    def batches(self, indices: Iterable[int]) -> Iterator[tuple[list[int], list[np.ndarray]]]:
+        """A few frames at a time, with their indices."""
+        remaining, count = (
+            iter(indices),
+            int(np.clip(_BATCH // np.prod(self.grid.size), 1, _TOGETHER)),
+        )
+        while some := list(islice(remaining, count)):
+            yield some, [*map(self.movie.read, some)]
+
+    def plain(self, pixels: np.ndarray) -> np.ndarray:
+        """The marker's channel on `grid`, as it was recorded."""
+        return (
+            np.fmax.reduce(pixels[..., self.channel])
+            if self.projected
+            else pixels[..., self.channel]
+        )
 
     def isolate(self, pixels: np.ndarray) -> Marker:
         """In the movie's own dimension."""

@@ -1,62 +1,115 @@
-"""A first reading of a movie: its spots, its empty and smeared frames, and a typical frame."""
+"""The spots of a few frames and then of all, with the empty and smeared frames and a typical one."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from ..errors import InputError
 from ..progress import Progress, counted
+from ..workers import Workers
 from .frames import Frames
+from .judging import EMPTY, SMEARED
 from .marker import is_dense
-from .spots import SpotFinder, Spots, spot_width
+from .spots import SpotFinder, Spots, bright, spot_width
 
 _SAMPLES = 7  # frames that give the spots' width and the marker's ceiling
-_EMPTY = 0.12  # of the usual peak
-_SMEARED = 0.55  # of the usual sharpness
+_RESOLVED = 4.5  # pixels of width, from which a nucleus shows its texture
+_DOUBLED = 0.1  # the share of spots that may be parts of one object
+_FEWEST = 6  # spots, in a frame that is followed by them
+_EXPLAINED = 0.7, 0.9  # the share of its power that they hold, and that if tissue fills it
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inspected(Frames):
-    """Frames that have been read once."""
+class Glanced(Frames):
+    """Frames of which a few have been read."""
 
     width: np.ndarray  # of a spot along each axis, in pixels
+    sampled: dict[int, Spots]
+    spotted: bool  # whether the marker is mostly spots
+
+    def spots_of(self, index: int) -> Spots:
+        return SpotFinder(self.marker(index), self.width).find()
+
+    @property
+    def radius(self) -> float:
+        """Of the mask that an object gets, in widths. A large one's width is already its radius."""
+        return float(np.clip(6 / self.width[:2].mean(), 1, 1.5))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspected(Glanced):
+    """Frames that have all been read once."""
+
     spots: list[Spots]  # none in an empty frame
     statuses: list[str]
     typical: int
 
+    def spots_of(self, index: int) -> Spots:
+        return self.spots[index]
 
-def inspect(frames: Frames, atlas: int | None, progress: Progress) -> Inspected:
-    nothing = f"{frames.movie.name}: channel {frames.channel} shows nothing to follow"
-    chosen = {*np.linspace(0, len(frames) - 1, _SAMPLES).astype(int).tolist(), atlas or 0}
-    dense = [is_dense(frames.movie.read(k)[..., frames.channel]) for k in sorted(chosen)]
-    frames = replace(frames, dense=bool(np.mean(dense) > 0.5))
-    samples = [*map(frames.marker, sorted(chosen))]
-    peaks = np.array([marker.signal.max() for marker in samples])
+    def detached(self) -> Self:
+        return replace(super().detached(), spots=[], statuses=[])
+
+
+def glance(frames: Frames, atlas: int | None) -> Glanced:
+    chosen = sorted({*np.linspace(0, len(frames) - 1, _SAMPLES).astype(int).tolist(), atlas or 0})
+    pixels = [frames.movie.read(k)[..., frames.channel].copy() for k in chosen]
+    if not any(
+        np.nanmax(each, initial=-np.inf) > np.nanmin(each, initial=np.inf)
+        for each in (p.astype(float) for p in pixels)
+    ):
+        raise _nothing(frames)
+    frames = replace(frames, dense=bool(np.mean([*map(is_dense, pixels)]) > 0.5))
+    markers = [*map(frames.marker, chosen)]
+    peaks = np.array([marker.signal.max() for marker in markers])
     if not peaks.max() > 0:
-        raise InputError(nothing)
-    usual = float(np.median(peaks[peaks > _EMPTY * np.sort(peaks)[-2:][0]]))
-    widths = [spot_width(m) for m, peak in zip(samples, peaks, strict=True) if peak >= usual / 2]
-    frames, width = replace(frames, ceiling=4 * usual), np.median(widths, 0)
+        return Glanced(
+            **vars(frames), width=np.ones(len(frames.grid.size)), sampled={}, spotted=False
+        )
+    usual = float(np.median(peaks[peaks > EMPTY * np.sort(peaks)[-2:][0]]))
+    shown = {k: m for k, m, peak in zip(chosen, markers, peaks, strict=True) if peak >= usual / 2}
+    width = np.median([*map(spot_width, shown.values())], 0)
+    # A large nucleus has a flat, mottled top, which is wider than its brightest patch.
+    for width in width * 1.2 ** np.arange(4 if width[:2].min() > _RESOLVED else 1)[:, None]:  # noqa: B020
+        finders = {k: SpotFinder(marker, width) for k, marker in shown.items()}
+        sampled = {k: finder.find() for k, finder in finders.items()}
+        if np.mean([finders[k].doubled(spots) for k, spots in sampled.items()]) < _DOUBLED:
+            break
+    explained = np.median([finders[k].explained(spots) for k, spots in sampled.items()])
+    count = max(len(bright(spots)) for spots in sampled.values())
+    spotted = bool(count >= _FEWEST and explained >= _EXPLAINED[frames.dense])
+    frames = replace(frames, ceiling=4 * usual)
+    return Glanced(**vars(frames), width=width, sampled=sampled, spotted=spotted)
 
-    spots, figures = [], []
-    for index in counted(range(len(frames)), "Reading", len(frames), progress):
-        finder = SpotFinder(frames.marker(index), width)
-        spots.append(finder.find())
-        figures.append(_figures(finder))
+
+def inspect(frames: Glanced, workers: Workers, progress: Progress) -> Inspected:
+    light = frames.detached()
+    calls = ((light, pixels) for _, pixels in frames.batches(range(len(frames))))
+    found = (each for batch in workers(_find, calls) for each in batch)
+    spots, figures = zip(*counted(found, "Finding spots", len(frames), progress), strict=True)
     peak, sharpness, *_ = table = np.transpose(figures)
-    empty = peak <= _EMPTY * np.quantile(peak, 0.8, method="higher")
+    empty = peak <= EMPTY * np.quantile(peak, 0.8, method="higher")
     if empty.all():
-        raise InputError(nothing)
-    smeared = ~empty & (sharpness < _SMEARED * np.median(sharpness[~empty]))
+        raise _nothing(frames)
+    smeared = ~empty & (sharpness < SMEARED * np.median(sharpness[~empty]))
     logs = np.log(np.vstack([table[1:], [len(each.points) + 1 for each in spots]]) + 1e-30)
     oddness = np.abs(logs - np.median(logs[:, ~empty], 1, keepdims=True)).sum(0)
     return Inspected(
         **vars(frames),
-        width=width,
         spots=[each.take([]) if none else each for each, none in zip(spots, empty, strict=True)],
         statuses=np.select([empty, smeared], ["empty", "smeared"], "ok").tolist(),
         typical=int(np.where(empty | smeared, np.inf, oddness).argmin()),
     )
+
+
+def _nothing(frames: Frames) -> InputError:
+    return InputError(f"{frames.movie.name}: channel {frames.channel} shows nothing to follow")
+
+
+def _find(frames: Glanced, pixels: list[np.ndarray]) -> list[tuple[Spots, list[float]]]:
+    finders = (SpotFinder(frames.flatten(frames.isolate(each)), frames.width) for each in pixels)
+    return [(finder.find(), _figures(finder)) for finder in finders]
 
 
 def _figures(finder: SpotFinder) -> list[float]:

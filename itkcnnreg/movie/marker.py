@@ -91,8 +91,11 @@ def camera_level(lit: np.ndarray) -> float | None:
 
 def despeckle(signal: np.ndarray, noise: float) -> np.ndarray:
     """Give the 3×3 median to each pixel that no spot could explain; the rest stay sharp."""
-    median = _median(signal)
-    return np.where(np.abs(signal - median) > 2.5 * np.abs(median) + 6 * noise, median, signal)
+    places, cleaned = np.flatnonzero(np.abs(signal) > 6 * noise), signal.copy()
+    values, median = signal.ravel()[places], _median(signal, places)
+    odd = np.abs(values - median) > 2.5 * np.abs(median) + 6 * noise
+    cleaned.flat[places[odd]] = median[odd]
+    return cleaned
 
 
 def _cleaned(values: np.ndarray) -> tuple[np.ndarray, float]:
@@ -122,20 +125,20 @@ def _filled(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _median(values: np.ndarray) -> np.ndarray:
-    """Of 3×3 pixels in each plane. SciPy's filter gives the same and takes 20 times as long."""
+def _median(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Of the 3×3 pixels in their plane around flat indices. SciPy's filter is far slower."""
 
     def ranked(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> list[np.ndarray]:
         low, high = np.minimum(a, b), np.maximum(a, b)
         return [np.minimum(low, c), np.maximum(low, np.minimum(high, c)), np.maximum(high, c)]
 
-    result = np.empty_like(values)
-    for index in np.ndindex(values.shape[:-2]):
-        plane = np.pad(values[index], 1, "edge")
-        columns = ranked(plane[:-2], plane[1:-1], plane[2:])
-        low, middle, high = (ranked(c[:, :-2], c[:, 1:-1], c[:, 2:]) for c in columns)
-        result[index] = ranked(low[2], middle[1], high[0])[1]
-    return result
+    (height, width), flat = values.shape[-2:], values.ravel()
+    x, y = places % width, places // width % height
+    rows = places - width * (y > 0), places, places + width * (y < height - 1)
+    steps = -1 * (x > 0), 0, 1 * (x < width - 1)
+    columns = [ranked(*(flat[row + step] for row in rows)) for step in steps]
+    low, middle, high = (ranked(*each) for each in zip(*columns, strict=True))
+    return ranked(low[2], middle[1], high[0])[1]
 
 
 def _spreading(pixels: np.ndarray, block: int, count: int) -> np.ndarray:

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from .body import Body, brightness_of, fit_rigid
-from .spots import Spots
+from .body import Body, fit_rigid
+from .spots import Spots, brightness_of
 
 _BLURS = 0.9, 0.65, 0.5, 0.38, 0.29, 0.21, 0.13, 0.0, 0.0  # each round's, in gaps between spots
 _FIRST_NEAR = 3  # the round at which guesses that are already near begin
@@ -52,7 +52,7 @@ def match(body: Body, spots: Spots, guesses: np.ndarray, *, near: bool = False) 
         points, centres = ((each - shifts) @ rotations.mT for each in (spots.points, predicted))
         spread = body.jitter + variance + (blur * body.gap) ** 2
         odds = _odds(body, centres, spread, points, _seen(body, predicted)) * similarity
-        chances = _chances(odds, 3 if blur else 8)
+        chances = chances_of(odds, 3 if blur else 8)
         weights = chances.sum(2, keepdims=True) + 1e-9
         middle = points.mean(1, keepdims=True)
         targets = chances @ (points - middle) / weights
@@ -98,7 +98,7 @@ def _settle(
     smooth = shape @ rotation + shift
     found, matches, chances = smooth.copy(), np.full(len(shape), -1), np.zeros(len(shape))
     found[rows], matches[rows] = spots.points[columns], columns
-    chances[rows] = _chances(odds, 15)[rows, columns]
+    chances[rows] = unswapped(odds, rows, columns, chances_of(odds, 15)[rows, columns])
     return Posture(found, smooth, matches, chances, float(log_odds))
 
 
@@ -139,7 +139,7 @@ def _similarity(body: Body, spots: Spots) -> np.ndarray:
     return (0.98 * alike / alike.mean(0).clip(0.1) + 0.02).astype(np.float32)
 
 
-def _chances(odds: np.ndarray, rounds: int) -> np.ndarray:
+def chances_of(odds: np.ndarray, rounds: int) -> np.ndarray:
     """The chance of each pair where no spot serves twice, by belief propagation."""
     free = np.ones_like(odds)
     for _ in range(rounds):
@@ -148,6 +148,18 @@ def _chances(odds: np.ndarray, rounds: int) -> np.ndarray:
         free = 1 / np.maximum(claims.sum(-2, keepdims=True) - claims + 1, 1)
     wishes = odds * free
     return wishes / (1 + wishes.sum(-1, keepdims=True))
+
+
+def unswapped(
+    odds: np.ndarray, rows: np.ndarray, columns: np.ndarray, chances: np.ndarray
+) -> np.ndarray:
+    """The chances of these links, or less if two might be the other way round.
+
+    Belief propagation is too sure of two that compete only with each other.
+    """
+    among = odds[np.ix_(rows, columns)].astype(float)
+    among /= among.diagonal()[:, None]
+    return np.minimum(chances, 1 / (among * among.T).sum(1))
 
 
 def _seen(body: Body, points: np.ndarray) -> np.ndarray:

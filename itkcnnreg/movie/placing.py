@@ -1,22 +1,25 @@
 """Each frame's rough place beside the atlas: by its spots, or by matching it as an image."""
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.interpolate import RBFInterpolator
+from scipy.spatial.distance import cdist
 
 from ..core.geometry import affine, to_image
 from ..core.image import MaskedImage
-from ..io.regions import Regions
+from ..io.corrections import Points
 from ..progress import Progress, counted
 from ..stages.linear import FAIR, LinearStage
-from .atlas import Atlas, centres_of
+from .atlas import MOST_OF_A_BODY, Atlas, centres_of
 from .body import Body, fit_rigid
 from .inspection import Inspected
 from .marker import Marker
 from .matching import Posture
-from .postures import follow, outward
+from .postures import Hint, follow, guide, outward
+from .spots import Links, Spots
 
 _WEAK, _SHARE = 0.8, 0.3  # log odds a spot that are a toss-up: outright, and of the movie's usual
 _CLEARLY = 0.3  # the share by which a frame must score better to be turned end for end
@@ -28,31 +31,61 @@ class Pose(NamedTuple):
     posture: Posture | None = None
 
 
-def by_spots(
-    frames: Inspected, atlas: Atlas, labelled: dict[int, Regions], progress: Progress
-) -> list[Pose]:
-    """The labels of other frames guide the search there, and so in the frames around them."""
-    grid, start = frames.grid, atlas.spots.points
-    spots = [atlas.spots if k == atlas.index else each for k, each in enumerate(frames.spots)]
-    hints = {}
-    for index, regions in labelled.items():
-        if len(shared := [name for name in atlas.regions if name in regions]) >= 3:
-            ends = (centres_of(each, shared, grid) for each in (atlas.regions, regions))
-            hints[index] = _carried(start, *ends)
-    body = Body.guess(atlas.spots, frames.width, grid)
-    postures = follow(body, spots, atlas.index, hints, progress)
+class Followed(NamedTuple):
+    """A body that has been followed by its spots."""
 
-    poses = {atlas.index: Pose(np.eye(len(grid.size) + 1), 1.0, postures.pop(atlas.index))}
-    strengths = {
-        index: each.log_odds / max(body.in_view(each.points).sum(), len(start) / 3)
-        for index, each in postures.items()
-    }
-    weak = max(_WEAK, _SHARE * float(np.median([*strengths.values()] or [0])))
-    for index, posture in postures.items():
-        rotation, shift = fit_rigid(start, posture.points)
-        confidence = posture.certainty * (1 - 0.5 ** ((max(strengths[index], 0) / weak) ** 3))
-        poses[index] = Pose(affine(rotation.T, shift[0]), float(confidence), posture)
-    return _with_gaps_filled(poses, len(spots))
+    body: Body
+    spots: list[Spots]  # of each frame
+    postures: dict[int, Posture]
+
+    @classmethod
+    def of(cls, frames: Inspected, atlas: Atlas, progress: Progress) -> "Followed":
+        spots = [
+            each.take(np.sort(np.argsort(-each.heights)[:MOST_OF_A_BODY])) for each in frames.spots
+        ]
+        spots[atlas.index] = atlas.spots
+        first = Body.guess(atlas.spots, frames.width, frames.grid)
+        body, postures = follow(first, spots, atlas.index, progress)
+        return cls(body, spots, postures)
+
+    def guided(self, atlas: Atlas, given: Points, sure: Container[int]) -> dict[int, Posture]:
+        """The postures that change, where three or more of a frame's labels are `given`."""
+        grid, start, hints = self.body.view, atlas.spots.points, {}
+        for index, points in given.items():
+            shared = {n: at for n, at in points.items() if n in atlas.regions and at is not None}
+            if len(shared) >= 3 and index != atlas.index:
+                sources = centres_of(atlas.regions, list(shared), grid)
+                shape = _carried(start, sources, grid.to_physical([*shared.values()]))
+                hints[index] = Hint(shape, cdist(sources, start).argmin(1))
+        return guide(self.body, self.spots, self.postures, sure, hints)
+
+    def poses(self, atlas: Atlas, guided: dict[int, Posture]) -> list[Pose]:
+        start = atlas.spots.points
+        strengths = {
+            index: each.log_odds / max(self.body.in_view(each.points).sum(), len(start) / 3)
+            for index, each in self.postures.items()
+            if index != atlas.index
+        }
+        weak = max(_WEAK, _SHARE * float(np.median([*strengths.values()] or [0])))
+        poses = {atlas.index: Pose(np.eye(start.shape[1] + 1), 1.0, self.postures[atlas.index])}
+        for index, strength in strengths.items():
+            posture = guided.get(index, self.postures[index])
+            rotation, shift = fit_rigid(start, posture.points)
+            odds = 1.0 if index in guided else 1 - 0.5 ** ((max(strength, 0) / weak) ** 3)
+            poses[index] = Pose(
+                affine(rotation.T, shift[0]), float(posture.certainty * odds), posture
+            )
+        return _with_gaps_filled(poses, len(self.spots))
+
+    def links(self, guided: dict[int, Posture]) -> Links:
+        """Each spot of the body is a track."""
+        ids = [np.full(len(each.points), -1) for each in self.spots]
+        chances = [np.ones(len(each.points)) for each in self.spots]
+        for index, posture in (self.postures | guided).items():
+            (found,) = np.nonzero(posture.matches >= 0)
+            ids[index][posture.matches[found]] = found
+            chances[index][posture.matches[found]] = posture.chances[found]
+        return Links([each.points for each in self.spots], ids, chances)
 
 
 def by_images(

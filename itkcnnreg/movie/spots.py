@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from scipy import ndimage as ndi
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
 from ..core.filters import resize
 from .marker import Marker, level_and_noise
 
-MOST = 300  # of a frame; the brightest are kept
+MOST = 2000  # of a frame; the brightest are kept
+_FAINT = 0.35  # of a bright spot: a fainter one without a label may be another animal's
 _FAINTEST = 0.08  # of a bright spot's height
 _SAMPLED = 1.3  # pixels to a spot's width, below which frames are not reduced
 
@@ -22,10 +26,64 @@ class Spots(NamedTuple):
         return Spots(self.points[which], self.heights[which])
 
 
+class Links(NamedTuple):
+    """The tracks of a movie. Each list has an array for each frame, with a row for each spot."""
+
+    points: list[np.ndarray]
+    ids: list[np.ndarray]  # of the spots' tracks, or -1
+    chances: list[np.ndarray]  # that each is on the right track
+
+    def shared(self, first: int, second: int) -> tuple[np.ndarray, np.ndarray]:
+        """The spots of two frames that are on the same tracks."""
+        ids, rows, columns = np.intersect1d(self.ids[first], self.ids[second], return_indices=True)
+        return rows[ids >= 0], columns[ids >= 0]
+
+    def track(self, index: int, spot: int) -> np.ndarray:
+        """In each frame, the spot that is on one track with this one, or -1."""
+        path = np.full(len(self.ids), -1, np.int32)
+        if spot >= 0 and (wanted := self.ids[index][spot]) >= 0:
+            for time, ids in enumerate(self.ids):
+                path[time] = next(iter(np.flatnonzero(ids == wanted)), -1)
+        path[index] = spot
+        return path
+
+    def foretold(self, index: int, spot: int, other: int) -> np.ndarray:
+        """Where a spot would be in another frame, if it moved as those around it do."""
+        point, (rows, columns) = self.points[index][spot], self.shared(index, other)
+        starts, ends = (
+            self.points[index][rows[rows != spot]],
+            self.points[other][columns[rows != spot]],
+        )
+        near = np.argsort(np.linalg.norm(starts - point, axis=1))[:5]
+        return point + np.median((ends - starts)[near], 0) if len(near) > 2 else point
+
+
+def paired(
+    points: dict[int, np.ndarray], spots: np.ndarray, width: np.ndarray, reach: float
+) -> dict[int, int]:
+    """A spot of its own for each point that has one within `reach` widths. All are in pixels."""
+    if not (points and len(spots)):
+        return {}
+    names, gaps = list(points), cdist(np.array([*points.values()]) / width, spots / width)
+    pairs = zip(*linear_sum_assignment(np.minimum(gaps, reach) ** 2), strict=True)
+    return {names[row]: int(column) for row, column in pairs if gaps[row, column] < reach}
+
+
+def bright(spots: Spots) -> list[int]:
+    heights = np.minimum(spots.heights, 2 * np.sort(spots.heights)[-3:].min(initial=np.inf))
+    return np.flatnonzero(heights > _FAINT * np.sum(heights**2) / (heights.sum() + 1e-30)).tolist()
+
+
+def brightness_of(spots: Spots) -> np.ndarray:
+    """Log heights less that of a usual bright spot, so that bleaching drops out."""
+    logs = np.log(spots.heights + 1e-30)
+    return logs - np.average(logs, weights=spots.heights + 1e-30)
+
+
 def spot_width(marker: Marker) -> np.ndarray:
     """The standard deviation of a typical bright spot along each axis, x first, in pixels."""
     smooth = _blurred(marker.signal, np.full(marker.signal.ndim, 0.7))
-    peaks = _peaks(smooth, 0.3 * smooth.max())[:40]
+    peaks = peaks_of(smooth, 0.3 * smooth.max())[:40]
     widths = np.full((max(len(peaks), 1), smooth.ndim), np.inf)
     for row, peak in zip(widths, peaks, strict=False):
         for axis in range(smooth.ndim):
@@ -58,13 +116,16 @@ class SpotFinder:
         # In a tight box, the spots themselves would pass for noise.
         noise = min(level_and_noise(sharp)[1], 1.3 * float(np.linalg.norm(self._sharpened(spike))))
         least = max(5.5 * noise, 0.1 * _FAINTEST * sharp.max())
-        peaks = _peaks(sharp, least)[: 2 * MOST]
+        peaks = peaks_of(sharp, least)[: 2 * MOST]
         if len(peaks):
             strengths = sharp[tuple(peaks.T)]
             bright = min(np.average(strengths, weights=strengths**2), 2 * strengths[:3][-1])
             peaks = peaks[strengths > _FAINTEST * bright][:MOST]
         spots = self.fit(self.grid.to_physical(peaks[:, ::-1]))
         return spots.take(spots.heights > 3 * self.noise)
+
+    def split(self, spots: Spots) -> Spots:
+        return spots
 
     def fit(self, points: np.ndarray, steps: int = 5) -> Spots:
         """Gaussians from these starts, fitted together so that neighbours do not pull."""
@@ -87,7 +148,18 @@ class SpotFinder:
                 pulls = (residual[:, None] @ offsets)[:, 0] / (weights * heights + 1e-30)[:, None]
                 centres = centres + (1.5 * pulls).clip(-0.5, 0.5) * self.width
                 centres = centres.clip(starts - 1.5 * self.width, starts + 1.5 * self.width)
+                centres = centres.clip(-0.49, np.subtract(self.signal.shape, 0.51))
         return Spots(self.grid.to_physical(centres[:, ::-1]), heights)
+
+    def doubled(self, spots: Spots) -> float:
+        """The share of bright spots with no valley between them and the next: parts of one object."""
+        centres = self.grid.to_index(spots.points[bright(spots)])[:, ::-1]
+        if len(centres) < 2:
+            return 0.0
+        gaps, nearest = KDTree(centres / self.width).query(centres / self.width, [2])
+        lines = np.linspace(centres, centres[nearest[:, 0]], 7)
+        levels = ndi.map_coordinates(self.smooth, np.moveaxis(lines, 2, 0), order=1, mode="nearest")
+        return float(np.mean((levels.min(0) > 0.97 * levels[[0, -1]].min(0)) & (gaps[:, 0] < 3)))
 
     def explained(self, spots: Spots) -> float:
         """The share of the marker's power that these spots account for."""
@@ -125,7 +197,7 @@ def _blurred(
     return resize(maps, shape or values.shape, sigmas.tolist())[0, 0].numpy()
 
 
-def _peaks(values: np.ndarray, least: float) -> np.ndarray:
+def peaks_of(values: np.ndarray, least: float) -> np.ndarray:
     """The array indices of local maxima above `least`, the highest first."""
     indices = np.argwhere(values > least)
     heights, padded = values[tuple(indices.T)], np.pad(values, 1, constant_values=-np.inf)

@@ -3,10 +3,14 @@
 from typing import Any
 
 import numpy as np
+from scipy import ndimage as ndi
 
 from ..io.regions import Regions
-from .marker import camera_level, level_and_noise
+from .frames import Frames
+from .marker import camera_level, is_dense, level_and_noise
 
+_SAMPLES, _SUGGESTED = 16, 5  # frames
+_DARK = 0.01  # of a trace's greatest value
 _AROUND = 12  # pixels beyond the labels within which the background is measured
 
 
@@ -17,41 +21,91 @@ def columns_of(channels: int) -> list[str]:
 
 def measure(
     pixels: np.ndarray,
-    mask: np.ndarray,
+    mask: np.ndarray | None,
     regions: Regions,
     confidence: dict[int, float],
     marker: int,
     activity: int | None,
+    exact: dict[int, np.ndarray],
+    dark: np.ndarray | None,
 ) -> np.ndarray:
     """A row of `columns_of` for each label in `confidence`; NaN for those not among `regions`.
 
-    `mask` is the marker's. A 2D label on a volume takes the voxels of the mask beneath it.
+    `mask` is the marker's. A 2D label on a volume takes the voxels of the mask beneath it. One with
+    `exact` points between the pixels is measured there, and `dark` stands in for the background.
     """
     rows = np.full((len(confidence), len(columns_of(pixels.shape[-1]))), np.nan)
     rows[:, -1] = list(confidence.values())
-    if not regions:
+    found, parts, centres = [], [], []
+    for number, name in enumerate(confidence):
+        if name in regions:
+            points, centre = exact.get(name, regions[name].voxels), [*regions[name].centre, 0.0][:3]
+            if mask is not None and points.shape[1] < mask.ndim:
+                depths, columns = np.nonzero(mask[:, *points.T[::-1]])
+                if not len(depths):
+                    rows[number, -1] = 0
+                    continue
+                points, centre[2] = np.c_[points[columns], depths], depths.mean()
+            found.append(number)
+            parts.append(points)
+            centres.append(centre)
+    if not found:
         return rows
-    background, noise = _background(pixels, mask, regions)
-    for row, name in zip(rows, confidence, strict=True):
-        if name not in regions:
-            continue
-        place, centre = tuple(regions[name].voxels.T[::-1]), [*regions[name].centre, 0.0][:3]
-        if len(place) < mask.ndim:
-            depths, columns = np.nonzero(mask[:, *place])
-            if not len(depths):
-                row[-1] = 0
-                continue
-            place, centre[2] = (depths, *(axis[columns] for axis in place)), depths.mean()
-        values = pixels[place].astype(float)
-        values = values[np.isfinite(values).all(1)]
-        means = values.mean(0) if len(values) else np.full(len(background), np.nan)
-        net = means - background
-        usable = activity is not None and net[marker] > max(noise[marker] / 2, 0)
-        row[:-1] = [*centre, *means, *background, net[activity] / net[marker] if usable else np.nan]
+    places, sizes = np.vstack(parts).T[::-1], np.array([*map(len, parts)])
+    if exact:
+        channels = np.moveaxis(pixels, -1, 0)
+        values = np.transpose(
+            [ndi.map_coordinates(c, places, float, 1, "nearest") for c in channels]
+        )
+    else:
+        values = pixels[tuple(places)].astype(float)
+    finite = np.isfinite(values).all(1, keepdims=True)
+    sums = np.add.reduceat(np.c_[np.where(finite, values, 0), finite], sizes.cumsum() - sizes)
+    means = sums[:, :-1] / np.where(sums[:, -1:] > 0, sums[:, -1:], np.nan)
+    background, noise = (dark, 0 * dark) if dark is not None else _background(pixels, mask, regions)
+    net = means - background
+    usable = np.where(net[:, marker] > max(noise[marker] / 2, 0), net[:, marker], np.nan)
+    ratios = np.nan * usable if activity is None else net[:, activity] / usable
+    rows[found, :-1] = np.c_[centres, means, np.broadcast_to(background, means.shape), ratios]
     return rows
 
 
-def _background(pixels: np.ndarray, mask: np.ndarray, regions: Regions) -> np.ndarray:
+def dark_level(frames: Frames) -> np.ndarray | None:
+    """Each channel's darkest values, if tissue fills the view and leaves no background to measure."""
+    chosen = np.unique(np.linspace(0, len(frames) - 1, _SAMPLES).astype(int)).tolist()
+    mean, lows = 0.0, []
+    for pixels in map(frames.movie.read, chosen):
+        mean = mean + np.nan_to_num(pixels[..., frames.channel].astype(np.float32)) / len(chosen)
+        lows.append(np.nanquantile(pixels.reshape(-1, pixels.shape[-1]), 0.001, 0))
+    return np.nanmedian(lows, 0) if frames.dense or is_dense(np.asarray(mean)) else None
+
+
+def relative(values: np.ndarray, baseline: float) -> np.ndarray:
+    """(frames, labels): the change from each label's `baseline` percentile, as a share of that."""
+    changes = np.full(values.shape, np.nan)
+    for column, trace in zip(changes.T, values.T, strict=True):
+        known = trace[np.isfinite(trace)]
+        # A cell that is dark at rest has no baseline to divide by.
+        if len(known) and (rest := np.percentile(known, baseline)) > _DARK * np.abs(known).max():
+            column[:] = trace / rest - 1
+    return changes
+
+
+def suggest(confidence: np.ndarray, passed_over: set[int]) -> list[int]:
+    """The few frames, apart in time, in which labels (frames, labels) are or become doubtful."""
+    doubt = (1 - confidence).clip(0, 1) * (confidence < 0.9)
+    doubt[sorted(passed_over)] = 0
+    # A label that is never found is no reason to look at one frame more than another.
+    doubt = (doubt - np.quantile(doubt, 0.25, 0)).clip(0)
+    worth = 0.2 * doubt.sum(1) + np.diff(doubt, axis=0, prepend=doubt[:1]).clip(0).sum(1)
+    worth, chosen, reach = worth * (doubt.max(1) > 0.3), [], max(len(doubt) // 20, 2)
+    while len(chosen) < _SUGGESTED and worth.max() > 0:
+        chosen.append(best := int(worth.argmax()))
+        worth[max(best - reach, 0) : best + reach + 1] = 0
+    return chosen
+
+
+def _background(pixels: np.ndarray, mask: Any, regions: Regions) -> np.ndarray:
     """The level and noise of each channel, near the labels but off them and the marker."""
     voxels = np.vstack([region.voxels for region in regions.values()])
     low, high = (voxels.min(0) - _AROUND).clip(0), voxels.max(0) + _AROUND + 1

@@ -1,13 +1,18 @@
-"""Holding carried labels against the user's own, on frames that the fit never saw."""
+"""Holding carried labels against the user's own, on frames whose labels were kept back."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from ..core.displacement import Warp
 from ..core.geometry import Grid, move
+from ..core.similarity import ncc
 from ..io.regions import Regions
+from .marker import Marker
 
 STAGES = "recorded", "rigid", "tracked"
+_PROBES = 100_000
 _HELD_OUT = 5  # one labelled frame in this many
 
 
@@ -36,6 +41,14 @@ def compare(
         carried = _dice(found[name].voxels, wanted) if name in found else 0.0
         dice[name] = [_dice(start, wanted), _dice(start, back.astype(int)), carried]
     return dice
+
+
+def correlations(atlas: Marker, marker: Marker, warp: Warp, work: Grid) -> list[float]:
+    """Of a frame with the atlas at each stage."""
+    points = work.with_pixel(work.pixel_for(_PROBES)).points.reshape(-1, len(work.size))
+    seen = (marker.at(each) for each in (points, move(warp.matrix, points), warp.forward(points)))
+    wanted = torch.from_numpy(atlas.at(points))[None]
+    return [float(ncc(wanted, torch.from_numpy(each)[None])) for each in seen]
 
 
 def summarise(comparisons: dict[int, Comparison]) -> dict[str, Any]:

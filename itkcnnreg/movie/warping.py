@@ -1,34 +1,28 @@
-"""A frame's field: the body's bend, the network, and each spot pinned in place; and its storage."""
+"""A frame's field: the body's bend, the network, and each spot pinned in place."""
 
-import tempfile
-import weakref
-import zlib
-from threading import Lock
 from typing import Any
 
 import numpy as np
-import SimpleITK as sitk
 import torch
 from scipy import ndimage as ndi
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from ..core.displacement import Warp, chain, rounding_step
 from ..core.fields import compose, lattice, moved, sample, targets
 from ..core.filters import blur, halved, resize
-from ..core.geometry import Grid, move, to_image, to_vectors
+from ..core.geometry import move
 from ..core.image import MaskedImage
-from ..core.models import RIGID
 from ..core.similarity import ncc
 from ..io.regions import Regions, draw_regions
+from ..io.series import section_grid
 from ..stages.agreement import PIXELS
 from ..stages.deformable import Deformable
 from ..stages.evidence import measure_laid
 from ..stages.verifier import Verdict, weigh
 from .atlas import Atlas
-from .carrying import FOUND
-from .inspection import Inspected
+from .inspection import Glanced
 from .marker import Marker
+from .places import FOUND
 from .placing import Pose
 
 _CONTINUITY = 0.2  # the lead that a pose has from the frames around it, which settles a tie
@@ -38,7 +32,7 @@ _STILL = 0.04  # of the width: a frame that moves less has no rival in staying p
 class Warper:
     """Fields and points are in the networks' coordinates on the atlas's working grid."""
 
-    def __init__(self, frames: Inspected, atlas: Atlas) -> None:
+    def __init__(self, frames: Glanced, atlas: Atlas) -> None:
         frame, width = frames.grid, frames.width
         self.work, self.frame, self.shape = atlas.work, frame, atlas.work.size[::-1]
         self.nodes, self.dimension = halved(self.shape), len(frame.size)
@@ -60,7 +54,9 @@ class Warper:
         if pose.posture is None:
             return self.unbent
         moves = torch.from_numpy(self._on_work(pose.posture.smooth, pose) - self.spots).float()
-        return (self._spreading @ moves).T.reshape(self.unbent.shape)
+        # Far from the spots, the smooth map would run wild.
+        field = (self._spreading @ moves).clamp(*moves.aminmax(dim=0))
+        return field.T.reshape(self.unbent.shape)
 
     def view(self, image: MaskedImage, matrix: np.ndarray, field: Tensor) -> Tensor:
         """(1, 2, *shape): a frame through a field and a matrix, and 1 where it reaches."""
@@ -79,35 +75,45 @@ class Warper:
             labels = ndi.map_coordinates(drawn, np.moveaxis(voxels, -1, 0)[::-1], order=0)
         return self.view(self.image(marker), pose.matrix, bend), labels
 
-    @torch.inference_mode()
-    def field(self, image: MaskedImage, pose: Pose, deformable: Deformable, pin: bool) -> Tensor:
-        bend = self.bend(pose)
-        seen = self.view(image, pose.matrix, bend)
-        field = compose(bend, deformable.field(self.fixed, seen, alike=True))
+    def field(
+        self, image: MaskedImage, pose: Pose, deformable: Deformable | None, pin: bool
+    ) -> Tensor:
+        field = self.bend(pose)
+        if deformable:
+            seen = self.view(image, pose.matrix, field)
+            field = compose(field, deformable.field(self.fixed, seen, alike=True))
         return self._pinned(field, pose) if pin and pose.posture else field
 
-    def similarity(self, image: MaskedImage, matrix: np.ndarray, field: Tensor) -> float:
-        """The correlation of a frame with the atlas, with pixel noise smoothed away."""
-        seen = self.view(image, matrix, field)
-        both = blur(torch.cat([self.fixed[:, :1], seen[:, :1]]), 0.7)
-        return float(ncc(both[:1], both[1:], seen[:, 1:]))
-
-    def judge(self, image: MaskedImage, pose: Pose, field: Tensor) -> Verdict:
-        """The verifier's verdict on a frame. Not to have moved at all is a rival to any pose."""
+    def judge(self, image: MaskedImage, pose: Pose, field: Tensor) -> tuple[Verdict, float]:
+        """The verifier's verdict on a frame, and its correlation with the atlas, noise apart."""
         unmoved, work = np.eye(self.dimension + 1), self.work
-        views = [self.fixed, self.view(image, pose.matrix, field)]
+        views = [self.fixed, seen := self.view(image, pose.matrix, field)]
+        both = blur(torch.cat([self.fixed[:, :1], seen[:, :1]]), 0.7)
+        similarity = float(ncc(both[:1], both[1:], seen[:, 1:]))
+        if (
+            pose.posture
+        ):  # A few spots fill too few tiles to prove anything, and their odds say more.
+            flat = torch.cat(views)
+            flat, plane = (
+                (flat.amax(2), section_grid(work)) if self.dimension == 3 else (flat, work)
+            )
+            small = MaskedImage(flat, plane).reduced(plane.pixel_for(PIXELS[2])).maps
+            return weigh(
+                measure_laid(small[:1], small[1:])[0], unrelated=pose.confidence
+            ), similarity
+        # Not to have moved at all is a rival to any pose.
         points = moved(targets(field), work.seen_from(work, pose.matrix))
         moves = (points - lattice(self.nodes, field))[0].movedim(0, -1).numpy() * work.extent / 2
         light = resize(self.fixed[:, :1], self.nodes)[0, 0].abs().numpy() + 1e-9
         if np.average(np.linalg.norm(moves, axis=-1), weights=light) > _STILL * work.extent.max():
             views.append(self.view(image, unmoved, self.unbent))
-        small = MaskedImage(torch.cat(views), work).reduced(work.pixel_for(PIXELS[self.dimension]))
-        laid = small.maps[1:]
-        own, *others = measure_laid(small.maps[:1].expand_as(laid), laid)
+        small = (
+            MaskedImage(torch.cat(views), work).reduced(work.pixel_for(PIXELS[self.dimension])).maps
+        )
+        own, *others = measure_laid(small[:1].expand_as(small[1:]), small[1:])
         if own and others and others[0]:
             own["lead"] = own["evidence"] - others[0]["evidence"] + _CONTINUITY
-        # A few spots fill too few tiles to prove anything, and their own odds say more.
-        return weigh(own, **{"unrelated" if pose.posture else "search": pose.confidence})
+        return weigh(own, search=pose.confidence), similarity
 
     def _pinned(self, field: Tensor, pose: Pose) -> Tensor:
         """Add a bump at each matched spot, so that the field takes it to its match."""
@@ -147,33 +153,3 @@ class Warper:
 
     def _on_work(self, points: np.ndarray, pose: Pose) -> np.ndarray:
         return move(np.linalg.inv(pose.matrix @ self.work.frame), points)
-
-
-class Store:
-    """The transforms of a movie, which wait on disk because they would fill the memory."""
-
-    def __init__(self, canvas: Grid) -> None:
-        self.canvas, self._file, self._lock = canvas, tempfile.TemporaryFile(), Lock()  # noqa: SIM115
-        self._entries: list[tuple[np.ndarray, Grid, int, int]] = []
-        weakref.finalize(self, self._file.close)
-
-    def add(self, warp: Warp) -> None:
-        steps = np.rint(to_vectors(warp.field, warp.nodes) / rounding_step(warp.nodes))
-        packed = zlib.compress(steps.astype(np.int16).tobytes(), 1)
-        self._entries.append((warp.matrix, warp.nodes, self._file.seek(0, 2), len(packed)))
-        self._file.write(packed)
-
-    def transform(self, index: int) -> sitk.Transform:
-        """With zeros added to the field until it reaches past the canvas."""
-        matrix, nodes, start, length = self._entries[index]
-        with self._lock:
-            self._file.seek(start)
-            steps = np.frombuffer(zlib.decompress(self._file.read(length)), np.int16)
-        corners = nodes.to_index(self.canvas.corners)
-        before = np.ceil(1 - corners.min(0)).clip(0).astype(int)
-        after = np.ceil(corners.max(0) + 2 - nodes.size).clip(0).astype(int)
-        widths = [*zip(before[::-1], after[::-1], strict=True), (0, 0)]
-        vectors = np.pad(steps.reshape(*nodes.size[::-1], -1), widths) * rounding_step(nodes)
-        grid = nodes.window(-before, vectors.shape[-2::-1])
-        field = sitk.DisplacementFieldTransform(to_image(vectors, grid))
-        return chain(RIGID.to_itk(matrix, self.canvas.centre), field)

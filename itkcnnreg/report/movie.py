@@ -1,7 +1,7 @@
 """The report of a movie: traces, labels over projections, and the frames that need a look."""
 
 import colorsys
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from .previews import encoded
 
 _SHOWN, _FLAGGED = 400, 100  # the most frames with pictures, and flagged ones beside those
 _SIDE, _GAP = 256, 3  # pixels of a picture
+_POINTS, _LINES = 2000, 100  # the most frames across a plot, and labels that get a line
+_HEAT = (0, 0, 0), (90, 20, 110), (220, 80, 60), (255, 240, 120)
 
 
 class Projections:
@@ -26,52 +28,100 @@ class Projections:
         flagged = [k for k, frame in enumerate(record.sections) if frame.flagged]
         regular = range(0, count, -(-count // _SHOWN))
         self.wanted = {*regular, *flagged[:_FLAGGED], record.settings["atlas"]}
-        self.pictures: list[dict[str, Any]] = []
-        self._brightest = 0.0
+        self.greys: list[dict[str, Any]] = []
+        self._brightest, self.sparse = 0.0, record.settings.get("motion", "bending") == "bending"
 
-    def add(
-        self, index: int, pixels: np.ndarray, moved: np.ndarray, regions: Callable[[int], Regions]
-    ) -> None:
+    def add(self, index: int, pixels: np.ndarray, moved: np.ndarray) -> None:
         if index not in self.wanted:
             return
-        grid, found = self.record.sections[index].grid, regions(index)
         own, after = (
             _views(np.nan_to_num(each[..., self.channel], posinf=0, neginf=0), on)
-            for each, on in ((pixels, grid), (moved, self.record.canvas))
+            for each, on in (
+                (pixels, self.record.sections[index].grid),
+                (moved, self.record.canvas),
+            )
         )
         # An empty frame is shown on the scale of those before it, so that it looks empty.
-        low = float(np.median(own[0]))
+        low = float(np.median(own[0]) if self.sparse else np.quantile(own[0], 0.01))
         self._brightest = max(float(own[0].max()) - low, 0.7 * self._brightest, 1e-30)
         picture: dict[str, Any] = {"frame": index}
         for stage, views in (("own", own), ("after", after)):
             greys = [np.sqrt(((view - low) / self._brightest).clip(0, 1)) * 255 for view in views]
             picture[stage] = encoded(_arranged(greys, 255))
-        picture["labels"] = encoded(_arranged(_painted(found, grid), 0), "png")
-        scale = _sides(grid) / grid.size
-        places = {name: (region.centre + 0.5) * scale for name, region in found.items()}
-        picture["centres"] = [[str(name), *at[:2].round(1).tolist()] for name, at in places.items()]
-        self.pictures.append(picture)
+        self.greys.append(picture)
+
+    def with_labels(self, regions: Sequence[Regions]) -> Iterator[dict[str, Any]]:
+        for picture in self.greys:
+            grid, found = self.record.sections[picture["frame"]].grid, regions[picture["frame"]]
+            scale = _sides(grid) / grid.size
+            places = {name: (region.centre + 0.5) * scale for name, region in found.items()}
+            centres = [[str(name), *at[:2].round(1).tolist()] for name, at in places.items()]
+            yield picture | {
+                "labels": encoded(_arranged(_painted(found, grid), 0), "png"),
+                "centres": centres,
+            }
 
 
 def write_movie_page(
-    path: Path, record: Record, traces: dict[str, np.ndarray], pictures: Projections
+    path: Path,
+    record: Record,
+    traces: dict[str, np.ndarray],
+    moves: dict[str, np.ndarray],
+    pictures: Projections,
+    regions: Sequence[Regions],
 ) -> None:
     rows = [{} if f.source.path else {"name": f"frame {k}"} for k, f in enumerate(record.sections)]
-    settings, lines = record.settings, []
-    column = f"mean_{settings['channel']}" if settings["activity"] is None else "ratio"
-    for label in np.unique(traces["label"]).tolist():
-        chosen = traces["label"] == label
-        name = str(traces["name"][chosen][0] if "name" in traces else label)
-        values = [float(f"{v:.4g}") if np.isfinite(v) else None for v in traces[column][chosen]]
-        colour = "#" + bytes(_colour(label)).hex()
-        lines.append({"label": str(label), "name": name, "colour": colour, "values": values})
+    settings, count, stride = record.settings, len(rows), -(-len(rows) // _POINTS)
+    single = settings["activity"] is None
+    column = f"mean_{settings['channel']}" if single else "ratio"
+    lines = []
+    for number, label in enumerate(traces["label"][: len(traces["label"]) // count].tolist()):
+        name = str(traces["name"][number] if "name" in traces else label)
+        values = traces[column].reshape(count, -1)[::stride, number] if number < _LINES else []
+        lines.append(
+            {
+                "label": str(label),
+                "name": name,
+                "colour": "#" + bytes(_colour(label)).hex(),
+                "values": _short(values),
+            }
+        )
+    shifts = [
+        {
+            "name": f"shift {axis}",
+            "colour": "#59636e",
+            "values": _short(moves[f"shift_{axis}"][::stride]),
+        }
+        for axis in "xy"
+    ]
+    change = "dff" if single else "drr"
+    heat = _heat_map(traces[change].reshape(count, -1)) if lines and change in traces else None
     sizes, bars = {}, {}
     for stage, grid in (("own", record.sections[0].grid), ("after", record.canvas)):
         sizes[stage] = _arranged(_views(np.zeros(grid.size[::-1]), grid), 0).shape
         width = grid.extent[0] * sizes[stage][1] / _sides(grid)[0]
         bars[stage] = scale_bar(width, record.calibrated)
-    viewer = {"lines": lines, "pictures": pictures.pictures, "atlas": settings["atlas"]}
-    render(path, record, rows, viewer, column=column, lines=lines, sizes=sizes, bars=bars)
+    viewer = {"lines": lines, "shifts": shifts, "stride": stride, "atlas": settings["atlas"]}
+    viewer["pictures"] = [*pictures.with_labels(regions)]
+    shown = {"column": column, "lines": lines, "plotted": min(len(lines), _LINES), "heat": heat}
+    render(path, record, rows, viewer, **shown, sizes=sizes, bars=bars)
+
+
+def _short(values: Iterable[float]) -> list[float | None]:
+    return [float(f"{v:.4g}") if np.isfinite(v) else None for v in values]
+
+
+def _heat_map(changes: np.ndarray) -> dict[str, Any]:
+    """A row for each label, from black at rest to yellow. Of frames that share a pixel, the highest."""
+    values = np.fmax.reduceat(changes, np.arange(0, len(changes), -(-len(changes) // _POINTS))).T
+    known = np.isfinite(values)
+    top = max(float(np.quantile(values[known], 0.995)), 0.01) if known.any() else 1.0
+    shares = np.nan_to_num(values / top)
+    colours = np.dstack(
+        [np.interp(shares, np.linspace(0, 1, len(_HEAT)), c) for c in zip(*_HEAT, strict=True)]
+    )
+    colours[~known] = 200
+    return {"picture": encoded(colours.astype(np.uint8), "png"), "top": top}
 
 
 def _sides(grid: Grid) -> np.ndarray:

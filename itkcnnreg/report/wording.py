@@ -31,8 +31,15 @@ _ADVICE = {
     "movie": {
         "empty": "shows little or no marker, so nothing was measured in it",
         "smeared": "is much less sharp than the other frames; its values may mix neighbours",
+        "jumped": "lies far from the frames before and after it; check that it belongs here",
         "doubtful": "fits the atlas poorly, or in more than one way, so no label was carried to it",
     },
+}
+_MOTIONS = {
+    "shaking": "a field of view that is still or shakes, so each frame has one affine transform",
+    "deforming": "tissue that deforms, so each frame has a smooth field",
+    "bending": "a body that bends, so each frame has a pose and a field",
+    "wandering": "objects that move on their own, so they were linked from frame to frame",
 }
 _RULINGS = {
     "followed": "The joint before section(s) {} was doubtful, so the later sections followed.",
@@ -92,8 +99,12 @@ def notes(record: Record) -> list[str]:
     used = {Path(file).name for file in record.settings.get("labels", ())}
     if skipped := [name for name in record.skipped if name not in used]:
         lines.append(f"Skipped, as they are not images: {_some(skipped)}.")
+    if motion := record.settings.get("motion"):
+        lines.append(f"The motion is {motion}: {_MOTIONS[motion]}. --motion overrides this.")
     if record.kind == "movie" and not record.settings["labelled"]:
-        lines.append("With no labels, the movie was only stabilised; give --labels for traces.")
+        lines.append(
+            "With no labels, the movie was only stabilised; for traces, give --labels auto or your own."
+        )
     if record.validation and record.validation["dice"]["tracked"] < _POOR_DICE:
         lines.append("Tracking and your held-out labels disagree, so do not trust the traces yet.")
     unscaled = not (record.guided or (record.calibrated and record.thickness_known))
@@ -126,7 +137,7 @@ def notes(record: Record) -> list[str]:
         lines.append(filled_note(record))
     if record.settings.get("even"):
         lines.append("The staining was evened out, so values no longer compare between sections.")
-    if record.kind == "movie" and not record.settings["spots"]:
+    if record.kind == "movie" and motion in (None, "bending") and not record.settings["spots"]:
         lines.append(
             "Frames were matched as images, not by their spots; check labels that are alike."
         )

@@ -101,6 +101,7 @@ class Result:
         fields: bool = False,
         inverses: bool | None = None,
         sections: bool = False,
+        transform_files: bool = False,
         overwrite: bool = False,
         scheduler: Scheduler = None,
         progress: Progress = silent,
@@ -111,6 +112,9 @@ class Result:
         a deformable stack and a movie get. `sections` adds a file for each aligned section of a
         stack, under its own name. `scheduler` is as in `align_stack`. A movie, which is
         resampled in this process, also gets its labels, traces and model.
+        a deformable stack and a movie get. `scheduler` is as in `align_stack`. A movie also gets
+        its labels, traces, motion and model. If it has over 2,000 frames and no fields, its
+        transforms are only in the table of motion, unless `transform_files` asks for one file each.
         """
         if format not in self._formats:
             raise InputError(f"format is {format!r}; choose from {', '.join(self._formats)}")
@@ -130,10 +134,20 @@ class Result:
                     staged / "sections", record, Resampler(record, moving), workers, progress
                 )
             inverses = record.kind != "pair" if inverses is None else inverses
-            write_record(staged, record, Path(folder), progress, inverses)
+            files = transform_files or not self._tabled
+            write_record(staged, record, Path(folder), progress, inverses, files, self._kept())
             if fields:
                 _write_fields(staged / "fields", record, ".nii.gz" if "ome" in format else suffix)
             self._input()  # it may have changed meanwhile
+
+    @property
+    def _tabled(self) -> bool:
+        """Whether one table serves in place of the transforms' files."""
+        return False
+
+    def _kept(self) -> dict[int, Path]:
+        """The earlier folder from which each of some transforms can be copied."""
+        return {}
 
     def _write(
         self, folder: Path, suffix: str, moving: Any, workers: Workers, progress: Progress

@@ -84,8 +84,8 @@ def test_saved_transforms_repeat_the_registered_movie_on_oblique_frames(tracked)
         other = itk.transformread(str(tracked.out / "transforms" / path))[0]
         np.testing.assert_allclose(other.TransformPoint(starts[0]), moved[0], atol=1e-9)
         assert jacobian(transform, grid).min() > 0
-        nodes = Grid.of(last_field(transform.Downcast()).GetDisplacementField())
-        assert nodes.holds(nodes.to_index(grid.corners)).all()
+        field = pixels(last_field(transform.Downcast()).GetDisplacementField())
+        assert not any(field.take([0, -1], axis).any() for axis in range(3))  # so nothing tears
 
 
 def test_a_saved_result_opens_whole(tracked, tmp_path):

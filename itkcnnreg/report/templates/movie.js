@@ -12,8 +12,9 @@ function drawTraces() {
   data.rows.forEach((row, k) => {
     if (row.status !== "ok") pen.fillRect(LEFT + k * step, 0, Math.max(step, 2), plot.height);
   });
-  const sure = data.rows.map((row) => row.confidence);
-  const lines = [{ name: "confidence", colour: "#59636e", values: sure, ends: [0, 1] }, ...data.lines];
+  const sure = data.rows.filter((_, k) => k % data.stride === 0).map((row) => row.confidence);
+  const first = { name: "confidence", colour: "#59636e", values: sure, ends: [0, 1] };
+  const lines = [first, ...data.shifts, ...data.lines.filter((line) => line.values.length)];
   Object.assign(pen, { lineWidth: 2.5, lineCap: "round", lineJoin: "round", textBaseline: "middle" });
   lines.forEach((line, row) => {
     const known = line.ends ?? line.values.filter((value) => value !== null);
@@ -23,8 +24,8 @@ function drawTraces() {
     pen.beginPath();
     line.values.forEach((value, k) => {
       if (value === null) return;
-      if ((line.values[k - 1] ?? null) === null) pen.moveTo(across(k) - 1, down(value));
-      pen.lineTo(across(k), down(value));
+      if ((line.values[k - 1] ?? null) === null) pen.moveTo(across(k * data.stride) - 1, down(value));
+      pen.lineTo(across(k * data.stride), down(value));
     });
     pen.stroke();
     Object.assign(pen, { fillStyle: "#1d2329", font: "28px system-ui, sans-serif" });
@@ -76,7 +77,8 @@ function goTo(frame) {
 names.addEventListener("change", show);
 document.addEventListener("click", (event) => {
   const place = ((event.offsetX * plot.width) / plot.clientWidth - LEFT) / step - 0.5;
-  const frame = event.target === plot ? place : event.target.dataset.section;
+  const onMap = (event.offsetX / event.target.clientWidth) * data.rows.length - 0.5;
+  const frame = { plot: place, map: onMap }[event.target.id] ?? event.target.dataset.section;
   if (frame === undefined) return;
   goTo(Number(frame));
   document.getElementById("sections").scrollIntoView();

@@ -1,0 +1,113 @@
+"""What a user has put right in a tracked movie."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from ..core.geometry import Grid
+from ..errors import InputError
+from .movies import Movie
+from .table import read_table
+
+Label: TypeAlias = int | str
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """Where some labels are in some frames, and what they are called.
+
+    Each point is obeyed in its frame and carried to the frames around it. Two points that change
+    places swap their labels from that frame on.
+
+    Args:
+        points: By frame and label, (x, y[, z]) in voxels, or None where the label is absent. A label
+            is given by its number or its name; one that the movie lacks is added.
+        names: By label.
+
+    >>> Corrections({40: {3: (12.5, 30), 4: None}}, names={3: "AVA"}).points[40][4] is None
+    True
+    """
+
+    points: Mapping[int, Mapping[Label, Sequence[float] | None]] = field(default_factory=dict)
+    names: Mapping[Label, str] = field(default_factory=dict)
+
+
+CorrectionsLike: TypeAlias = Corrections | str | os.PathLike[str]
+Points: TypeAlias = dict[int, dict[int, np.ndarray | None]]
+
+
+def read_corrections(
+    source: CorrectionsLike | None, movie: Movie, grid: Grid, units: str | None
+) -> Corrections:
+    """A table has `frame`, `label` and coordinates, which are empty where the label is absent."""
+    if source is None or isinstance(source, Corrections):
+        return _checked(source or Corrections(), "corrections", len(movie), grid)
+    if not Path(source).is_file():
+        raise InputError(f"{source}: no such file")
+    table, axes = read_table(source), "xyz"[: len(grid.size)]
+    counter = table.counter("t", len(axes))
+    column = next(filter(table.has, ("label", "id", "neuron", "name")), None)
+    if not (counter and column):
+        raise InputError(f"{source}: corrections need a frame column and a label column")
+    placed, known = table.rows_with(axes), "xyz"[: 2 + movie.thickness_known] * movie.calibrated
+    pixels = (
+        placed.coordinates(axes, units, known, "px").pixels(grid.spacing) if placed.rows else []
+    )
+    places = dict(zip(placed.lines, pixels, strict=True))
+    points: dict[int, dict[Label, Sequence[float] | None]] = {}
+    rows = zip(table.lines, table.indices(counter).tolist(), table.text(column), strict=True)
+    for line, frame, label in rows:
+        if not label or label in points.setdefault(frame, {}):
+            fault = f"{label!r} is given twice for one frame" if label else "has no label"
+            raise InputError(f"{source}, line {line}: {fault}")
+        points[frame][label] = places.get(line)
+    named = zip(table.text(column), table.text("name"), strict=True) if table.has("name") else []
+    names = {label: name for label, name in named if name and name != label}
+    return _checked(Corrections(points, names), str(source), len(movie), grid)
+
+
+def numbered(
+    corrections: Corrections, labels: set[int], names: dict[int, str]
+) -> tuple[Points, dict[int, str]]:
+    """The points by label number, and all names. A name that is new gets the next number."""
+    given = [*(key for own in corrections.points.values() for key in own), *corrections.names]
+    numbers: dict[Label, int] = {name: label for label, name in names.items()}
+    for key in given:
+        if key not in numbers and str(key).isdecimal() and int(key):
+            numbers[key] = int(key)
+    numbers = {
+        new: numbers[key] for key, new in corrections.names.items() if key in numbers
+    } | numbers
+    names = dict(names)
+    for key in given:
+        if key not in numbers:
+            numbers[key] = max([0, *labels, *numbers.values()]) + 1
+            names[numbers[key]] = str(key)
+    points: Points = {
+        frame: {
+            numbers[key]: None if at is None else np.array(at, float) for key, at in own.items()
+        }
+        for frame, own in corrections.points.items()
+    }
+    known = labels | {n for own in points.values() for n, at in own.items() if at is not None}
+    if unknown := [key for key in given if numbers[key] not in known]:
+        raise InputError(f"corrections: there is no label {unknown[0]}")
+    return points, names | {numbers[key]: name for key, name in corrections.names.items()}
+
+
+def _checked(corrections: Corrections, name: str, count: int, grid: Grid) -> Corrections:
+    for frame, own in corrections.points.items():
+        if frame not in range(count):
+            raise InputError(f"{name}: frame {frame:g} is not one of 0 to {count - 1}")
+        for label, point in own.items():
+            if point is None:
+                continue
+            if np.shape(point) != (len(grid.size),):
+                raise InputError(f"{name}: label {label} needs {len(grid.size)} coordinates")
+            if not (np.greater_equal(point, -1) & np.less_equal(point, grid.size)).all():
+                raise InputError(f"{name}: label {label} lies outside frame {frame:g}")
+    return Corrections({int(k): own for k, own in corrections.points.items()}, corrections.names)

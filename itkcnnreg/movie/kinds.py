@@ -1,0 +1,111 @@
+"""Which kind of motion a movie has."""
+
+import itertools
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from ..core.geometry import move
+from ..io.regions import Regions
+from .atlas import plain_atlas
+from .inspection import Glanced
+from .linking import link
+from .spots import Links, Spots, bright
+from .steadying import Steadier
+
+_AROUND = 20  # frames on each side of the atlas that are linked on trial
+_COMPARED = 10  # frames
+_LAG = 10  # frames, in which objects that wander part three times as far as in one
+_TRIAL = 2**21  # pixels of a template that is unlikely to serve
+
+
+def field_of_view(
+    frames: Glanced, atlas: int | None, linking: bool
+) -> tuple[Steadier, bool] | None:
+    """The movie's template and whether its tissue deforms, or None if frames do not lie on that.
+
+    Spots that move among one another are better followed one by one. `linking` allows that where
+    they fill the view.
+    """
+    sparse = frames.spotted and not frames.dense
+    steadier = Steadier.of(frames, atlas, _TRIAL) if sparse else Steadier.of(frames, atlas)
+    serves, deforms = steadier.serves(), steadier.deforms()
+    # An affine fits a few spots fairly well however they move. A rim is no row of spots.
+    if not serves or (sparse and steadier.sample.template.masks[0].mean() > 0.8):
+        if not _stand_still(frames, steadier):
+            return None
+    elif deforms and frames.spotted and linking and wander(frames, steadier.atlas, {}):
+        return None
+    if sparse and steadier.thin:
+        steadier = Steadier.of(frames, atlas)
+    return steadier, serves and deforms
+
+
+def _stand_still(frames: Glanced, steadier: Steadier) -> bool:
+    """Whether spots keep their places, as recorded or on the template, in frames that are far apart.
+
+    A cell that is dark in one of two frames has no spot near it there, and so has no say.
+    """
+    shown = []
+    for number in np.unique(np.linspace(0, len(steadier.sampled) - 1, _COMPARED).astype(int)):
+        spots = frames.spots_of(steadier.sampled[number])
+        both = [spots.points, move(np.linalg.inv(steadier.matrix(number)), spots.points)]
+        shown += [(frames.grid.to_index(both) / frames.width, bright(spots))] * bool(len(both[0]))
+    counts = [len(clear) for _, clear in shown]
+    if steadier.sample.template.reach and shown and np.std(counts) > 0.35 * np.mean(counts):
+        return True  # Cells that come and go in a view that hardly moves are no body's.
+    for way in (0, 1):
+        pairs = itertools.permutations(shown, 2)
+        gaps = np.concatenate(
+            [[], *(KDTree(b[way]).query(a[way, clear])[0] for (a, clear), (b, _) in pairs)]
+        )
+        if np.sum(gaps < 0.3) > max(0.7 * np.sum(gaps < 2.5), 0.05 * len(gaps)):
+            return True
+    return False
+
+
+def wander(frames: Glanced, atlas: int, regions: Regions) -> bool:
+    """Whether spots can be linked, and then part from their neighbours for good, as a body's do not.
+
+    If the atlas has only one or two `regions`, those need only be easy to link.
+    """
+    first = max(min(atlas - _AROUND, len(frames) - 2 * _AROUND), 0)
+    spots = [*map(frames.spots_of, range(len(frames))[first : first + 2 * _AROUND + 1])]
+    links = link(spots, frames.width, frames.grid)
+    labelled = [*plain_atlas(frames, atlas, regions, spots[atlas - first]).pinned.values()]
+    if labelled and len(regions) < 3:
+        ids = links.ids[atlas - first][labelled]
+        sure = [
+            own[np.isin(each, ids)] > 0.8
+            for each, own in zip(links.ids, links.chances, strict=True)
+        ]
+        if len(spots) > 5 and np.concatenate(sure).sum() >= 0.8 * len(ids) * len(spots):
+            return True
+    (step, linked), (parting, lasting) = (
+        _changes(links, spots, lag) for lag in (1, min(_LAG, len(spots) - 1))
+    )
+    width = (frames.width * frames.grid.spacing).mean()
+    return bool(linked > 0.8 and lasting > 0.7 and parting > max(2.1 * step, 0.25 * width))
+
+
+def _changes(links: Links, spots: list[Spots], lag: int) -> tuple[float, float]:
+    """How much the gaps between neighbouring bright spots change in this many frames, which a bend
+    leaves nearly alone; and the share of those spots that are followed so far."""
+    changes, shares = [np.zeros(0)], []
+    for before in range(len(spots) - lag):
+        rows, columns = links.shared(before, before + lag)
+        kept = np.isin(rows, clear := bright(spots[before])) & (
+            links.chances[before + lag][columns] > 0.7
+        )
+        shares += [kept.sum() / len(clear)] if clear else []
+        if kept.sum() >= 3:
+            starts, ends = (
+                links.points[before][rows[kept]],
+                links.points[before + lag][columns[kept]],
+            )
+            gaps, nearest = KDTree(starts).query(starts, [2, 3])
+            changes.append(
+                np.abs(np.linalg.norm(ends[nearest] - ends[:, None], axis=2) - gaps).ravel()
+            )
+    whole = np.concatenate(changes)
+    return float(np.median(whole)) if len(whole) else 0.0, float(np.mean(shares or [0]))

@@ -16,8 +16,8 @@ from ..options import (
     MethodName,
     MovieFormat,
     MovieLoss,
-    SectionTransform,
     MovieMotion,
+    SectionTransform,
     Strategy,
     TransformName,
 )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,8 +24,8 @@ class Corrections:
     places swap their labels from that frame on.
 
     Args:
-        points: By frame and label, (x, y[, z]) in voxels, or None where the label is absent. A label
-            is given by its number or its name; one that the movie lacks is added.
+        points: By frame and label, (x, y[, z]) in voxels, or None where the label is absent. A
+            label is given by its number or its name; one that the movie lacks is added.
         names: By label.
 
     >>> Corrections({40: {3: (12.5, 30), 4: None}}, names={3: "AVA"}).points[40][4] is None
@@ -54,7 +54,7 @@ def read_corrections(
     if not (counter and column):
         raise InputError(f"{source}: corrections need a frame column and a label column")
     placed, known = table.rows_with(axes), "xyz"[: 2 + movie.thickness_known] * movie.calibrated
-    pixels = (
+    pixels: Any = (
         placed.coordinates(axes, units, known, "px").pixels(grid.spacing) if placed.rows else []
     )
     places = dict(zip(placed.lines, pixels, strict=True))
@@ -66,7 +66,7 @@ def read_corrections(
             raise InputError(f"{source}, line {line}: {fault}")
         points[frame][label] = places.get(line)
     named = zip(table.text(column), table.text("name"), strict=True) if table.has("name") else []
-    names = {label: name for label, name in named if name and name != label}
+    names: dict[Label, str] = {label: name for label, name in named if name and name != label}
     return _checked(Corrections(points, names), str(source), len(movie), grid)
 
 

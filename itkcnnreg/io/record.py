@@ -196,8 +196,8 @@ def write_record(
 ) -> None:
     """Into `folder`, which will become `target`. `inverses` adds those of any fields.
 
-    Without `files`, a movie's table of motion holds its transforms. Those that are `kept` are copied
-    from an earlier folder.
+    Without `files`, a movie's table of motion holds its transforms. Those that are `kept` are
+    copied from an earlier folder.
     """
     rows, count = [], len(record.sections)
     places = ["transforms"] + ["inverses"] * (

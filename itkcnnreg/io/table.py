@@ -245,7 +245,7 @@ def write_table(path: str | os.PathLike[str], table: Table) -> None:
 
 
 def write_columns(path: Path, columns: Mapping[str, np.ndarray], figures: int) -> None:
-    """A long CSV, a few rows at a time, with numbers to so many figures and NaN as an empty cell."""
+    """A long CSV, a few rows at a time, with numbers to so many figures and NaN left empty."""
 
     def cells(values: np.ndarray) -> list[str]:
         if values.dtype.kind == "f":

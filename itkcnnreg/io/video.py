@@ -56,7 +56,7 @@ class _Video:
             self.rate = stream.average_rate
             if not packets or (self.kind == "mp4" and 2 + len(packets) < 0.9 * stream.frames):
                 raise InputError(f"{path}: the file is truncated; it ends before its last frame")
-            # AVI does not say when a frame is shown, so one that reorders them is read from its start.
+            # AVI does not say when a frame is shown, so one out of order is read from its start.
             ordered = self.kind == "mp4" or not stream.codec_context.has_b_frames
         self.times = sorted(packets) if ordered else [None] * len(packets)
         self._frames: Any = None

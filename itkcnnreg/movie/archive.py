@@ -81,10 +81,11 @@ def restored(
     regions, spots = unpacked(group("labels")), Spots(*group("atlas"))
     atlas = Atlas(index, frames.marker(index), regions, spots, dict(notes["pinned"]), work)
     followed = links = None
-    if body := group("body"):
-        indices, *postures = group("postures")
-        postures = dict(zip(indices.tolist(), map(Posture, *postures), strict=True))
-        body = Body(*body, frames.grid)  # type: ignore[call-arg]
+    if group("body"):
+        indices, *columns = group("postures")
+        postures = dict(zip(indices.tolist(), map(Posture, *columns), strict=True))
+        mean, modes, jitter, brightness, flicker, seen, size = group("body")
+        body = Body(mean, modes, jitter, brightness, float(flicker), seen, float(size), frames.grid)
         followed = Followed(body, [*map(Spots, *_parted(group("spots")))], postures)
         links = followed.links({})
     elif group("links"):

@@ -216,8 +216,8 @@ class Sample:
         """From the mean of the frames as they lie or, if that shows little, from the atlas."""
         at, count, dimension = template.searched, len(frames.contrast), len(template.grids[0].size)
         features, unmoved = frames.maps[at][:, :1], torch.eye(dimension + 1).repeat(count, 1, 1)
-        halves = (features[k::2].sum(0).flatten() for k in (0, 1))
-        clear = template.reach or (count > 5 and F.cosine_similarity(*halves, dim=0) > 0.6)
+        even, odd = (features[k::2].sum(0).flatten() for k in (0, 1))
+        clear = template.reach or (count > 5 and F.cosine_similarity(even, odd, dim=0) > 0.6)
         means = features.sum(0) - features if clear else features[atlas, None]
         matrices, lead = search(means, features, unmoved[:, :-1, -1], template.reach)
         fit = Fit(matrices, None, lead, torch.ones(count), torch.zeros(0))
@@ -242,7 +242,7 @@ class Sample:
         return unrest(laid(maps, self.fit.matrices, None, self.template.grids[0]))
 
     def deforms(self) -> bool:
-        """Whether a field explains pixels that it was not fitted to, at any but the finest level."""
+        """Whether a field explains pixels that it was not fitted to, above the finest level."""
         levels = [*zip(self.template.levels, self.others, self.frames.maps, strict=False)]
         coarse = levels[len(levels) > 1 :]  # The coarsest show a little of any rim.
         return not self.template.reach and any(

@@ -59,7 +59,9 @@ class Carrier:
             chances[name] *= self._similarity(name, marker, warp, gain, shift)
             if chances[name] >= FOUND:
                 _, voxels, _ = claims[name] = self._by_field(name, warp, shift)
-                chances[name] *= np.mean([tuple(v) not in taken for v in voxels.tolist()])
+                chances[name] *= min(
+                    2 * np.mean([tuple(v) not in taken for v in voxels.tolist()]), 1
+                )
         for name, (centre, voxels, _) in claims.items():
             # An object that was found at the edge is no less itself for being cut off.
             shown = self.grid.holds(voxels).mean() / (0.7 if name in loose else 0.4)

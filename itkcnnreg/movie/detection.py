@@ -38,11 +38,9 @@ def with_cells(movie: Registered) -> Registered:
     elif movie.steadied:
         movie, regions = _on_tissue(movie)
     else:
-        mean = _summary(movie).halves.mean(0)
+        mean = _summary(movie).halves.min(0)  # of which a passing speck is in one only
         finder = SpotFinder(Marker(mean, atlas.marker.grid, atlas.marker.noise / 2), frames.width)
-        regions = with_masks(
-            frames, _points(frames.grid.to_index(finder.split(finder.find()).points))
-        )
+        regions = with_masks(frames, _points(frames.grid.to_index(finder.find().points)))
     if not (regions or later):
         raise InputError(
             f"{frames.movie.name}: shows no cells in channel {frames.channel}; give --labels"
@@ -112,7 +110,11 @@ def _on_tissue(movie: Registered) -> tuple[Registered, Regions]:
         scale,
     )
     maps = (rise, 6 * _spread(rise)), ((first + second) / 2, 2.5 * _spread(first - second))
-    widths, centres, height = np.maximum(_along_axes(movie, scale), 0.5), [], np.zeros(rise.shape)
+    widths, centres, height = (
+        np.maximum(_along_axes(movie, scale), 0.5),
+        list[np.ndarray](),
+        np.zeros(rise.shape),
+    )
     for contrast, noise in maps:
         peaks = peaks_of(contrast, max(noise, 1e-3 * contrast.max()))
         if len(peaks):

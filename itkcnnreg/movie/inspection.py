@@ -1,4 +1,4 @@
-"""The spots of a few frames and then of all, with the empty and smeared frames and a typical one."""
+"""The spots of a few frames and then of all, with the empty, smeared and typical frames."""
 
 from dataclasses import dataclass, replace
 from typing import Self

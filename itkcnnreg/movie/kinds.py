@@ -42,7 +42,7 @@ def field_of_view(
 
 
 def _stand_still(frames: Glanced, steadier: Steadier) -> bool:
-    """Whether spots keep their places, as recorded or on the template, in frames that are far apart.
+    """Whether spots keep their places, as recorded or on the template, in frames far apart.
 
     A cell that is dark in one of two frames has no spot near it there, and so has no say.
     """
@@ -65,7 +65,7 @@ def _stand_still(frames: Glanced, steadier: Steadier) -> bool:
 
 
 def wander(frames: Glanced, atlas: int, regions: Regions) -> bool:
-    """Whether spots can be linked, and then part from their neighbours for good, as a body's do not.
+    """Whether spots can be linked, and then part from their neighbours for good, unlike a body's.
 
     If the atlas has only one or two `regions`, those need only be easy to link.
     """

@@ -58,7 +58,7 @@ def link(spots: list[Spots], width: np.ndarray, view: Grid) -> Links:
             # An object that is on the move errs more than one that rests.
             haste = (np.square(arriving[k])[:, None] + np.square(leaving[k + 1])).sum(2) / 8
             odds = _density(before, after, habits.step, haste) * _alike(
-                *levels[k : k + 2], habits.flicker
+                levels[k], levels[k + 1], habits.flicker
             )
             steps.append(_Step(*_assigned(odds * _LINKED * habits.gap ** len(width) * 4), shift))
         arriving, leaving = [0 * p for p in points], [0 * p for p in points]

@@ -77,7 +77,7 @@ class _Measurer:
             regions, chances = regions | given, chances | dict.fromkeys(given, 1.0)
         exact = {n: at for n, at in exact.items() if n not in given and not frames.projected}
         chances = {name: chances.get(name, 0.0) for name in sorted(carrier.regions)}
-        mask = whole and frames.mask(whole)
+        mask = frames.mask(whole) if whole else None
         values = measure(
             pixels, mask, regions, chances, frames.channel, self.activity, exact, self.dark
         )
@@ -112,13 +112,12 @@ def carry_labels(
     def task(places: Places, index: int) -> _Task:
         warp, section = movie.warp(index), movie.sections[index]
         own = atlas.regions if index == atlas.index else labelled.get(index, {})
-        points = places.given.get(index, {}) if section.status != "empty" else {}
-        masks = {
-            n: r
-            for n, r in own.items()
-            if (index == atlas.index and n not in points) or np.array_equal(points.get(n), r.centre)
-        }
-        points = {n: at for n, at in points.items() if at is not None and n not in masks}
+        said = places.given.get(index, {}) if section.status != "empty" else {}
+        points = {name: at for name, at in said.items() if at is not None}
+        # A correction overrules the mask that a frame was given.
+        kept = [n for n, at in points.items() if n in own and np.array_equal(at, own[n].centre)]
+        masks = {n: own[n] for n in own if n in kept or (index == atlas.index and n not in said)}
+        points = {name: at for name, at in points.items() if name not in masks}
         return _Task(
             warp, section.confidence, places.at(index, warp.matrix[:-1, :-1]), masks, points
         )
@@ -179,7 +178,7 @@ def _shapes(movie: Registered, labelled: dict[int, Regions], given: Points) -> R
 def _on_tissue(
     shapes: Regions, task: _Task, grid: Grid
 ) -> tuple[Regions, dict[int, float], dict[int, np.ndarray]]:
-    """Labels that go with the tissue, lit or dark: their nearest voxels, chances and exact points."""
+    """Labels that go with the tissue, lit or dark: their voxels, chances and exact points."""
     names = [name for name, place in task.places.items() if place.chance]
     if not names:
         return {}, {}, {}

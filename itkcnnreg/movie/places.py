@@ -13,6 +13,7 @@ from .spots import Links, paired
 
 FOUND = 0.5  # the confidence below which a label counts as lost
 _LOOSE = -2  # in a path: on no spot by the user's word, where -1 is a spot that was not found
+_ABSENT = 0.25  # the doubt about a label whose spot is always found, but not in this frame
 _REACH = 10  # frames over which a correction that is on no spot fades
 _PLAUSIBLE = 2.5  # spot widths by which a tracker may have slipped from one spot to another
 
@@ -83,8 +84,7 @@ class Places:
             elif self.movie.motion == "wandering":
                 places[name] = Place(np.zeros(len(rotation)), 0.0, True)
             else:
-                # A spot that is usually matched, and was not here, is most likely absent.
-                doubt = 0.6 * self.usual[name] if links and spot != _LOOSE else 0.0
+                doubt = _ABSENT * self.usual[name] if links and spot != _LOOSE else 0.0
                 places[name] = Place(self._home(anchors, index), 1 - doubt, False)
         return places
 
@@ -161,7 +161,7 @@ class Places:
         times: Iterable[int],
         must_meet: bool,
     ) -> dict[int, int]:
-        """If it `must_meet` that track and does not, it ends where the two came closest, or at once."""
+        """If it `must_meet` that track and does not, it ends where they came closest, if near."""
         track, walked, misses = links.track(last, spot), dict[int, int](), dict[int, float]()
         for time in times:
             if not len(links.points[time]):

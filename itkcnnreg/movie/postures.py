@@ -73,7 +73,7 @@ def guide(
     sure: Container[int],
     hints: dict[int, Hint],
 ) -> dict[int, Posture]:
-    """New postures for the frames whose own labels overrule the search, and for those beyond them."""
+    """New postures where a frame's own labels overrule the search, and in the frames beyond."""
     changed: dict[int, Posture] = {}
     for index, hint in sorted(hints.items()):
         present = changed.get(index) or postures.get(index)

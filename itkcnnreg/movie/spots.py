@@ -1,5 +1,6 @@
 """Finding the round, bright spots of a frame, such as nuclei, to a fraction of a pixel."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from .marker import Marker, level_and_noise
 MOST = 2000  # of a frame; the brightest are kept
 _FAINT = 0.35  # of a bright spot: a fainter one without a label may be another animal's
 _FAINTEST = 0.08  # of a bright spot's height
+# A spot on another's shoulder: its height beside the other's there, its curvature beside its
+# height, and their least distance in widths.
+_SHOULDER, _ROUND, _APART = 0.4, 0.1, 1.6
 _SAMPLED = 1.3  # pixels to a spot's width, below which frames are not reduced
 
 
@@ -106,7 +110,7 @@ class SpotFinder:
         self.width = (np.hypot(width, blur) / ratios)[::-1]
         self.noise = marker.noise / np.sqrt(ratios.prod())
 
-    @property
+    @cached_property
     def smooth(self) -> np.ndarray:
         return _blurred(self.signal, 0.45 * self.width)
 
@@ -122,10 +126,29 @@ class SpotFinder:
             bright = min(np.average(strengths, weights=strengths**2), 2 * strengths[:3][-1])
             peaks = peaks[strengths > _FAINTEST * bright][:MOST]
         spots = self.fit(self.grid.to_physical(peaks[:, ::-1]))
-        return spots.take(spots.heights > 3 * self.noise)
+        spots = spots.take(spots.heights > 3 * self.noise)
+        if not len(spots.points):
+            return spots
+        return self._split(
+            spots, max(3 * self.noise, _FAINTEST * np.average(spots.heights, weights=spots.heights))
+        )
 
-    def split(self, spots: Spots) -> Spots:
-        return spots
+    def _split(self, spots: Spots, least: float) -> Spots:
+        """With a further spot wherever these leave a clear one over, as nuclei that touch do."""
+        drawn = _blurred(self._drawn(spots), 0.45 * self.width)
+        left = self.smooth - drawn
+        peaks = peaks_of(left, least)[:MOST]
+        shares = drawn[tuple(peaks.T)] / left[tuple(peaks.T)]
+        peaks = peaks[(shares < 1 / _SHOULDER) & (shares > 0.02)]
+        peaks = peaks[
+            self._sharpened(self.signal)[tuple(peaks.T)] > _ROUND * self.smooth[tuple(peaks.T)]
+        ]
+        if not len(peaks):
+            return spots
+        both = self.fit(np.vstack([spots.points, self.grid.to_physical(peaks[:, ::-1])]), 8)
+        pairs = KDTree(self.grid.to_index(both.points)[:, ::-1] / self.width).query_pairs(_APART)
+        kept = np.setdiff1d(np.flatnonzero(both.heights > least), [max(pair) for pair in pairs])
+        return self.fit(both.points[kept], 3)
 
     def fit(self, points: np.ndarray, steps: int = 5) -> Spots:
         """Gaussians from these starts, fitted together so that neighbours do not pull."""
@@ -152,7 +175,7 @@ class SpotFinder:
         return Spots(self.grid.to_physical(centres[:, ::-1]), heights)
 
     def doubled(self, spots: Spots) -> float:
-        """The share of bright spots with no valley between them and the next: parts of one object."""
+        """The share of bright spots that no valley parts from the next: halves of one object."""
         centres = self.grid.to_index(spots.points[bright(spots)])[:, ::-1]
         if len(centres) < 2:
             return 0.0
@@ -165,13 +188,16 @@ class SpotFinder:
         """The share of the marker's power that these spots account for."""
         if not len(spots.points):
             return 0.0
+        parts = self.signal, self.signal - self._drawn(spots)
+        whole, rest = (_blurred(each, self.width / 2) for each in parts)
+        return float(1 - np.square(rest).sum() / (np.square(whole).sum() + 1e-30))
+
+    def _drawn(self, spots: Spots) -> np.ndarray:
         centres = self.grid.to_index(spots.points)[:, ::-1]
         voxels, flat, within = self._patches(centres)
         shapes = np.exp(-np.square((voxels - centres[:, None]) / self.width).sum(2) / 2) * within
         glow = (spots.heights[:, None] * shapes).ravel()
-        drawn = np.bincount(flat.ravel(), glow, self.signal.size).reshape(self.signal.shape)
-        whole, rest = (_blurred(a, self.width / 2) for a in (self.signal, self.signal - drawn))
-        return float(1 - np.square(rest).sum() / (np.square(whole).sum() + 1e-30))
+        return np.bincount(flat.ravel(), glow, self.signal.size).reshape(self.signal.shape)
 
     def _sharpened(self, values: np.ndarray) -> np.ndarray:
         return _blurred(values, 0.45 * self.width) - _blurred(values, 1.1 * self.width)

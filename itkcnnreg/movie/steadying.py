@@ -93,7 +93,7 @@ class Steadier:
     def register(self, workers: Workers, progress: Progress) -> Registered:
         frames, sample, grid, count = self.frames, self.sample, self.frames.grid, len(self.frames)
         strengths = sample.frames.contrast[:, 0]
-        if strengths[sample.atlas] <= max(EMPTY * strengths.quantile(0.8), 1e-20):
+        if strengths[sample.atlas] <= EMPTY * strengths.quantile(0.8) + 1e-20:
             raise InputError(
                 f"{frames.movie.name}: frame {self.atlas} is empty; choose another --atlas"
             )

@@ -143,7 +143,8 @@ class Level:
     @cached_property
     def clarity(self) -> float:
         """The correlation of the halves."""
-        return float(F.cosine_similarity(*self.halves.flatten(1), dim=0, eps=1e-20))
+        first, second = self.halves.flatten(1)
+        return float(F.cosine_similarity(first, second, dim=0, eps=1e-20))
 
     def fit_linear(
         self,
@@ -159,7 +160,9 @@ class Level:
         spreads = list[Tensor]()
 
         def linearise(matrices: Tensor, *data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            pulls, similarity = self._pulls(*data[:2], laid(data[2], matrices, None, self.finest))
+            pulls, similarity = self._pulls(
+                data[0], data[1], laid(data[2], matrices, None, self.finest)
+            )
             # What is left of the cells' pulls scatters as noise and activity make them.
             moments = (pulls[:, :, None] * terms).flatten(1, 2)
             right = moments.sum(2)

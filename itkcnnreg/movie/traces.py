@@ -71,13 +71,13 @@ def measure(
 
 
 def dark_level(frames: Frames) -> np.ndarray | None:
-    """Each channel's darkest values, if tissue fills the view and leaves no background to measure."""
+    """Each channel's darkest values, if tissue fills the view and leaves no background."""
     chosen = np.unique(np.linspace(0, len(frames) - 1, _SAMPLES).astype(int)).tolist()
-    mean, lows = 0.0, []
+    mean, lows = np.zeros(frames.movie.grid.size[::-1], np.float32), []
     for pixels in map(frames.movie.read, chosen):
-        mean = mean + np.nan_to_num(pixels[..., frames.channel].astype(np.float32)) / len(chosen)
+        mean += np.nan_to_num(pixels[..., frames.channel].astype(np.float32)) / len(chosen)
         lows.append(np.nanquantile(pixels.reshape(-1, pixels.shape[-1]), 0.001, 0))
-    return np.nanmedian(lows, 0) if frames.dense or is_dense(np.asarray(mean)) else None
+    return np.nanmedian(lows, 0) if frames.dense or is_dense(mean) else None
 
 
 def relative(values: np.ndarray, baseline: float) -> np.ndarray:
@@ -98,7 +98,7 @@ def suggest(confidence: np.ndarray, passed_over: set[int]) -> list[int]:
     # A label that is never found is no reason to look at one frame more than another.
     doubt = (doubt - np.quantile(doubt, 0.25, 0)).clip(0)
     worth = 0.2 * doubt.sum(1) + np.diff(doubt, axis=0, prepend=doubt[:1]).clip(0).sum(1)
-    worth, chosen, reach = worth * (doubt.max(1) > 0.3), [], max(len(doubt) // 20, 2)
+    worth, chosen, reach = worth * (doubt.max(1) > 0.3), list[int](), max(len(doubt) // 20, 2)
     while len(chosen) < _SUGGESTED and worth.max() > 0:
         chosen.append(best := int(worth.argmax()))
         worth[max(best - reach, 0) : best + reach + 1] = 0

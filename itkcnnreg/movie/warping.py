@@ -55,7 +55,8 @@ class Warper:
             return self.unbent
         moves = torch.from_numpy(self._on_work(pose.posture.smooth, pose) - self.spots).float()
         # Far from the spots, the smooth map would run wild.
-        field = (self._spreading @ moves).clamp(*moves.aminmax(dim=0))
+        low, high = moves.aminmax(dim=0)
+        field = (self._spreading @ moves).clamp(low - (high - low) / 10, high + (high - low) / 10)
         return field.T.reshape(self.unbent.shape)
 
     def view(self, image: MaskedImage, matrix: np.ndarray, field: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ def write_movie_page(
     lines = []
     for number, label in enumerate(traces["label"][: len(traces["label"]) // count].tolist()):
         name = str(traces["name"][number] if "name" in traces else label)
-        values = traces[column].reshape(count, -1)[::stride, number] if number < _LINES else []
+        values = traces[column].reshape(count, -1)[: count * (number < _LINES) : stride, number]
         lines.append(
             {
                 "label": str(label),
@@ -112,7 +112,7 @@ def _short(values: Iterable[float]) -> list[float | None]:
 
 
 def _heat_map(changes: np.ndarray) -> dict[str, Any]:
-    """A row for each label, from black at rest to yellow. Of frames that share a pixel, the highest."""
+    """A row for each label, from black at rest to yellow. A pixel shows its highest frame."""
     values = np.fmax.reduceat(changes, np.arange(0, len(changes), -(-len(changes) // _POINTS))).T
     known = np.isfinite(values)
     top = max(float(np.quantile(values[known], 0.995)), 0.01) if known.any() else 1.0

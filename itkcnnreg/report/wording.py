@@ -102,9 +102,7 @@ def notes(record: Record) -> list[str]:
     if motion := record.settings.get("motion"):
         lines.append(f"The motion is {motion}: {_MOTIONS[motion]}. --motion overrides this.")
     if record.kind == "movie" and not record.settings["labelled"]:
-        lines.append(
-            "With no labels, the movie was only stabilised; for traces, give --labels auto or your own."
-        )
+        lines.append("With no labels, the movie was only stabilised; --labels auto gives traces.")
     if record.validation and record.validation["dice"]["tracked"] < _POOR_DICE:
         lines.append("Tracking and your held-out labels disagree, so do not trust the traces yet.")
     unscaled = not (record.guided or (record.calibrated and record.thickness_known))

@@ -3,6 +3,8 @@ from .alignment import align_stack as align_stack
 from .applying import apply as apply
 from .compute import configure as configure
 from .errors import InputError as InputError
+from .evaluation import Evaluation as Evaluation
+from .evaluation import evaluate as evaluate
 from .io.corrections import Corrections as Corrections
 from .io.interop import to_itk as to_itk
 from .io.volume import write_image as write_image

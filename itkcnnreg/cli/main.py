@@ -7,7 +7,7 @@ import sys
 import typer
 
 from ..errors import InputError
-from . import demo, registration, results, training
+from . import demo, measuring, registration, results, training
 from .start import started
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(started(registration.verify))
 app.command()(started(registration.track))
 app.command()(started(results.apply, networks=False))
 app.command()(started(results.score))
+app.command()(started(measuring.evaluate, networks=False))
 train = typer.Typer(help="Train a model, or fine-tune one.", no_args_is_help=True)
 train.command()(started(training.rigid))
 train.command()(started(training.deformable))

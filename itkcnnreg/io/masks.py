@@ -22,22 +22,33 @@ def read_mask(source: SeriesLike, image: Series, name: str) -> Mask:
         raise InputError(f"{name}: is {2 + (len(masks) > 1)}D, but its image is {len(grid.size)}D")
     masks = masks.as_volume() if len(masks) > 1 else masks
     own, mask = masks.grids[0], masks.mapped([_binary], np.uint8).overview()[0]
-    scale = grid.size[0] / own.size[0]
-    placed = grid != Grid.plain(grid.size) or np.allclose(own.centre, grid.centre)
-    if placed and own != Grid.plain(own.size):
+    if has_own_place(own, grid):
         unmoved = sitk.TranslationTransform(len(own.size))
         mask = resample(mask, image.overview().grids[0], unmoved, labels=True)
-    elif (abs(np.multiply(own.size, scale) - grid.size) > 1.5 * scale).any():
-        given, wanted = ("×".join(map(str, each.size)) for each in (own, grid))
-        raise InputError(
-            f"{name}: is {given}, so it does not show the field of its image ({wanted})"
-        )
+    else:
+        check_field(name, own, grid)
     pixels = sitk.GetArrayViewFromImage(mask).reshape(*mask.GetSize()[::-1], -1)[..., 0]
     if not pixels.any():
         raise InputError(
             f"{name}: the mask is empty on its image; it must not be zero where that counts"
         )
     return Mask.of(pixels)
+
+
+def has_own_place(own: Grid, image: Grid) -> bool:
+    """Whether the geometry of a mask or of labels is what lays them on their image."""
+    placed = image != Grid.plain(image.size) or np.allclose(own.centre, image.centre)
+    return placed and own != Grid.plain(own.size)
+
+
+def check_field(name: str, own: Grid, image: Grid) -> None:
+    """Without that, they must have its proportions."""
+    scale = image.size[0] / own.size[0]
+    if (abs(np.multiply(own.size, scale) - image.size) > 1.5 * scale).any():
+        given, wanted = ("×".join(map(str, each.size)) for each in (own, image))
+        raise InputError(
+            f"{name}: is {given}, so it does not show the field of its image ({wanted})"
+        )
 
 
 def read_masks(source: SeriesLike | None, sections: Series) -> dict[int, Mask]:

@@ -1,10 +1,13 @@
-"""Draw the README's picture: python docs/draw_demo.py"""
+"""Draw the pictures of the demo: python docs/draw_demo.py"""
 
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import matplotlib.pyplot as plt
 import numpy as np
 import SimpleITK as sitk
+from playwright.sync_api import sync_playwright
 
 import itkcnnreg
 from itkcnnreg.synthetic.sectioning import mount
@@ -25,3 +28,14 @@ for panels, name, planes in zip(rows, ("Before", "After"), (before, after), stri
         panel.set(xticks=[], yticks=[], title=title if name == "Before" else "")
     panels[0].set_ylabel(name, size=13)
 figure.savefig(Path(__file__).with_name("demo.jpg"), dpi=110, pil_kwargs={"quality": 88})
+
+with TemporaryDirectory() as folder, sync_playwright() as playwright:
+    stack.save(Path(folder, "demo"))
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    page = browser.new_page(viewport={"width": 1060, "height": 700})
+    page.goto(Path(folder, "demo", "report.html").as_uri())
+    page.locator("#slider").fill("20")
+    for key in "eeeeeeee":
+        page.keyboard.press(key)
+    page.wait_for_timeout(500)
+    page.locator("#sections").screenshot(path=Path(__file__).with_name("correcting.jpg"))

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import SimpleITK as sitk
 
-from .core.image import MaskedImage
-from .core.overlays import find_overlays
 from .errors import InputError
 from .io.ants import read_chain
 from .io.images import ImageLike
@@ -19,11 +17,10 @@ from .io.record import Record, Section, StageResult
 from .io.series import Series
 from .io.staging import PathLike
 from .options import MethodName, TransformName, check_choices
+from .results.judging import judged
 from .results.pair import Registration
 from .stages.deformable import folded_into_field
-from .stages.diagnosis import diagnose
-from .stages.evidence import nearest_affine, support_of
-from .stages.intensities import similarity_of
+from .stages.evidence import nearest_affine
 from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
 from .stages.stage import Pair
 from .stages.verifier import Verdict, judge
@@ -96,7 +93,7 @@ def register(
     verdict = judge(pair, done[-1].transform, rivals)
     if may_stretch and not pair.blank:
         done, verdict = _with_affine_if_needed(pair, pipeline, done, verdict)
-    return opened.result(done[-1].transform, verdict, done, settings)
+    return opened.result(done[-1].transform, verdict, done, settings, rivals)
 
 
 def _with_affine_if_needed(
@@ -131,29 +128,22 @@ class OpenPair(NamedTuple):
         ignore_marks: bool,
     ) -> Self:
         originals, slices = _open_pair(fixed, moving, spacing)
-        # A grey image pairs with any channel of a colour one.
-        coloured = any(series.components > 1 for series in originals)
-        channels = [None if coloured and each.components == 1 else channel for each in originals]
-        masks, given = [], zip((fixed, moving), (fixed_mask, moving_mask), _ROLES, strict=True)
-        for series, chosen, (source, mask, role) in zip(originals, channels, given, strict=True):
-            series.check(chosen)
+        masks, given = {}, zip((fixed, moving), (fixed_mask, moving_mask), _ROLES, strict=True)
+        for series, (source, mask, role) in zip(originals, given, strict=True):
             # A mask fits its image as both are stored, whatever `spacing` says.
             stored = series if mask is None or spacing is None else open_series(source)
-            masks.append(None if mask is None else read_mask(mask, stored, f"{role}_mask"))
-
-        images = [series.overview()[0] for series in originals]
-        if images[0].GetDimension() == 2 and ignore_marks and channels[0] == channels[1]:
-            images = [*map(find_overlays(images, channels[0]).removed, images)]
-        first, second = map(MaskedImage.read, images, channels, masks)
+            masks[role] = None if mask is None else read_mask(mask, stored, f"{role}_mask")
+        pair = Pair.read(originals, channel, [*masks.values()], ignore_marks)
         settings = {
             "fixed": originals[0].sources[0].path,
-            "masked": [role for role, mask in zip(_ROLES, masks, strict=True) if mask],
+            "masked": [role for role, mask in masks.items() if mask],
+            "masks": masks if pair.dimension == 2 else {},  # to refine a correction under
             "spacing": recorded(spacing),
             "channel": None if channel is None else int(channel),
             "ignore_marks": ignore_marks,
             "slices": slices,
         }
-        return cls(Pair(first, second, originals), settings)
+        return cls(pair, settings)
 
     def result(
         self,
@@ -161,27 +151,26 @@ class OpenPair(NamedTuple):
         verdict: Verdict,
         stages: list[StageResult],
         settings: dict[str, Any],
+        rivals: Sequence[np.ndarray],
     ) -> Registration:
         """The result that holds `transform`, with the verifier's verdict on it."""
         pair, (fixed, moving) = self.pair, self.pair.originals
         grid = fixed.grids[0]
-        status = "blank" if pair.blank else "ok" if verdict.ok else "doubtful"
-        score = stages[-1].score if stages else similarity_of(pair, transform)
-        figures = status, verdict.confidence, score, 0.0, pair.moving.foreground.beyond
-        reason = diagnose(pair, transform, verdict) if status == "doubtful" else None
+        section = Section(
+            moving.sources[0], moving.grids[0], 0, "blank", 0, 0, 0.0, pair.moving.foreground.beyond
+        )
         record = Record(
             kind="pair",
             settings=self.settings | settings,
-            sections=[Section(moving.sources[0], moving.grids[0], 0, *figures, reason=reason)],
-            transforms=[transform],
+            sections=[section],
+            transforms=[],
             canvas=grid,
             output=grid,
             focus=(*grid.centre.tolist(), grid.half_width),
             calibrated=fixed.calibrated or (pair.dimension == 3 and moving.calibrated),
-            stages=stages,
-            support=None if transform.IsLinear() or pair.blank else support_of(pair, transform),
+            rivals=[each.tolist() for each in rivals],
         )
-        return Registration(record, moving, fixed)
+        return Registration(judged(record, pair, transform, verdict, stages), moving, fixed)
 
 
 def _open_pair(

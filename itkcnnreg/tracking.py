@@ -10,7 +10,14 @@ import numpy as np
 
 from .core.foreground import SMALLEST_SIDE
 from .errors import InputError
-from .io.corrections import Corrections, CorrectionsLike, Points, numbered, read_corrections
+from .io.corrections import (
+    Corrections,
+    CorrectionsLike,
+    Points,
+    for_page,
+    numbered,
+    read_corrections,
+)
 from .io.movies import Movie, MovieLike, open_movie
 from .io.opening import Spacing, recorded
 from .io.record import Record
@@ -28,6 +35,7 @@ from .movie.atlas import (
     with_masks,
 )
 from .movie.bending import Bender
+from .movie.command import command_of
 from .movie.detection import with_cells, with_width
 from .movie.frames import Frames
 from .movie.inspection import Glanced, Inspected, glance, inspect
@@ -91,8 +99,8 @@ def track(
         labels: A label image or a table of points for the atlas; files named by frame number, or
             their folder; or a dictionary by frame. By default, those that the movie has. "auto"
             finds the cells.
-        corrections: `Corrections`, or a table of frame, label and coordinates. They are obeyed in
-            their frames and carried to those around them.
+        corrections: `Corrections`, the corrections.json of a page, or a table of frame, label and
+            coordinates. Points are obeyed in their frames and carried to those around them.
         reuse: An earlier result or its folder. If it is of the same movie, atlas and settings, its
             registration is kept and only the labels are carried again.
         motion: "shaking" for a field of view, "deforming" for tissue, "bending" for a body, and
@@ -125,6 +133,7 @@ def track(
         >>> result.motion, result.trace(1).shape, result.flagged
         ('bending', (4,), [])
     """
+    command = command_of(track, locals())
     opened = open_movie(movie, spacing=spacing)
     _check(opened, atlas, channel, activity)
     if min(steps or 0, smoothness or 0) < 0:
@@ -147,7 +156,6 @@ def track(
     if labelling.frames and atlas is not None and atlas not in labelling.frames:
         some = ", ".join(map(str, sorted(labelling.frames)[:8]))
         raise InputError(f"atlas {atlas}: has no labels; counting from 0, frames {some} have")
-    corrected = read_corrections(corrections, opened, grid, units)
 
     # All that the registration depends on says whether an earlier one serves.
     settings: dict[str, Any] = settings_of(stages, dimension) | {
@@ -168,6 +176,7 @@ def track(
     candidates = {k: labelling.frames[k] for k in whole(labelling.frames) if atlas is None}
     candidates |= {k: own for k, own in labelling.frames.items() if k == atlas}
     key = key_of(contents, settings | {"asked": [atlas, auto, motion, spots, steps]}, candidates)
+    corrected = read_corrections(corrections, opened, grid, units, key[:16])
     earlier = Tracking.reusable(reuse)
     known = earlier and restored(earlier.archive, key, unread, earlier.record, earlier.model)
 
@@ -225,6 +234,8 @@ def track(
         held_out = _held_out(labelled, reference)
         measured = carry_labels(registered, labelled, points, held_out, activity, workers, progress)
 
+    for swap in corrected.swaps:
+        measured = measured.swapped(*swap)
     network, sections = registered.network or start, registered.sections
     empty = {k for k, section in enumerate(sections) if section.status == "empty"}
     tables = (
@@ -237,6 +248,13 @@ def track(
         "labelled": sorted({*labelled, *[reference.index] * bool(measured.names)}),
         "detected": auto,
         "corrected": sorted(moved),
+        "tracking": {
+            "id": key[:16],
+            "command": command,
+            "corrections": for_page(
+                corrected, moved, dict(names.items() - labelling.names.items())
+            ),
+        },
         "mislabelled": mislabelled,
         "suggested": suggest(measured.values[..., -1], {*empty, *points, reference.index})
         if measured.names

@@ -12,8 +12,7 @@ from .io.staging import PathLike
 from .registration import OpenPair
 from .results.pair import Registration
 from .stages.learned import Learned
-from .stages.stage import Pair
-from .stages.verifier import Verdict, judge
+from .stages.verifier import judge
 
 
 def verify(
@@ -47,12 +46,8 @@ def verify(
     opened = OpenPair.of(fixed, moving, fixed_mask, moving_mask, spacing, channel, ignore_marks)
     pair = opened.pair
     transform = checked_transform(read_chain(transform), pair.dimension, "transform")
-    return opened.result(transform, _judge_beside_a_search(pair, transform), [], {})
-
-
-def _judge_beside_a_search(pair: Pair, transform: sitk.Transform) -> Verdict:
-    """Whatever made the transform may not have tried other poses."""
-    if pair.blank:
-        return judge(pair, transform)
-    found = Learned().match(pair.fixed, pair.moving, None, exact=False)
-    return judge(pair, transform, [found.matrix, *found.rivals])
+    rivals = []
+    if not pair.blank:  # Whatever made the transform may not have tried other poses.
+        found = Learned().match(pair.fixed, pair.moving, None, exact=False)
+        rivals = [found.matrix, *found.rivals]
+    return opened.result(transform, judge(pair, transform, rivals), [], {}, rivals)

@@ -179,7 +179,7 @@ def track(
         Option(help="auto, a label image, a CSV of points, or a folder of them named by frame."),
     ] = None,
     corrections: Annotated[
-        Path | None, Option(help="Labels to move in some frames. With --overwrite, this is quick.")
+        Path | None, Option(help="From the page, or a table. With --overwrite, this is quick.")
     ] = None,
     motion: Annotated[MovieMotion, Option(help="The kind that the movie has.")] = "auto",
     baseline: Annotated[float, Option(help="The percentile of a trace that is its rest.")] = 20,

@@ -20,10 +20,13 @@ _NAMED = "by index from 0 or by file name; 3,7-9 names several."
 
 
 def finish(
-    result: Annotated[Path, Argument(help="The result folder of align.")],
+    result: Annotated[Path, Argument(help="The result folder of align, or of a 2D register.")],
     output: shared.OutputFolder,
     source: Annotated[
         Path | None, Option(help="The folder or file that the sections are in now, if they moved.")
+    ] = None,
+    corrections: Annotated[
+        Path | None, Option(help="The corrections.json that the result's report.html saved.")
     ] = None,
     exclude: Annotated[list[str] | None, Option(help=f"Leave out a section, {_NAMED}")] = None,
     include: Annotated[list[str] | None, Option(help="Keep an excluded or blank section.")] = None,
@@ -64,15 +67,21 @@ def finish(
     options["place"] = _placements(place or [])
     check_target(output, overwrite=overwrite, inputs=[], folder=True)
     stack = itkcnnreg.load(result, source=source)
-    if not isinstance(stack, itkcnnreg.AlignedStack):
-        raise InputError(f"{result}: is a {stack.record.kind}; finish takes a result of align")
+    if isinstance(stack, itkcnnreg.Tracking):
+        raise InputError(f"{result}: is a movie; finish takes a result of align or register")
     had: list[Format] = [name for name in get_args(Format) if (result / f"aligned.{name}").exists()]
     saving["format"] = format = format or (had[0] if had else "nii.gz")
     saving["fields"] = (result / "fields").is_dir() if fields is None else fields
     saving["sections"] = (result / "sections").is_dir() if sections is None else sections
     options["crop"] = _box(crop)
     with progress_bar() as progress:
-        stack = stack.finish(**options, progress=progress)
+        if isinstance(stack, itkcnnreg.AlignedStack):
+            stack = stack.finish(**options, progress=progress)
+        elif corrections and sum(map(bool, options.values())) == 1:
+            stack = stack.finish(corrections=corrections)
+            saving["inverses"] = (result / "inverses").is_dir()
+        else:
+            raise InputError(f"{result}: is a pair, for which finish takes only --corrections")
         stack.save(output, **saving, progress=progress)
     return summarise(stack.record, output, format)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 
 from ..core.foreground import Mask
+from ..core.geometry import Grid, about
 from ..errors import InputError
 
 Side: TypeAlias = tuple[int, int]  # a section, and 0 as it lies or 1 or 2 mirrored along x or y
@@ -38,6 +39,12 @@ class MatchBook:
     stretches: dict[int, np.ndarray] = field(default_factory=dict)
     rescans: dict[int, float] = field(default_factory=dict)  # the magnification in that stretch
     pieces: dict[int, str] = field(default_factory=dict)  # why a section is masked to one piece
+
+    def to_scan(self, side: Side, grid: Grid, stretch: np.ndarray | None = None) -> np.ndarray:
+        """From a section as it is matched to its own points: turned over, then stretched."""
+        stretch = self.stretches.get(side[0], np.eye(2)) if stretch is None else stretch
+        turn = grid.axes * [(-1, 1), (1, -1)][side[1] - 1] @ grid.axes.T if side[1] else np.eye(2)
+        return about(stretch @ turn, grid.centre)
 
     def scaled(self, changes: list[np.ndarray]) -> Self:
         """A copy for sections whose physical points each of `changes` has moved."""

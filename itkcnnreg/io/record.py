@@ -44,10 +44,13 @@ class Section:
     stain: tuple[tuple[float, ...], ...] | None = None  # each channel's gain, and its offset
     reason: str | None = None  # why it is flagged, and what to do next
     offset: float = 0.0  # from its plane to its true z, in planes
+    accepted: bool = False  # by the user, whatever its status
 
     @property
     def flagged(self) -> bool:
         """Whether it needs a look, as one that the user placed does if it fits no neighbour."""
+        if self.accepted:
+            return False
         if self.status == "placed":
             return self.confidence < 0.5
         return self.status not in ("ok", "excluded")
@@ -91,6 +94,7 @@ class Record:
     missing: list[float] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     stages: list[StageResult] = field(default_factory=list)  # of a pair
+    rivals: list[list[list[float]]] = field(default_factory=list)  # a pair's runner-up matrices
     support: sitk.Image | None = None  # of a pair's field: 1 where the images bear it out
     validation: dict[str, Any] = field(default_factory=dict)  # of a movie, on held-out labels
     tissue: list[list[float]] | None = None  # the first and last pixel of its box on the canvas
@@ -305,5 +309,6 @@ def _section(row: dict[str, Any]) -> Section:
         background=tuple(row["background"]),
         stain=row.get("stain") and tuple(map(tuple, row["stain"])),
         reason=row.get("reason"),
+        accepted=row.get("accepted", False),
         **{name: row[name] for name in plain},
     )

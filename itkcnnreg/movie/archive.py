@@ -29,9 +29,7 @@ Archive = dict[str, np.ndarray]
 
 def key_of(contents: Iterable[Any], settings: dict[str, Any], labelled: dict[int, Regions]) -> str:
     """Of all that the registration depends on: the movie, these settings and the atlas's labels."""
-    total = hashlib.sha256(
-        json.dumps([__version__, settings, sorted(labelled)], default=str).encode()
-    )
+    total = hashlib.sha256(json.dumps([settings, sorted(labelled)], default=str).encode())
     for each in itertools.chain(contents, *(packed(labelled[k]) for k in sorted(labelled))):
         total.update(each.encode() if isinstance(each, str) else np.ascontiguousarray(each).data)
     return total.hexdigest()
@@ -40,7 +38,7 @@ def key_of(contents: Iterable[Any], settings: dict[str, Any], labelled: dict[int
 def archived(movie: Registered, key: str) -> Archive:
     frames, atlas, followed = movie.frames, movie.atlas, movie.followed
     notes = {
-        "key": key,
+        "key": [__version__, key],
         "frames": [frames.dense, frames.ceiling, frames.width.tolist(), frames.spotted],
         "work": astuple(atlas.work),
         "pinned": [*atlas.pinned.items()],
@@ -68,7 +66,7 @@ def restored(
 ) -> Registered | None:
     """None unless it was made of the same movie in the same way."""
     notes, settings = json.loads(str(archive.get("notes", "{}"))), record.settings
-    if notes.get("key") != key:
+    if notes.get("key") != [__version__, key]:
         return None
 
     def group(name: str) -> list[Any]:

@@ -29,6 +29,17 @@ class Measured(NamedTuple):
     values: np.ndarray  # (frames, labels, `columns_of`)
     comparisons: dict[int, Comparison]  # with the labels of frames that were held out
 
+    def swapped(self, frame: int, first: int, second: int) -> "Measured":
+        """With the tracks of two labels exchanged from a frame on."""
+        values, columns = self.values.copy(), [*map(self.names.index, (first, second))]
+        values[frame:, columns] = values[frame:, columns[::-1]]
+
+        def regions(index: int) -> Regions:
+            other = {first: second, second: first} if index >= frame else {}
+            return {other.get(name, name): each for name, each in self.regions[index].items()}
+
+        return self._replace(values=values, regions=Lazy(len(values), regions))
+
 
 class _Task(NamedTuple):
     """What is known of a frame."""

@@ -11,11 +11,11 @@ from ..core.geometry import Grid
 from ..core.grey import resize
 from ..io.record import Record
 from ..io.regions import Regions
+from .drawing import encoded
 from .page import render, scale_bar
-from .previews import encoded
 
 _SHOWN, _FLAGGED = 400, 100  # the most frames with pictures, and flagged ones beside those
-_SIDE, _GAP = 256, 3  # pixels of a picture
+_SIDE, _GAP = 384, 3  # pixels of a picture
 _POINTS, _LINES = 2000, 100  # the most frames across a plot, and labels that get a line
 _HEAT = (0, 0, 0), (90, 20, 110), (220, 80, 60), (255, 240, 120)
 
@@ -50,16 +50,14 @@ class Projections:
             picture[stage] = encoded(_arranged(greys, 255))
         self.greys.append(picture)
 
-    def with_labels(self, regions: Sequence[Regions]) -> Iterator[dict[str, Any]]:
+    def with_labels(
+        self, regions: Sequence[Regions], labels: list[int]
+    ) -> Iterator[dict[str, Any]]:
         for picture in self.greys:
             grid, found = self.record.sections[picture["frame"]].grid, regions[picture["frame"]]
-            scale = _sides(grid) / grid.size
-            places = {name: (region.centre + 0.5) * scale for name, region in found.items()}
-            centres = [[str(name), *at[:2].round(1).tolist()] for name, at in places.items()]
-            yield picture | {
-                "labels": encoded(_arranged(_painted(found, grid), 0), "png"),
-                "centres": centres,
-            }
+            centres = {name: region.centre.round(2).tolist() for name, region in found.items()}
+            masks = _arranged(_painted(found, grid, labels), 0)
+            yield picture | {"labels": encoded(masks, "png"), "centres": centres}
 
 
 def write_movie_page(
@@ -69,6 +67,7 @@ def write_movie_page(
     moves: dict[str, np.ndarray],
     pictures: Projections,
     regions: Sequence[Regions],
+    format: str,
 ) -> None:
     rows = [{} if f.source.path else {"name": f"frame {k}"} for k, f in enumerate(record.sections)]
     settings, count, stride = record.settings, len(rows), -(-len(rows) // _POINTS)
@@ -80,7 +79,8 @@ def write_movie_page(
         values = traces[column].reshape(count, -1)[: count * (number < _LINES) : stride, number]
         lines.append(
             {
-                "label": str(label),
+                "label": label,
+                "rgb": _colour(label),
                 "name": name,
                 "colour": "#" + bytes(_colour(label)).hex(),
                 "values": _short(values),
@@ -102,7 +102,12 @@ def write_movie_page(
         width = grid.extent[0] * sizes[stage][1] / _sides(grid)[0]
         bars[stage] = scale_bar(width, record.calibrated)
     viewer = {"lines": lines, "shifts": shifts, "stride": stride, "atlas": settings["atlas"]}
-    viewer["pictures"] = [*pictures.with_labels(regions)]
+    viewer["pictures"] = [*pictures.with_labels(regions, [line["label"] for line in lines])]
+    viewer |= _layout(record.sections[0].grid) | {"width": sizes["own"][1]}
+    tracking = settings.get("tracking", {})
+    command = tracking.get("command")
+    viewer["command"] = command and command + ["--format", format] * (format != "nii.gz")
+    viewer["earlier"] = tracking.get("corrections", {"points": {}, "names": {}, "swaps": []})
     shown = {"column": column, "lines": lines, "plotted": min(len(lines), _LINES), "heat": heat}
     render(path, record, rows, viewer, **shown, sizes=sizes, bars=bars)
 
@@ -135,19 +140,29 @@ def _planes(grid: Grid) -> list[tuple[int, int]]:
     return [(0, 1), (0, 2), (2, 1)] if len(grid.size) == 3 else [(0, 1)]
 
 
+def _layout(grid: Grid) -> dict[str, Any]:
+    """Where the views lie in a picture, by which the page finds a voxel."""
+    sides = _sides(grid)
+    corners = (0, 0), (0, int(sides[1]) + _GAP), (int(sides[0]) + _GAP, 0)
+    views = [{"axes": a, "corner": c} for a, c in zip(_planes(grid), corners, strict=False)]
+    return {"views": views, "sides": grid.size, "scale": (sides / grid.size).tolist()}
+
+
 def _views(values: np.ndarray, grid: Grid) -> list[np.ndarray]:
     flat = [values] if values.ndim == 2 else [values.max(0), values.max(1), values.max(2).T]
     sizes = [tuple(_sides(grid)[list(axes)].tolist()) for axes in _planes(grid)]
     return [resize(view.astype(np.float32), size) for view, size in zip(flat, sizes, strict=True)]
 
 
-def _painted(regions: Regions, grid: Grid) -> list[np.ndarray]:
+def _painted(regions: Regions, grid: Grid, labels: list[int]) -> list[np.ndarray]:
+    """Red and green hold each label's place among the `labels`."""
     views, sides = [], zip(grid.size, _sides(grid), strict=True)
     nearest = [((np.arange(new) + 0.5) * old / new).astype(int) for old, new in sides]
     for across, down in _planes(grid):
         view = np.zeros((grid.size[down], grid.size[across], 4), np.uint8)
         for name, region in regions.items():
-            view[region.voxels[:, down], region.voxels[:, across]] = [*_colour(name), 255]
+            high, low = divmod(labels.index(name), 256)
+            view[region.voxels[:, down], region.voxels[:, across]] = [low, high, 0, 255]
         views.append(view[np.ix_(nearest[down], nearest[across])])
     return views
 

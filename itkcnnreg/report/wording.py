@@ -53,7 +53,7 @@ def with_reasons(record: Record) -> Record:
     """With a reason for each flag. The verifier gives those of doubts, except in old results."""
 
     def reason(section: Section) -> str | None:
-        if section.status in ("doubtful", "misordered") and section.reason:
+        if section.status in ("doubtful", "misordered") and section.reason and section.flagged:
             return section.reason
         if section.status == "blank" and record.settings.get("fill"):
             return "holds little or no tissue, so its plane was made up from its neighbours"
@@ -113,6 +113,9 @@ def notes(record: Record) -> list[str]:
     for status, words in (("excluded", "Excluded"), ("placed", "Placed by your own transform")):
         if chosen := [k for k, section in enumerate(record.sections) if section.status == status]:
             lines.append(f"{words}: section(s) {_some(chosen)}.")
+    if accepted := [k for k, section in enumerate(record.sections) if section.accepted]:
+        which = f"section(s) {_some(accepted)}" if record.kind == "stack" else "this result"
+        lines.append(f"Accepted by you, and so not flagged: {which}.")
     for setting, words in _RULINGS.items():
         if ruled := record.settings.get(setting):
             lines.append(words.format(_some(ruled)))

@@ -193,7 +193,13 @@ class Tracking(Result):
             greys = np.frombuffer(json.dumps(pictures.greys).encode(), np.uint8)
             _write_arrays(folder / _ARCHIVE, self.archive | {"pictures": greys})
         write_movie_page(
-            folder / "report.html", record, self.traces, self.moves, pictures, self._regions
+            folder / "report.html",
+            record,
+            self.traces,
+            self.moves,
+            pictures,
+            self._regions,
+            suffix[1:],
         )
 
     @property

@@ -1,5 +1,6 @@
 """What `register` and `verify` return."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -7,7 +8,9 @@ import SimpleITK as sitk
 
 from ..core.displacement import parts_of
 from ..core.models import RIGID
+from ..errors import InputError
 from ..io.record import StageResult
+from ..io.rulings import Ruling, RulingsLike, read_rulings
 from .result import Result
 
 
@@ -40,6 +43,30 @@ class Registration(Result):
     def stages(self) -> list[StageResult]:
         """Each one's `name`, the `transform` so far, its `score` and the `seconds` that it took."""
         return self.record.stages
+
+    def finish(self, *, corrections: RulingsLike) -> "Registration":
+        """A copy of this 2D result with the corrections that its page saved.
+
+        Args:
+            corrections: The corrections.json, or its content.
+
+        Returns:
+            A result that is judged anew, if the image was moved.
+        """
+        if self.record.dimension != 2:
+            raise InputError("only a 2D pair is corrected in its page; give a volume --initial")
+        ruling = read_rulings(corrections, self.record)[0].get(0, Ruling())
+        originals = [self._input("fixed"), self._input()]
+        record, accepted = self.record, ruling.accept or self.sections[0].accepted
+        if ruling.transform is not None:
+            from .judging import placed  # only this needs torch, which is slow to load
+
+            record, accepted = (
+                placed(record, originals, ruling.transform, ruling.locked),
+                ruling.accept,
+            )
+        record = replace(record, sections=[replace(record.sections[0], accepted=accepted)])
+        return Registration(record, *originals[::-1])
 
     def __repr__(self) -> str:
         parts = " ∘ ".join(part.GetName() for part in parts_of(self.transform))

@@ -173,7 +173,11 @@ class Result:
         written = counted(bands(), "Writing", count, progress)
         notes = {"channels": moving.channels, "time_step": moving.time_step}
         write_volume(path, written, record.output, *pixel, calibrated=record.calibrated, **notes)
-        write_page(folder / "report.html", record, previews)
+        write_page(folder / "report.html", record, previews, self._rivals())
+
+    def _rivals(self) -> Sequence[Sequence[np.ndarray]]:
+        """The matrices of each section's runner-up poses."""
+        return [[*map(np.array, self.record.rivals)]]
 
     def _input(self, role: str = "moving") -> Any:
         """The moving images, or a pair's fixed one, opened from where they lie unchanged.

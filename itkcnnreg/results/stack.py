@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
 from ..io.opening import Spacing, open_series
 from ..io.record import MODEL, Record
+from ..io.rulings import RulingsLike, read_rulings
 from ..io.series import OVERVIEW, Series
 from ..io.spool import read_once
 from ..io.volume import write_volume
@@ -23,6 +24,7 @@ from ..options import Fill, check_choices
 from ..progress import Progress, counted, silent
 from ..stack import framing
 from ..stack.filling import made_up
+from ..stack.rivals import runners_up
 from ..stack.tissue import GREY_SIDE, GreyVolume, evened, locate_tissue
 from ..workers import Workers
 from .points import to_aligned, to_source
@@ -71,6 +73,7 @@ class AlignedStack(Result):
     def finish(
         self,
         *,
+        corrections: RulingsLike | None = None,
         exclude: Sequence[int | str] = (),
         include: Sequence[int | str] = (),
         place: Mapping[int | str, sitk.Transform] | None = None,
@@ -91,6 +94,7 @@ class AlignedStack(Result):
         Sections are given by index, from 0, or by file name. What is not given stays as it is.
 
         Args:
+            corrections: The corrections.json that this result's page saved, or its content.
             exclude, include: Sections to leave out of the solve and the volume, or to keep
                 although they were excluded or looked blank.
             place: For some sections, a transform from this result's plane to the section.
@@ -111,7 +115,7 @@ class AlignedStack(Result):
         """
         fine = isinstance(crop, str) or (self.record.settings.get("grey") if grey is None else grey)
         series = read_once(self._input(), GREY_SIDE if fine else OVERVIEW)
-        record, book = self.record, self._matches
+        record, book = self.record, self._matches.scaled([np.eye(3)] * len(series))  # a copy
         if record.guided and (spacing is not None or rotate or orientation is not None):
             raise InputError(
                 "this stack lies in the space of its reference volume, which gives its spacing, "
@@ -125,6 +129,13 @@ class AlignedStack(Result):
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
         if reorder and len(order):
             raise InputError("give order or reorder, not both")
+        if corrections is not None:
+            rulings = read_rulings(corrections, record)
+            from ..stack.correction import corrected
+
+            record = corrected(
+                record, book, *rulings, series, self._located(record, series, progress)
+            )
         order = (record.settings.get("better_order") or ()) if reorder else _listed(order)
         if order:
             from ..stack.revision import reordered  # only a new solve needs torch, which is slow
@@ -132,13 +143,12 @@ class AlignedStack(Result):
             record = reordered(record, [*map(self._index, order)])
         moved = {*record.settings.get("held", ())} - {*self.record.settings.get("held", ())}
         located = cache(partial(self._located, record, series, progress))  # if a change needs it
-        needless = {k for k in back if self.sections[k].usable}
+        needless = {k for k in back if record.sections[k].usable}
         record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
         if out or back - needless or placed or over or order:
             from ..stack.revision import matcher_of, revise
             from ..stack.sections import Sections
 
-            book = book.scaled([np.eye(3)] * len(series))  # a copy
             matcher = cache(partial(matcher_of, record.settings, self._model))
             search, full = record.settings["search"], None if record.deformable else series
             sections = Sections(*located(), matcher, search, progress, book, full)
@@ -191,6 +201,9 @@ class AlignedStack(Result):
         )
         write(folder / f"grey{suffix}", greys(), dtype=volume.dtype)
         write(folder / f"mask{suffix}", map(Mask.pixels, masks), dtype=np.uint8, labels=True)
+
+    def _rivals(self) -> list[list[np.ndarray]]:
+        return runners_up(self.record, self._matches)
 
     def _grey(self, series: Series, record: Record, progress: Progress = silent) -> GreyVolume:
         located = self._located(record, read_once(series, GREY_SIDE), progress, GREY_SIDE)

@@ -81,12 +81,13 @@ def revise(
     """
     settings, count, foregrounds = record.settings, len(record.sections), sections.foregrounds
     statuses = [section.status for section in record.sections]
-    given = {k: _checked(each, record, k, foregrounds[k]) for k, each in given.items()}
+    given = {k: checked_placement(each, record, k, foregrounds[k]) for k, each in given.items()}
     still_out = {k for k in range(count) if statuses[k] == "excluded"} - {*included, *given}
     excluded = excluded | still_out
     if len(excluded) == count:
         raise InputError("exclude: leaves no section")
     earlier = {k for k in range(count) if statuses[k] == "placed"}
+    earlier |= {k for k, each in enumerate(record.sections) if each.accepted and each.holds_tissue}
     given = {k: record.transforms[k] for k in earlier - excluded - flipped} | given
     kept = {*settings.get("included", ()), *included} - excluded
     settings = settings | {"included": sorted(kept)}
@@ -107,7 +108,8 @@ def revise(
 
     steady = [k for k in range(count) if new.placed[k] and k not in {*given, *flipped}]
     # What precedes a doubtful section that was placed by hand is what it was placed against.
-    loose = [k for k in given if new.placed[k] and new.confidence[k] < 0.5]
+    follow = {int(k): v and not record.guided for k, v in settings.get("follow", {}).items()}
+    loose = [k for k in given if new.placed[k] and follow.get(k, new.confidence[k] < 0.5)]
     ahead = ([k for k in steady if planes[k] < plane] for plane in sorted(planes[loose]))
     steady = next(filter(None, ahead), steady)
     steady = [k for k in steady if statuses[k] in ("ok", "mirrored", "rescaled")] or steady
@@ -120,7 +122,7 @@ def revise(
     for k in range(count) if record.guided else ():
         near = changes[np.abs(planes[steady] - planes[k]).argmin()] if steady else np.eye(3)
         poses[k] = new.poses[k] @ near if k in fresh else old[k]
-    poses, followed, doubts = _weighed(sections, new, poses, given, record.focus)
+    poses, followed, doubts = _weighed(sections, new, poses, given, follow, record.focus)
 
     rows, transforms = [], []
     for k, (section, transform) in enumerate(zip(record.sections, record.transforms, strict=True)):
@@ -130,14 +132,15 @@ def revise(
             confidence = 0.5 ** (doubts.get(k, 0.0) / SURE)
             section = replace(section, status="placed", confidence=confidence, kept_motion=0.0)
             if given[k] is not transform:
-                transform = chain(given[k], _still(transform)) if record.deformable else given[k]
+                transform = in_place_of(record, k, given[k])
+                section = replace(section, accepted=False)
         else:
             section = replace(section, **new.figures(k)) if k in fresh else section
             if section.status in ("ok", "mirrored"):
                 mirrored = np.linalg.det(poses[k]) < 0
                 section = replace(section, status="mirrored" if mirrored else "ok")
             if record.deformable and k in {*flipped, *earlier}:
-                transform = chain(to_linear(poses[k], record.canvas.centre), _still(transform))
+                transform = in_place_of(record, k, to_linear(poses[k], record.canvas.centre))
             elif k != settings["reference"] or steady != [k]:
                 change = np.linalg.inv(old[k]) @ poses[k]
                 transform = recast(transform, np.eye(3), change, record.canvas.centre)
@@ -148,7 +151,9 @@ def revise(
     return widened(with_tissue_box(record, foregrounds, grids))
 
 
-def _checked(transform: Any, record: Record, index: int, found: Foreground) -> sitk.Transform:
+def checked_placement(
+    transform: Any, record: Record, index: int, found: Foreground
+) -> sitk.Transform:
     transform = as_transform(transform).Downcast()
     if transform.GetDimension() != 2:
         raise InputError("place: give a 2D transform, like those in transforms/")
@@ -174,9 +179,10 @@ def _weighed(
     solved: Placement,
     poses: np.ndarray,
     given: Mapping[int, sitk.Transform],
+    follow: Mapping[int, bool],
     focus: tuple[float, ...],
 ) -> tuple[np.ndarray, list[int], dict[int, float]]:
-    """Weigh the given poses against the matches.
+    """Weigh the given poses against the matches, unless the user said whether later ones `follow`.
 
     Returns the poses, the placed sections that later ones have followed, and the log-odds
     against each placed section.
@@ -200,11 +206,11 @@ def _weighed(
         k, across = int(order[n]), (graph.first < n) & (graph.second >= n)
         change = np.linalg.inv(poses[k]) @ pose
         doubtful = n and solved.confidence[k] < 0.5 and cuts[n - 1] < 2 * SURE
-        if doubtful and given[k].IsLinear() and is_rigid(to_linear(change, focus[:2])):
-            moved = np.where((planes >= planes[k])[:, None, None], poses @ change, poses)
-            if support(poses, across) - support(moved, across) < _REFUTED:
-                poses = moved
-                followed += [k] * (n + 1 < len(order))
+        moved = np.where((planes >= planes[k])[:, None, None], poses @ change, poses)
+        may = doubtful and given[k].IsLinear() and is_rigid(to_linear(change, focus[:2]))
+        if follow.get(k, may and support(poses, across) - support(moved, across) < _REFUTED):
+            poses = moved
+            followed += [k] * (k not in follow and n + 1 < len(order))
 
     doubts, together = {}, poses.copy()
     together[order[list(wanted)]] = list(wanted.values())
@@ -237,6 +243,9 @@ def _common(changes: np.ndarray, focus: tuple[float, ...]) -> np.ndarray:
     return typical @ rigid(0, shift) @ rotation
 
 
-def _still(transform: sitk.Transform) -> sitk.Transform:
-    field, nodes = field_of(last_field(transform))
-    return to_transform(0 * field, nodes)
+def in_place_of(record: Record, index: int, transform: sitk.Transform) -> sitk.Transform:
+    """A section's new transform, which in a deformable stack ends in a field that moves nothing."""
+    if not record.deformable:
+        return transform
+    field, nodes = field_of(last_field(record.transforms[index]))
+    return chain(transform, to_transform(0 * field, nodes))

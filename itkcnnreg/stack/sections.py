@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.fields import resampled
 from ..core.foreground import Foreground, Mask, find_foreground
-from ..core.geometry import Grid, about, angle_of, move, rigid
+from ..core.geometry import Grid, angle_of, move, rigid
 from ..core.image import MaskedImage
 from ..core.models import RIGID, TransformModel
 from ..io.matches import Key, MatchBook, Refined, Side
@@ -88,8 +88,7 @@ class Sections:
 
     def to_scan(self, side: Side) -> np.ndarray:
         """The matrix from a section as it is shown to its physical points."""
-        stretch = self.book.stretches.get(side[0], np.eye(2))
-        return self._turned(side, stretch)
+        return self.book.to_scan(side, self.series.grids[side[0]])
 
     def to_scans(self) -> np.ndarray:
         return np.array([*map(self.to_scan, self.chosen)])
@@ -228,16 +227,9 @@ class Sections:
             self._thumbnails[side] = thumbnail
             self._prepared |= zip([side], prepared, strict=False)
 
-    def _turned(self, side: Side, stretch: np.ndarray) -> np.ndarray:
-        """A stretch after any turning over, both about the centre of the frame."""
-        grid, signs = self.series.grids[side[0]], [(1, 1), (-1, 1), (1, -1)][side[1]]
-        return about(
-            stretch @ (grid.axes * signs @ grid.axes.T if side[1] else np.eye(2)), grid.centre
-        )
-
     def _unsheared(self, side: Side) -> np.ndarray:
         growth = np.linalg.det(self.book.stretches.get(side[0], np.eye(2)))
-        return self._turned(side, np.sqrt(growth) * np.eye(2))
+        return self.book.to_scan(side, self.series.grids[side[0]], np.sqrt(growth) * np.eye(2))
 
     def _shear(self, side: Side) -> np.ndarray | None:
         """What the grid of its `foreground` cannot hold of a section's stretch."""

@@ -10,7 +10,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..core.displacement import extended, linear_part, parts_of
-from ..core.models import is_rigid
+from ..core.models import TransformModel, is_rigid
 from ..errors import InputError
 from ..io.record import StageResult
 from ..networks.model import DEFAULT, Model, ModelLike, load_model
@@ -115,6 +115,9 @@ def settings_of(stages: list[Stage], dimension: int) -> dict[str, Any]:
     for stage in stages[::-1]:
         if isinstance(stage, LinearStage):
             settings |= {"method": type(stage).__name__.lower(), "model": None}
+            settings["transform"] = max(
+                stage.kind, TransformModel[settings.get("transform", "translation")]
+            ).name
         if isinstance(stage, Learned) and (dimension == 2 or stage.model):
             name = stage.model.name if isinstance(stage.model, Model) else DEFAULT
             settings["model"] = str(Path(name).absolute()) if Path(name).is_file() else name

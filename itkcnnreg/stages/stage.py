@@ -10,9 +10,11 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..core.displacement import chain, linear_part, parts_of
+from ..core.foreground import Mask
 from ..core.geometry import Grid
 from ..core.image import MaskedImage
 from ..core.models import TransformModel, is_rigid, to_matrix
+from ..core.overlays import find_overlays
 from ..io.series import Series
 
 
@@ -58,6 +60,25 @@ class Pair:
     fixed: MaskedImage
     moving: MaskedImage
     originals: Sequence[Series] = ()  # each a series of one image, at full resolution
+
+    @classmethod
+    def read(
+        cls,
+        originals: Sequence[Series],
+        channel: int | None,
+        masks: Sequence[Mask | None],
+        ignore_marks: bool,
+    ) -> Self:
+        # A grey image pairs with any channel of a colour one.
+        coloured = any(series.components > 1 for series in originals)
+        channels = [None if coloured and each.components == 1 else channel for each in originals]
+        for series, chosen in zip(originals, channels, strict=True):
+            series.check(chosen)
+        images = [series.overview()[0] for series in originals]
+        if images[0].GetDimension() == 2 and ignore_marks and channels[0] == channels[1]:
+            images = [*map(find_overlays(images, channels[0]).removed, images)]
+        first, second = map(MaskedImage.read, images, channels, masks)
+        return cls(first, second, originals)
 
     @property
     def dimension(self) -> int:

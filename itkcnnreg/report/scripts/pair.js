@@ -1,0 +1,3 @@
+import { edit } from "editor";
+
+edit();

@@ -1,5 +1,6 @@
 """Pairs for the deformable benchmark, with labels or landmarks, and each set's training part."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +14,17 @@ from itkcnnreg.synthetic.sectioning import bend
 from itkcnnreg.synthetic.specimen import larva
 
 
-class Pair(NamedTuple):
-    images: tuple[sitk.Image, sitk.Image]  # fixed, then moving
-    labels: tuple[sitk.Image, sitk.Image] | None = None
-    landmarks: tuple[np.ndarray, np.ndarray] | None = None
-
-
 class Cases(NamedTuple):
-    pairs: list[Pair]
-    training: list[sitk.Image]
+    pairs: list[dict]  # as `benchmark` takes them
+    training: Sequence[sitk.Image] = ()
+    labels: Sequence[sitk.Image] = ()  # of the training images
+
+
+def pair(images: Sequence, labels: Sequence = (), points: Sequence = ()) -> dict:
+    """Each has the fixed image's, and then the moving one's."""
+    parts = {"": images, "_labels": labels, "_points": points}
+    roles = "fixed", "moving"
+    return {r + end: x for end, two in parts.items() for r, x in zip(roles, two, strict=False)}
 
 
 def generated(data: Path | None) -> Cases:
@@ -35,28 +38,27 @@ def generated(data: Path | None) -> Cases:
         wanted = np.array([truth.TransformPoint(point) for point in points.tolist()])
         labels = sitk.Cast(moving > 0.2, sitk.sitkUInt8) + (moving > 0.6)
         both = sitk.Resample(labels, truth, sitk.sitkLabelLinear), labels
-        pairs.append(Pair((fixed, moving), both, (points, wanted)))
+        pairs.append(pair((fixed, moving), both, (points, wanted)))
     return Cases(pairs, planes[4:])
 
 
 def oasis(data: Path) -> Cases:
     stored = np.load(data / "oasis2d.npz")
     images, labels = ([*map(sitk.GetImageFromArray, stored[key])] for key in ("images", "labels"))
-    pairs = [Pair(tuple(images[k : k + 2]), tuple(labels[k : k + 2])) for k in range(260, 300, 2)]
-    return Cases(pairs, images[:260])
+    pairs = [pair(images[k : k + 2], labels[k : k + 2]) for k in range(260, 300, 2)]
+    return Cases(pairs, images[:260], labels[:260])
 
 
 def hippocampus(data: Path) -> Cases:
     paths = sorted((data / "hippocampus" / "images").iterdir())
     images = [itkcnnreg.read_image(path) for path in paths]
-    labels = {
-        k: sitk.ReadImage(data / "hippocampus" / "labels" / paths[k].name, sitk.sitkUInt8)
-        for k in range(120, 160)
-    }
-    pairs = [
-        Pair((images[k], images[k + 20]), (labels[k], labels[k + 20])) for k in range(120, 140)
+    labels = [
+        sitk.ReadImage(data / "hippocampus" / "labels" / p.name, sitk.sitkUInt8) for p in paths
     ]
-    return Cases(pairs, images[:120])
+    pairs = [
+        pair((images[k], images[k + 20]), (labels[k], labels[k + 20])) for k in range(120, 140)
+    ]
+    return Cases(pairs, images[:120], labels[:120])
 
 
 def stains(data: Path) -> Cases:
@@ -64,11 +66,8 @@ def stains(data: Path) -> Cases:
     paths = sorted((data / "pairs" / "stains").glob("*.jpg"))
     images = [itkcnnreg.read_image(path) for path in paths]
     points = [np.loadtxt(path.with_suffix(".csv"), delimiter=",", skiprows=1) for path in paths]
-    pairs = [
-        Pair(tuple(images[k : k + 2]), landmarks=tuple(points[k : k + 2]))
-        for k in range(len(paths) - 1)
-    ]
-    return Cases(pairs, [])
+    pairs = [pair(images[k : k + 2], points=points[k : k + 2]) for k in range(len(paths) - 1)]
+    return Cases(pairs)
 
 
 def skulls(data: Path) -> Cases:
@@ -77,7 +76,7 @@ def skulls(data: Path) -> Cases:
     images = [itkcnnreg.read_image(path.with_suffix(".nii.gz")) for path in paths]
     points = [np.loadtxt(path, delimiter=",", skiprows=1) for path in paths]
     twos = [slice(k, k + 2) for k in range(0, len(paths) - 1, 2)]
-    return Cases([Pair(tuple(images[k]), landmarks=tuple(points[k])) for k in twos], [])
+    return Cases([pair(images[k], points=points[k]) for k in twos])
 
 
 def large(data: Path | None, side: int = 256) -> Cases:
@@ -89,7 +88,7 @@ def large(data: Path | None, side: int = 256) -> Cases:
     truth = bend(Grid.of(moving), 3, rng)
     points = rng.uniform(0.2, 0.8, (500, 3)) * moving.GetSize()
     wanted = np.array([truth.TransformPoint(point) for point in points.tolist()])
-    return Cases([Pair((sitk.Resample(moving, truth), moving), landmarks=(points, wanted))], [])
+    return Cases([pair((sitk.Resample(moving, truth), moving), points=(points, wanted))])
 
 
 SETS = {each.__name__: each for each in (generated, oasis, hippocampus, stains, skulls, large)}

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import tifffile
-from field_peers import greedy, syn, syn_default
 from isolation import isolated, peak_megabytes
 from movie_cases import PREALIGNED, RAW, worm
 from tables import write_results
 
 import itkcnnreg
+from itkcnnreg.benchmarking.field_peers import greedy, syn, syn_default
 from itkcnnreg.core.displacement import chain, parts_of
 from itkcnnreg.core.geometry import to_image
 from itkcnnreg.synthetic.worm import Worm, mean_dice

@@ -3,8 +3,11 @@
 import json
 import os
 import platform
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
+
+from itkcnnreg.report.comparison import number
 
 
 def write_results(folder: Path, settings: dict, rows: list[dict]) -> None:
@@ -13,12 +16,18 @@ def write_results(folder: Path, settings: dict, rows: list[dict]) -> None:
     content = {"settings": settings, "machine": machine, "versions": versions, "rows": rows}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(json.dumps(content, indent=1, default=str))
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(_cell, row.values()) for row in rows)]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    (folder / "results.md").write_text(table, encoding="utf-8")
+    (folder / "results.md").write_text(markdown([rows[0], *map(dict.values, rows)]), "utf-8")
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}" if value else "0"
-    return str(value)
+def markdown(table: list[Iterable]) -> str:
+    """The first row has the headings."""
+    headings, *rows = ([*map(cell, row)] for row in table)
+    lines = (f"| {' | '.join(line)} |\n".replace("|  ", "| ") for line in [headings, *rows])
+    return next(lines) + "|---" * len(headings) + "|\n" + "".join(lines)
+
+
+def cell(value: object) -> str:
+    """Several figures, as a tuple, share one cell."""
+    if isinstance(value, tuple):
+        return " / ".join(map(cell, value)) if any(each is not None for each in value) else ""
+    return number(value) if isinstance(value, float | None) else str(value)

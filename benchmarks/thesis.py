@@ -13,10 +13,11 @@ from typing import get_args
 import numpy as np
 import SimpleITK as sitk
 import torch
-from cases import SIDE, load_volume
+from cases import load_volume
 from tables import write_results
 
 import itkcnnreg
+from itkcnnreg.benchmarking.stacks import SIDE
 from itkcnnreg.core.geometry import gap
 from itkcnnreg.core.models import to_matrix
 from itkcnnreg.core.similarity import mse, ncc

@@ -1,6 +1,7 @@
 from . import stages as stages
 from .alignment import align_stack as align_stack
 from .applying import apply as apply
+from .benchmarking.running import benchmark as benchmark
 from .compute import configure as configure
 from .errors import InputError as InputError
 from .evaluation import Evaluation as Evaluation

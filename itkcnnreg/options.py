@@ -13,6 +13,7 @@ SectionTransform: TypeAlias = Literal["rigid", "similarity", "affine"]
 Drift: TypeAlias = Literal["auto", "keep", "remove"]
 Fill: TypeAlias = Literal["none", "nearest", "linear"]
 Strategy: TypeAlias = Literal["joint", "middle-out"]
+Trial: TypeAlias = Literal["auto", "stack", "pairs"]
 Format: TypeAlias = Literal["nii.gz", "nii", "mha", "nrrd", "ome.tif", "ome.zarr"]
 MovieFormat: TypeAlias = Literal["nii.gz", "nii", "ome.tif"]
 

@@ -12,9 +12,8 @@ from .io.ants import read_chain
 from .io.images import ImageLike
 from .io.interop import checked_transform
 from .io.masks import read_mask
-from .io.opening import Spacing, check_scales, open_series, recorded
+from .io.opening import Spacing, open_pair, open_series, recorded
 from .io.record import Record, Section, StageResult
-from .io.series import Series
 from .io.staging import PathLike
 from .options import MethodName, TransformName, check_choices
 from .results.judging import judged
@@ -127,7 +126,7 @@ class OpenPair(NamedTuple):
         channel: int | None,
         ignore_marks: bool,
     ) -> Self:
-        originals, slices = _open_pair(fixed, moving, spacing)
+        originals, slices = open_pair(fixed, moving, spacing)
         masks, given = {}, zip((fixed, moving), (fixed_mask, moving_mask), _ROLES, strict=True)
         for series, (source, mask, role) in zip(originals, given, strict=True):
             # A mask fits its image as both are stored, whatever `spacing` says.
@@ -171,32 +170,3 @@ class OpenPair(NamedTuple):
             rivals=[each.tolist() for each in rivals],
         )
         return Registration(judged(record, pair, transform, verdict, stages), moving, fixed)
-
-
-def _open_pair(
-    fixed: ImageLike, moving: ImageLike, spacing: Spacing | None
-) -> tuple[list[Series], dict[str, list[str]]]:
-    """Two series of one image each, both 2D or both 3D, and the files of a volume of slices."""
-    pair, names, slices = [open_series(image, spacing=spacing) for image in (fixed, moving)], [], {}
-    for series, other, role in zip(pair, pair[::-1], _ROLES, strict=True):
-        names.append(name := series.sources[0].path or f"the {role} image")
-        if len(series) > 1 and len(other) == 1:
-            raise InputError(
-                f"{name}: is a stack of {len(series)} images, but the other is one 2D image"
-            )
-        if len(series) > 1 and series.is_time:
-            raise InputError(f"{name}: is a time series, not a volume; use align")
-        if len(paths := [s.path for s in series.sources if s.path and s.page is None]) > 1:
-            slices[role] = paths
-    volumes = len(pair[0]) > 1
-    pair = [series.as_volume() for series in pair] if volumes else pair
-
-    # Spacing 1 means no calibration, but a volume of about the other's size really has 1 mm.
-    bare, other = sorted(pair, key=lambda series: series.calibrated)
-    path, ratio = bare.sources[0].path, bare.grids[0].half_width / other.grids[0].half_width
-    if volumes and spacing and not bare.calibrated:
-        raise InputError(f"{path or 'the volume'}: has no pixel size; give x and y with z")
-    if path and other.calibrated and not bare.calibrated and not (volumes and 0.5 < ratio < 2):
-        raise InputError(f"{path}: has no pixel size, but the other image has one; give --spacing")
-    check_scales(names, [series.grids[0] for series in pair])
-    return pair, slices

@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -131,3 +132,17 @@ def tracked(tmp_path_factory):
     found = itkcnnreg.track(folder / "frames", atlas=0, labels=folder / "atlas.tif", steps=2)
     found.save(folder / "out")
     return SimpleNamespace(worm=worm, files=files, result=found, folder=folder, out=folder / "out")
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """A benchmark's methods run here, which saves their imports. The list gets each timed run."""
+    runs = []
+
+    def call(self, timeout, task, *arguments):
+        self._pool = SimpleNamespace(shutdown=lambda **_: None)
+        runs.extend([arguments] * (task.__name__ == "_timed"))
+        return task(*pickle.loads(pickle.dumps(arguments)))
+
+    monkeypatch.setattr("itkcnnreg.benchmarking.isolation.Isolated.call", call)
+    return runs

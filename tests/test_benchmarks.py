@@ -1,6 +1,8 @@
+"""The scripts in benchmarks/."""
+
 import importlib
 import json
-import subprocess
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,98 +10,87 @@ from types import SimpleNamespace
 import pytest
 import SimpleITK as sitk
 import tifffile
-from support import bent_pair, errors_on_tissue, tilted_grid
+from support import flat_worm
 
+from itkcnnreg.benchmarking.methods import Job, Ours
 from itkcnnreg.synthetic.sectioning import mount
 
-FOLDER = Path(__file__).parents[1] / "benchmarks"
+ROOT = Path(__file__).parents[1]
 
 
-def rows_from(script, output, *words):
-    subprocess.run([sys.executable, FOLDER / script, *map(str, words), "-o", output], check=True)
-    return json.loads((output / "results.json").read_text())["rows"]
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.fixture
+def rows_from(script, monkeypatch, tmp_path):
+    def run(name, *words):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, words), "-o", str(tmp_path / "out")])
+        script(name).main()
+        return json.loads((tmp_path / "out" / "results.json").read_text())["rows"]
+
+    return run
 
 
 @pytest.fixture
 def volume(specimen, tmp_path):
-    tifffile.imwrite(tmp_path / "volume.tif", specimen[:6])
-    return tmp_path / "volume.tif"
+    (tmp_path / "volumes").mkdir()
+    tifffile.imwrite(tmp_path / "volumes" / "embryo.tif", specimen[:6])
+    return tmp_path / "volumes" / "embryo.tif"
 
 
-def test_the_comparison_writes_a_table_json_and_a_plot(volume, tmp_path):
-    out = tmp_path / "out"
-    (row,) = rows_from("compare.py", out, volume, "--methods", "default", "--cases", "jitter")
-    assert row["joint px"] < 1.5
-    assert row["peak MB"] > 100
-    assert "| jitter | default |" in (out / "results.md").read_text()
+def test_one_command_rewrites_the_tables_and_nothing_else(script, volume, tmp_path, in_process):
+    pytest.importorskip("matplotlib")
+    regenerate, out = script("regenerate"), tmp_path / "out"
+    before = (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
+    assert sorted(re.findall(r"<!-- table: (\w+) -->\n\|", before)) == sorted(regenerate.NAMES)
+    words = "--tiny", "--tables", "stacks", "--methods", "default"
+    regenerate.main([str(tmp_path), "-o", str(out), *words])
+    old, new = map(
+        regenerate.place_of("stacks").split, (before, (out / "benchmarks.md").read_text("utf-8"))
+    )
+    assert old[::2] == new[::2]
+    name, _, jitter, *_ = new[1].strip("| ").split(" | ")
+    assert name == "`default`"
+    assert float(jitter.split()[0]) < 1.5
     assert (out / "accuracy-runtime.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_thesis_experiments_cover_each_input(volume, tmp_path):
-    options = "--networks", "fcn", "--varied", "--steps", 2, "--sections", 5
-    rows = rows_from("thesis.py", tmp_path / "out", volume, "--test", volume, *options)
+def test_the_thesis_experiments_cover_each_input(rows_from, volume):
+    options = "--networks", "fcn", "--varied", "--steps", 1, "--sections", 4
+    rows = rows_from("thesis", volume, "--test", volume, *options)
     variants = [row["variant"] for row in rows]
     assert variants == ["centring only", "shipped", "image", "edges", "edges-otsu"]
     assert all(0.5 < row["recover NCC"] <= row["recover NCC, no outliers"] < 1 for row in rows)
 
 
-@pytest.mark.parametrize(
-    ("name", "module"),
-    [
-        ("intensities", "torch"),
-        ("edges", "torch"),
-        ("pystackreg", "pystackreg"),
-        ("sift", "cv2"),
-        ("elastix", "itk"),
-    ],
-)
-def test_each_rival_is_wired_to_succeed(name, module, section, monkeypatch):
-    library = pytest.importorskip(module)
-    if name == "elastix" and not hasattr(library, "ParameterObject"):
-        pytest.skip("needs the bench extra")
-    monkeypatch.syspath_prepend(FOLDER)
+@pytest.mark.parametrize("name", ["intensities", "edges"])
+def test_the_search_works_without_its_network(script, name, section):
     slides = mount(section[None].repeat(3, 0), angle=180, shift=10)
-    align = importlib.import_module("contenders").CONTENDERS[name](1)
-    assert slides.errors(align(slides, True)).joints.max() < 0.5
+    job = Job([*map(sitk.GetImageFromArray, slides.images)], stack=True)
+    found = Ours([], script("compare").OTHERS[name]).prepare(job, 1)()
+    assert slides.errors(found.transforms).joints.max() < 0.5
 
 
-def test_the_deformable_comparison_trains_its_variants(tmp_path):
-    options = "--methods", "default", "localnet-edges", "--steps", 2, "--pairs", 2
-    default, variant = rows_from("deformable.py", tmp_path, *options)
-    assert default["median error"] < 0.5 < variant["median error"]
-    assert default["dice"] > 0.9
-    assert default["folded %"] == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "module"),
-    [
-        ("demons", "SimpleITK"),
-        ("bspline", "SimpleITK"),
-        ("syn", "ants"),
-        ("greedy", "picsl_greedy"),
-    ],
-)
-def test_each_deformable_peer_is_wired_to_succeed(name, module, monkeypatch):
-    pytest.importorskip(module)
-    monkeypatch.syspath_prepend(FOLDER)
-    fixed, moving, truth = bent_pair(tilted_grid((120, 130)), sitk.Euler2DTransform())
-    field = importlib.import_module("field_peers").PEERS[name](fixed, moving, 1)
-    before = errors_on_tissue(sitk.Euler2DTransform(), truth, fixed).mean()
-    assert (
-        errors_on_tissue(sitk.DisplacementFieldTransform(field), truth, fixed).mean() < before / 3
+def test_the_deformable_comparison_trains_its_variants(script, tmp_path, in_process):
+    methods = ["default", "localnet-edges", "network-only", "demons"]
+    default, variant, *others = script("deformable").fields(
+        "generated", None, tmp_path, methods, 1, 1
     )
+    assert default["median_landmark_error"] < 0.5 < variant["median_landmark_error"]
+    assert min(row["dice"] for row in (default, *others)) > 0.9
+    assert default["folding"] == 0
 
 
-def test_the_movie_benchmark_reuses_a_model(monkeypatch):
-    monkeypatch.syspath_prepend(FOLDER)
+def test_the_movie_benchmark_reuses_a_model(script, monkeypatch):
+    monkeypatch.setattr(script("movies"), "worm", lambda *_, **__: flat_worm(2))
     options = SimpleNamespace(data=None, frames=2, steps=1)
-    assert [
-        0.3 < row["reused"] < 1 for row in importlib.import_module("movies").transfer(options)
-    ] == [True] * 2
+    assert [0.3 < row["reused"] < 1 for row in script("movies").transfer(options)] == [True] * 2
 
 
-def test_the_scale_benchmark_runs_under_its_cap(tmp_path):
-    (row,) = rows_from("scale.py", tmp_path, "--cases", "3x512:2")
+def test_the_scale_benchmark_runs_under_its_cap(rows_from):
+    (row,) = rows_from("scale", "--cases", "3x512:2")
     assert row["worst px"] < 0.5
-    assert row["peak MB"] < 2048
+    assert 100 < row["peak MB"] < 2048

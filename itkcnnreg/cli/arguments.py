@@ -7,13 +7,17 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..errors import InputError
-from ..options import Format, MethodName
+from ..options import Device, Format, MethodName
 
 _LENGTH = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*(nm|[uµμ]m|mm|cm)?")
 _SAVING = "format", "fields", "inverses", "sections", "transform_files", "overwrite"
 
 OutputFolder = Annotated[Path, Option("--output", "-o", help="The result folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
+DeviceChoice = Annotated[
+    Device, Option(help="Where the networks run; auto is cuda if there is one.")
+]
+Threads = Annotated[int | None, Option(min=1, help="By default, one for each core.")]
 Method = Annotated[MethodName, Option(help="How two images are matched.")]
 Model = Annotated[
     list[str] | None, Option(help="A model file or a shipped model's name; one of each kind.")

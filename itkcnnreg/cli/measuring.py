@@ -3,13 +3,15 @@
 import json
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import itkcnnreg
 
+from ..options import Trial
 from . import arguments as shared
+from .terminal import progress_bar
 
 
 def evaluate(
@@ -63,3 +65,55 @@ def evaluate(
     if found.inverse_consistency is not None:
         print(f"Inverse consistency: {round(found.inverse_consistency, 9):.3g}")
     print("Lengths are in mm, or in pixels if the images have no pixel size.")
+
+
+def benchmark(
+    cases: Annotated[
+        list[Path],
+        Argument(help="A table of pairs, an aligned volume to cut up, or images with no truth."),
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The folder to write. Runs that it holds are kept.")
+    ],
+    methods: Annotated[
+        str | None,
+        Option(
+            help="Such as learned,mattes:affine,learned+deformable,tuned.safetensors,elastix,peers,"
+            "mine.py:function. By default, ours."
+        ),
+    ] = None,
+    trial: Annotated[
+        Trial, Option(help="Cut a volume into a stack, or move each image whole.")
+    ] = "auto",
+    kinds: Annotated[
+        str | None,
+        Option(help="Of aligned,jitter,rough in a stack, or upright,turned,bent in pairs."),
+    ] = None,
+    repeats: Annotated[int, Option(min=1, help="Random cases of each kind.")] = 3,
+    sections: Annotated[int, Option(min=4, help="The most that a volume is cut into.")] = 64,
+    both_ways: Annotated[
+        bool, Option("--both-ways", help="Register backwards too, for inverse consistency.")
+    ] = False,
+    timeout: Annotated[float, Option(help="The seconds after which a run is stopped.")] = 600,
+    spacing: shared.Spacing = None,
+    units: shared.Units = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Forget earlier runs.")] = False,
+    device: shared.DeviceChoice = "auto",
+    threads: shared.Threads = None,
+) -> None:
+    """Compare our methods, other programs and your own on your data."""
+    options: dict[str, Any] = locals() | {"spacing": shared.parse_spacing(spacing)}
+    from ..report.comparison import groups_of, troubles_of
+
+    if trial == "stack":
+        options["cases"] = shared.sections_in(cases)
+    with progress_bar() as progress:
+        rows = itkcnnreg.benchmark(**options, progress=progress)
+    for group in (group for group in groups_of(rows) if group.methods):
+        table = group.table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        print(f"{group.name}:", *lines, sep="\n  ")
+    for (method, status, message), names in troubles_of(rows).items():
+        print(f"{method}, {len(names)} case(s) {status}: {message}")
+    print(f"Wrote {output / 'results.csv'}; open {output / 'report.html'}")

@@ -12,9 +12,8 @@ import itkcnnreg
 
 from ..libraries import load_monai, thread_settings
 from ..options import Device
+from .arguments import DeviceChoice, Threads
 
-_DEVICE = Annotated[Device, Option(help="Where the networks run; auto is cuda if there is one.")]
-_THREADS = Annotated[int | None, Option(min=1, help="By default, one for each core.")]
 _STRICT = Annotated[bool, Option("--strict", help="Exit with status 3 if anything is flagged.")]
 
 
@@ -34,7 +33,7 @@ def started(command: Callable[..., bool | None], *, networks: bool = True) -> Ca
 
     signature = inspect.signature(command)
     added: list[Any] = [("strict", False, _STRICT)] * (signature.return_annotation is bool)
-    added += [("device", "auto", _DEVICE), ("threads", None, _THREADS)]
+    added += [("device", "auto", DeviceChoice), ("threads", None, Threads)]
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)
         for name, default, hint in added

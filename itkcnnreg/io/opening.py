@@ -57,6 +57,35 @@ def open_series(
     return series
 
 
+def open_pair(
+    fixed: ImageLike, moving: ImageLike, spacing: Spacing | None
+) -> tuple[list[Series], dict[str, list[str]]]:
+    """Two series of one image each, both 2D or both 3D, and the files of a volume of slices."""
+    pair, names, slices = [open_series(image, spacing=spacing) for image in (fixed, moving)], [], {}
+    for series, other, role in zip(pair, pair[::-1], ("fixed", "moving"), strict=True):
+        names.append(name := series.sources[0].path or f"the {role} image")
+        if len(series) > 1 and len(other) == 1:
+            raise InputError(
+                f"{name}: is a stack of {len(series)} images, but the other is one 2D image"
+            )
+        if len(series) > 1 and series.is_time:
+            raise InputError(f"{name}: is a time series, not a volume; use align")
+        if len(paths := [s.path for s in series.sources if s.path and s.page is None]) > 1:
+            slices[role] = paths
+    volumes = len(pair[0]) > 1
+    pair = [series.as_volume() for series in pair] if volumes else pair
+
+    # Spacing 1 means no calibration, but a volume of about the other's size really has 1 mm.
+    bare, other = sorted(pair, key=lambda series: series.calibrated)
+    path, ratio = bare.sources[0].path, bare.grids[0].half_width / other.grids[0].half_width
+    if volumes and spacing and not bare.calibrated:
+        raise InputError(f"{path or 'the volume'}: has no pixel size; give x and y with z")
+    if path and other.calibrated and not bare.calibrated and not (volumes and 0.5 < ratio < 2):
+        raise InputError(f"{path}: has no pixel size, but the other image has one; give --spacing")
+    check_scales(names, [series.grids[0] for series in pair])
+    return pair, slices
+
+
 def open_stacks(data: Any, labels: bool = False, without: Container[Path] = ()) -> list[Series]:
     """Each item is a stack, or a folder whose volumes, subfolders and loose images each are one.
 

@@ -203,12 +203,14 @@ class Table:
         return "," if self.delimiter == ";" and any("," in cell for cell in cells) else "."
 
 
-def read_table(path: str | os.PathLike[str], is_header: IsHeader = has_points) -> Table:
+def read_table(
+    path: str | os.PathLike[str],
+    is_header: IsHeader = has_points,
+    wanted: str = "columns named x and y, or x (µm) and y (µm)",
+) -> Table:
     """Read CSV, TSV or a workbook. By default the header is the first row with an x and a y."""
     if not (sheet := read_sheet(path, is_header)):
-        raise InputError(
-            f"{path}: has no header row with columns named x and y, or x (µm) and y (µm)"
-        )
+        raise InputError(f"{path}: has no header row with {wanted}")
     header, rows, delimiter = sheet
     ends = [(line, {*map(key, row[:2])}) for line, row in [*rows.items()][-4:]]
     if len(ends) == 4 and all(

@@ -19,7 +19,7 @@ from .wording import length, notes, tissue_extent
 _EDITOR = "page", "history", "sections", "overlay", "editor"
 _SCRIPTS = {"pair": _EDITOR, "stack": _EDITOR, "movie": ("page", "history", "tracks", "traces")}
 _CARD = 160  # pixels across a picture of the contact sheet
-_PAGES = jinja2.Environment(
+PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader("itkcnnreg.report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
@@ -40,7 +40,7 @@ def render(path: Path, record: Record, rows: list[dict], viewer: dict, **values:
         for each, row in zip(record.sections, rows, strict=True)
     ]
     editable = record.kind == "movie" or record.dimension == 2
-    page = _PAGES.get_template(f"{record.kind}.html").render(
+    page = PAGES.get_template(f"{record.kind}.html").render(
         values,
         record=record,
         rows=rows,

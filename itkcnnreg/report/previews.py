@@ -25,7 +25,7 @@ class Previews:
         self.record, self.limits = record, _limits(series)
         self.warped = not all(each.IsLinear() for each in record.transforms)
         flat = record.dimension == 2
-        self.planes = [_preview_grid(record, self.warped)] if flat else _cuts(record.canvas)
+        self.planes = [_preview_grid(record, self.warped)] if flat else middle_cuts(record.canvas)
         self.grid = self.planes[0]
         self.pictures: dict[str, list[str]] = defaultdict(list)
         self.frames: list[Grid] = []  # of each section's own picture
@@ -125,7 +125,7 @@ def _laid(image: sitk.Image, grid: Grid) -> sitk.Image:
     return grid.resized(image.GetSize()).place(image)
 
 
-def _cuts(volume: Grid) -> list[Grid]:
+def middle_cuts(volume: Grid) -> list[Grid]:
     """The x-y, x-z and y-z planes through the middle, each one square pixel thick along its z."""
     pixel, planes = float(volume.extent.max()) / 320, []
     for order in ([0, 1, 2], [0, 2, 1], [1, 2, 0]):

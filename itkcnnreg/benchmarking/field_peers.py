@@ -3,14 +3,12 @@
 import contextlib
 import io
 import tempfile
-from functools import partial
 
 import numpy as np
 import SimpleITK as sitk
-import torch
 
-from itkcnnreg.core.displacement import chain, displacements
-from itkcnnreg.core.geometry import Grid, to_image, to_vectors
+from ..core.displacement import chain, displacements
+from ..core.geometry import Grid, to_image, to_vectors
 
 
 def demons(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
@@ -86,6 +84,7 @@ def greedy(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
 
 def convexadam(fixed: sitk.Image, moving: sitk.Image, threads: int) -> sitk.Image:
     """On MIND features, for volumes. Its search grid is made finer for small ones."""
+    import torch
     from convexAdam.convex_adam_MIND import convex_adam_pt
 
     step = int(np.clip(min(fixed.GetSize()) // 16, 2, 6))
@@ -123,14 +122,3 @@ def _for_ants(image: sitk.Image) -> object:
 
     geometry = image.GetOrigin(), image.GetSpacing(), Grid.of(image).axes
     return ants.from_numpy(sitk.GetArrayFromImage(image).T, *geometry)
-
-
-PEERS = {
-    "demons": demons,
-    "bspline": bspline,
-    "syn": syn,
-    "syn-cc": partial(syn, syn_metric="CC", syn_sampling=4),
-    "greedy": greedy,
-    "convexadam": convexadam,
-    "fireants": fireants,
-}

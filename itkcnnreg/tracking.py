@@ -237,6 +237,9 @@ def track(
     for swap in corrected.swaps:
         measured = measured.swapped(*swap)
     network, sections = registered.network or start, registered.sections
+    # On tissue, a label is as sure as its frame, unless it is out of view.
+    confidence = np.array([[each.confidence] for each in sections])
+    confidence = confidence if registered.steadied else measured.values[..., -1]
     empty = {k for k, section in enumerate(sections) if section.status == "empty"}
     tables = (
         [] if isinstance(corrections, Corrections | None) else [str(Path(corrections).absolute())]
@@ -256,7 +259,7 @@ def track(
             ),
         },
         "mislabelled": mislabelled,
-        "suggested": suggest(measured.values[..., -1], {*empty, *points, reference.index})
+        "suggested": suggest(confidence, {*empty, *points, reference.index})
         if measured.names
         else [],
         "activity": None if activity is None else int(activity),
@@ -332,7 +335,7 @@ class _Job:
         ):
             found = with_width(found)
         if found.motion != "bending":
-            regions = with_masks(found.frames, own, found.frames.radius)
+            regions = with_masks(found.frames, own, found.motion == "wandering")
             found = replace(found, atlas=replace(found.atlas, regions=regions))
         return with_cells(found) if self.auto else found
 

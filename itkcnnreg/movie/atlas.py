@@ -17,6 +17,7 @@ from .spots import Spots, bright, offsets_within, paired
 NEAR, _COMPACT = 2.2, 1.6  # in spot widths: a label's distance from its spot, and its own spread
 _ROOMY = 3.0  # that spread, for an object that moves as a whole
 MOST_OF_A_BODY = 300  # spots of a frame; the brightest are kept
+_LARGE = 6.0  # pixels
 _PROOF = 5  # labels
 _CANVAS = 256  # pixels a side that the registered movie keeps at least
 _MOST_PIXELS = {2: 384**2, 3: 56**3}
@@ -34,19 +35,26 @@ class Atlas:
     work: Grid  # around the animal, in the pixels that the network sees
 
 
-def with_masks(frames: Glanced, regions: Regions, radius: float = _RADIUS) -> Regions:
-    """On the frames' grid. A point gets a ball the size of a spot, as far as no other is nearer."""
+def with_masks(frames: Glanced, regions: Regions, wandering: bool = False) -> Regions:
+    """On the frames' grid. A point gets a ball the size of a spot, as far as no other is nearer.
+
+    That of a `wandering` object is not cut off by the frame, into which it may come.
+    """
     if frames.projected:
         regions = {n: Region(c[:2], np.unique(v[:, :2], axis=0)) for n, (c, v) in regions.items()}
     if not regions or any(len(region.voxels) for region in regions.values()):
         return regions
+    # A large object's width is already its radius.
+    radius = np.clip(_LARGE / frames.width[:2].mean(), 1, _RADIUS) if wandering else _RADIUS
     grid, reach = frames.grid, np.maximum(radius * frames.width, 0.9)
     tree = KDTree([region.centre / reach for region in regions.values()])
     offsets, grown = offsets_within(np.ceil(reach)), {}
     for number, (name, region) in enumerate(regions.items()):
         voxels = np.rint(region.centre).clip(0, np.subtract(grid.size, 1)) + offsets
         distances, nearest = tree.query(voxels / reach)
-        kept = (distances <= 1) & (nearest == number) & grid.holds(voxels) | ~offsets.any(1)
+        kept = (distances <= 1) & (nearest == number) & (
+            grid.holds(voxels) | wandering
+        ) | ~offsets.any(1)
         grown[name] = Region(region.centre, voxels[kept].astype(np.int32))
     return grown
 

@@ -155,7 +155,7 @@ def _lasting(movie: Registered) -> dict[int, Regions]:
     for index in [atlas, *range(len(frames))]:
         if (new := np.isin(links.ids[index], waiting)).any():
             points = _points(frames.grid.to_index(links.points[index][new]), count + 1)
-            found[index], count = with_masks(frames, points, frames.radius), count + len(points)
+            found[index], count = with_masks(frames, points, True), count + len(points)
             waiting = np.setdiff1d(waiting, links.ids[index])
     return found
 

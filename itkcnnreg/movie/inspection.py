@@ -31,11 +31,6 @@ class Glanced(Frames):
     def spots_of(self, index: int) -> Spots:
         return SpotFinder(self.marker(index), self.width).find()
 
-    @property
-    def radius(self) -> float:
-        """Of the mask that an object gets, in widths. A large one's width is already its radius."""
-        return float(np.clip(6 / self.width[:2].mean(), 1, 1.5))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Inspected(Glanced):

@@ -68,7 +68,8 @@ class _Measurer:
     def measure(self, pixels: np.ndarray, task: _Task) -> tuple[Regions, np.ndarray]:
         """A frame keeps the labels that it was given, and gets the others."""
         frames, carrier, exact = self.frames, self.carrier, dict[int, np.ndarray]()
-        given = task.masks | {n: carrier.placed(n, at, task.warp) for n, at in task.points.items()}
+        given = {n: Region(at, own[frames.grid.holds(own)]) for n, (at, own) in task.masks.items()}
+        given |= {n: carrier.placed(n, at, task.warp) for n, at in task.points.items()}
         whole = frames.isolate(pixels) if self.dark is None or frames.projected else None
         if self.steadied:
             regions, chances, exact = _on_tissue(carrier.regions, task, frames.grid)
@@ -171,7 +172,7 @@ def _shapes(movie: Registered, labelled: dict[int, Regions], given: Points) -> R
             if at is not None and n not in shapes
         }
         for name, (centre, voxels) in (
-            with_masks(movie.frames, points) | labelled.get(index, {})
+            with_masks(movie.frames, points, movie.motion == "wandering") | labelled.get(index, {})
         ).items():
             if name not in shapes:
                 back = grid.to_index(

@@ -23,6 +23,8 @@ from .registered import Registered
 from .shelf import Store
 from .warping import Warper
 
+_ROOM = 1.5  # for a field to fade in. Most of its nodes, and of the time to save it, lie there.
+
 
 @dataclass
 class Bender:
@@ -100,5 +102,7 @@ def _register(
         field = warper.field(image, pose, stage, pin) if moved else warper.unbent
         verdict, similarity = warper.judge(image, pose, field)
         judged = Judged(verdict.confidence, verdict.cause, similarity, frames.background(pixels))
-        found.append((Warp(pose.matrix, *one_to_one(field, warper.work, warper.work)), judged))
+        found.append(
+            (Warp(pose.matrix, *one_to_one(field, warper.work, warper.work, _ROOM)), judged)
+        )
     return found

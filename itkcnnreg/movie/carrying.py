@@ -10,6 +10,7 @@ from ..core.geometry import Grid
 from ..io.regions import Region, Regions
 from .marker import Marker
 from .places import FOUND, Place
+from .spots import offsets_within
 
 _RIM = 3  # pixels around a label that are kept with it
 _PROBES = 600
@@ -46,7 +47,7 @@ class Carrier:
         """The labels that were found, and the confidence of all. `confidence` is the frame's."""
         chances = {name: place.chance for name, place in places.items()}
         pinned = [n for n, place in places.items() if place.pinned and place.chance >= FOUND]
-        claims = {name: self._on_spot(name, places[name].point, warp) for name in pinned}
+        claims = self._on_spots({name: places[name].point for name in pinned}, warp)
         loose = [name for name, place in places.items() if not place.pinned]
         taken = (
             {*map(tuple, np.vstack([c.voxels for c in claims.values()]).tolist())}
@@ -72,21 +73,31 @@ class Carrier:
 
     def placed(self, name: int, point: np.ndarray, warp: Warp) -> Region:
         """At a point that the user gave, in voxels."""
-        voxels = self._on_spot(name, self.grid.to_physical(point), warp).voxels
+        voxels = self._on_spots({name: self.grid.to_physical(point)}, warp)[name].voxels
         nearest = np.rint(point).clip(0, np.subtract(self.grid.size, 1)).astype(np.int32)
         return Region(
             point, np.unique(np.vstack([voxels[self.grid.holds(voxels)], nearest]), axis=0)
         )
 
-    def _on_spot(self, name: int, target: np.ndarray, warp: Warp) -> _Claim:
+    def _on_spots(self, targets: dict[int, np.ndarray], warp: Warp) -> dict[int, _Claim]:
         """A nucleus keeps its shape and volume, whatever the tissue around it does."""
-        shape, region, rotation = self.shapes[name], self.regions[name], warp.matrix[:-1, :-1]
-        centre = self.grid.to_physical(region.centre)
-        voxels = _around(self.grid.to_index((shape.near - centre) @ rotation.T + target))
-        indices = self._on(shape, (self.grid.to_physical(voxels) - target) @ rotation + centre)
-        depths = ndi.map_coordinates(shape.soft, indices, order=1)
-        kept = np.argsort(-depths, kind="stable")[: len(region.voxels)]
-        return _Claim(self.grid.to_index(target), voxels[kept], depths[kept] + 1)
+        if not targets:
+            return {}
+        grid, shapes = self.grid, [self.shapes[name] for name in targets]
+        turn = (np.linalg.inv(grid.matrix) @ warp.matrix @ grid.matrix)[:-1, :-1]
+        ends = grid.to_index([*targets.values()])
+        centres = np.array([self.regions[name].centre for name in targets])
+        arms = [self.regions[n].voxels - at for n, at in zip(targets, centres, strict=True)]
+        reach = np.abs(np.vstack(arms) @ turn.T).max(0) + 1.5
+        voxels = (np.rint(ends)[:, None] + offsets_within(reach)).astype(np.int32)
+        corners = np.array([shape.corner for shape in shapes])
+        indices = (voxels - ends[:, None]) @ np.linalg.inv(turn).T + (centres - corners)[:, None]
+        claims = {}
+        for name, shape, end, own, at in zip(targets, shapes, ends, voxels, indices, strict=True):
+            depths = ndi.map_coordinates(shape.soft, at.T[::-1], order=1)
+            kept = np.argsort(-depths, kind="stable")[: len(self.regions[name].voxels)]
+            claims[name] = _Claim(end, own[kept], depths[kept] + 1)
+        return claims
 
     def _by_field(self, name: int, warp: Warp, shift: np.ndarray) -> _Claim:
         shape, region = self.shapes[name], self.regions[name]

@@ -15,6 +15,7 @@ FOUND = 0.5  # the confidence below which a label counts as lost
 _LOOSE = -2  # in a path: on no spot by the user's word, where -1 is a spot that was not found
 _ABSENT = 0.25  # the doubt about a label whose spot is always found, but not in this frame
 _REACH = 10  # frames over which a correction that is on no spot fades
+_CLEARLY = 8.0  # variances by which a label's own track must be the better way on
 _PLAUSIBLE = 2.5  # spot widths by which a tracker may have slipped from one spot to another
 
 
@@ -161,32 +162,39 @@ class Places:
         times: Iterable[int],
         must_meet: bool,
     ) -> dict[int, int]:
-        """If it `must_meet` that track and does not, it ends where they came closest, if near."""
+        """If it `must_meet` that track and does not, it ends where they came closest or, if that
+        was far, where the label has a spot of its own.
+        """
         track, walked, misses = links.track(last, spot), dict[int, int](), dict[int, float]()
-        for time in times:
-            if not len(links.points[time]):
-                continue
-            gaps = np.linalg.norm(links.points[time] - links.foretold(last, spot, time), axis=1)
-            gaps, chosen = np.r_[gaps / self.scale, np.inf, np.inf], int(track[time])
-            free = np.where(links.ids[time] < 0, gaps[:-2], np.inf)
-            if chosen < 0 and time - last in (1, -1) and free.min() < NEAR:
+        body = self.movie.motion != "wandering"
+        for time in filter(lambda k: len(links.points[k]), times):
+            point, noise = links.foretold(last, spot, time)
+            gaps = np.linalg.norm(links.points[time] - point, axis=1) / self.scale
+            free, chosen = np.where(links.ids[time] < 0, gaps, np.inf), int(track[time])
+            if chosen < 0 and abs(time - last) == 1 and free.min() < NEAR:
                 chosen = int(free.argmin())
-            misses[time] = gaps[own[time]] - (gaps[chosen] if chosen >= 0 else 1)
-            if misses[time] <= 0:
-                return walked
-            if (
-                chosen < 0
-                and (track[time:] if time > last else track[:time]).max(initial=-1) < 0
-                and own[time] >= 0
-                and self.movie.motion != "wandering"
-            ):
-                return walked
+            if (home := own[time]) >= 0:
+                miss, noise = gaps[chosen] if chosen >= 0 else 1.5, noise / self.scale
+                ahead = track[time:] if time > last else track[:time]
+                # Where spots stray further than the two lie apart, a frame says nothing of the next.
+                apart = np.linalg.norm(links.points[time][home] - links.points[time][chosen])
+                blind = chosen >= 0 and apart / self.scale < noise and body
+                lost = chosen < 0 and ahead.max(initial=-1) < 0 and body
+                if (
+                    home == chosen
+                    or blind
+                    or lost
+                    or miss**2 - gaps[home] ** 2 > _CLEARLY * noise**2
+                ):
+                    return walked
+                misses[time] = gaps[home] - miss
             walked[time] = chosen
             last, spot = (time, chosen) if chosen >= 0 else (last, spot)
         if not must_meet:
             return walked
-        slip = min(misses, key=misses.__getitem__, default=0)
-        return {k: s for k, s in walked.items() if k > slip and misses[slip] < _PLAUSIBLE}
+        slip = min(misses, key=misses.__getitem__, default=-1)
+        slip = slip if misses.get(slip, 0) < _PLAUSIBLE else max(misses)
+        return {time: chosen for time, chosen in walked.items() if time > slip}
 
     def _make_way(self, before: dict[int, np.ndarray]) -> None:
         """A label loses a spot that a correction has led another to."""

@@ -51,15 +51,18 @@ class Links(NamedTuple):
         path[index] = spot
         return path
 
-    def foretold(self, index: int, spot: int, other: int) -> np.ndarray:
-        """Where a spot would be in another frame, if it moved as those around it do."""
+    def foretold(self, index: int, spot: int, other: int) -> tuple[np.ndarray, float]:
+        """Where a spot would be in another frame if it moved as those around it do, and how far
+        they themselves stray from that, along one axis."""
         point, (rows, columns) = self.points[index][spot], self.shared(index, other)
-        starts, ends = (
-            self.points[index][rows[rows != spot]],
-            self.points[other][columns[rows != spot]],
-        )
-        near = np.argsort(np.linalg.norm(starts - point, axis=1))[:5]
-        return point + np.median((ends - starts)[near], 0) if len(near) > 2 else point
+        arms = self.points[index][rows[rows != spot]] - point
+        near = np.argsort(np.linalg.norm(arms, axis=1))[: 4 * len(point)]
+        if len(near) <= len(point) + 2:
+            return point, 0.0
+        moves = (self.points[other][columns[rows != spot]] - point - arms)[near]
+        terms = np.c_[np.ones(len(near)), arms[near] / arms[near].std()]
+        fit = np.linalg.solve(terms.T @ terms + np.diag([0, *[0.3] * len(point)]), terms.T @ moves)
+        return point + fit[0], 2 * float(np.median(np.abs(moves - terms @ fit)))
 
 
 def paired(

@@ -175,16 +175,19 @@ def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTra
 
 
 @torch.inference_mode()
-def one_to_one(field: Tensor, grid: Grid, canvas: Grid) -> tuple[np.ndarray, Grid]:
+def one_to_one(
+    field: Tensor, grid: Grid, canvas: Grid, room: float = 2.5
+) -> tuple[np.ndarray, Grid]:
     """A field over `grid` as one in its own pixels that folds nowhere, with its nodes.
 
     ITK's displacement jumps to zero off the field's grid, so the grid is made to reach past
-    `canvas`, which lies along the same axes, and the field fades out on the way.
+    `canvas`, which lies along the same axes, and the field fades out on the way, over `room`
+    times its size.
     """
     nodes, field = grid.resized(field.shape[:1:-1]), field / pixel(field)
     indices, margins = nodes.to_index(canvas.corners), []
     for axis, side in enumerate(nodes.size):
         beyond = max(-indices[:, axis].min(), indices[:, axis].max() - side + 1)
         across = field[0, axis].movedim(-1 - axis, 0)[[0, -1]].abs().max()
-        margins.append(int(np.ceil(max(beyond + 1, 2.5 * float(across) + 3))))
+        margins.append(int(np.ceil(max(beyond + 1, room * float(across) + 3))))
     return unfold(fade(field, margins))[0].numpy(), nodes.padded(margins)

@@ -125,7 +125,10 @@ class Carrier:
     def _similarity(
         self, name: int, marker: Marker, warp: Warp, gain: float, shift: np.ndarray
     ) -> float:
-        """Whether the marker under a label has the pattern and the strength that it had."""
+        """Whether the marker under a label has the pattern and the strength that it had.
+
+        A neuron that has faded to a quarter is no less there.
+        """
         shape = self.shapes[name]
         if not len(shape.marker):
             return 1.0
@@ -135,7 +138,7 @@ class Carrier:
         )
         strength = seen @ wanted / (wanted @ wanted + 1e-30) / gain
         pattern = seen @ wanted / (np.linalg.norm(seen) * np.linalg.norm(wanted) + 1e-30)
-        return float(np.clip(strength / 0.5, 0, 1) * np.clip((pattern - 0.3) / 0.6, 0, 1))
+        return float(np.clip(strength / 0.25, 0, 1) * np.clip((pattern - 0.2) / 0.5, 0, 1))
 
     def _shared_out(self, claims: dict[int, _Claim]) -> Regions:
         """A voxel that several labels claim goes to the one that it lies deepest in."""

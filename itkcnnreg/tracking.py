@@ -1,7 +1,7 @@
 """Tracking labels through a movie."""
 
-import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -22,16 +22,16 @@ from .io.movies import Movie, MovieLike, open_movie
 from .io.opening import Spacing, recorded
 from .io.record import Record
 from .io.regions import Labelling, LabelsLike, Regions, read_labelling
-from .io.sources import fingerprinted
+from .io.sources import Input, fingerprinted
 from .movie.archive import archived, key_of, restored
 from .movie.atlas import (
     Atlas,
+    astray,
     body_atlas,
     canvas_around,
     check_labels,
     choose_atlas,
     plain_atlas,
-    whole,
     with_masks,
 )
 from .movie.bending import Bender
@@ -39,13 +39,13 @@ from .movie.command import command_of
 from .movie.detection import with_cells, with_width
 from .movie.frames import Frames
 from .movie.inspection import Glanced, Inspected, glance, inspect
-from .movie.kinds import field_of_view, wander
+from .movie.kinds import field_of_view, leave_tissue, wander
 from .movie.linking import link
-from .movie.measuring import Measured, carry_labels
+from .movie.measuring import carry_labels
 from .movie.placing import Followed, Pose, by_images
 from .movie.registered import Registered
 from .movie.steadying import Steadier
-from .movie.traces import columns_of, relative, suggest
+from .movie.traces import suggest, table_of
 from .movie.validation import hold_out, summarise
 from .movie.wandering import by_links
 from .movie.warping import Warper
@@ -168,65 +168,25 @@ def track(
         "refine": refine,
     }
     inputs = fingerprinted(dict.fromkeys(each.path for each in opened.sources if each.path))
-    in_memory = (opened.read(k) for k, each in enumerate(opened.sources) if not each.path)
-    weights = [
-        each.cpu().numpy() for m in models.values() for each in m.network.state_dict().values()
-    ]
-    contents = itertools.chain((each.sha256 for each in inputs.values()), in_memory, weights)
-    candidates = {k: labelling.frames[k] for k in whole(labelling.frames) if atlas is None}
-    candidates |= {k: own for k, own in labelling.frames.items() if k == atlas}
-    key = key_of(contents, settings | {"asked": [atlas, auto, motion, spots, steps]}, candidates)
+    asked = {"asked": [atlas, auto, motion, spots, steps, opened.grid]}
+    key = key_of(_contents(opened, inputs, models), settings | asked, labelling.frames, atlas)
     corrected = read_corrections(corrections, opened, grid, units, key[:16])
     earlier = Tracking.reusable(reuse)
     known = earlier and restored(earlier.archive, key, unread, earlier.record, earlier.model)
 
+    steps = 0 if steps is None and "deformable" in models else steps
+    fit, wanted = given(steps=steps, loss=loss, smoothness=smoothness), "deformable" in models
     with workers_of(scheduler) as workers:
-        fit = given(
-            steps=0 if steps is None and "deformable" in models else steps,
-            loss=loss,
-            smoothness=smoothness,
-        )
-        job = _Job(
-            motion,
-            spots,
-            auto,
-            cast(LinearStage, linear),
-            start,
-            "deformable" in models or not refine,
-            fit,
-            refine,
-            workers,
-            progress,
-        )
+        how = cast(LinearStage, linear), start, wanted or not refine, fit, refine
+        job = _Job(motion, spots, auto, *how, workers, progress)
         registered = known or job.register(glance(unread, atlas), labelling.frames, atlas)
         frames, reference = registered.frames, registered.atlas
 
         # The other labelled frames and the corrections guide the labels, and may move a body.
-        labelled = {
-            k: with_masks(frames, own)
-            for k, own in labelling.frames.items()
-            if k != reference.index
-        }
-        mislabelled = (
-            []
-            if registered.steadied
-            else check_labels(
-                frames,
-                labelled | {reference.index: reference.regions},
-                reference.index,
-                refuse=False,
-            )
-        )
-        labelled = {k: own for k, own in labelled.items() if k not in mislabelled}
-        numbers = {
-            n
-            for own in (reference.regions, *labelled.values(), *registered.later.values())
-            for n in own
-        }
-        moved, names = numbered(corrected, numbers, labelling.names)
-        points: Points = {
-            k: {n: region.centre for n, region in own.items()} for k, own in labelled.items()
-        }
+        labelled, mislabelled = _others(registered, labelling.frames)
+        each = reference.regions, *labelled.values(), *registered.later.values()
+        moved, names = numbered(corrected, {n for own in each for n in own}, labelling.names)
+        points: Points = {k: {n: r.centre for n, r in own.items()} for k, own in labelled.items()}
         points |= {k: points.get(k, {}) | own for k, own in moved.items()}
         if registered.followed:
             bender = Bender(frames, reference, registered.network, refine, workers)
@@ -238,16 +198,16 @@ def track(
         measured = measured.swapped(*swap)
     network, sections = registered.network or start, registered.sections
     # On tissue, a label is as sure as its frame, unless it is out of view.
-    confidence = np.array([[each.confidence] for each in sections])
-    confidence = confidence if registered.steadied else measured.values[..., -1]
-    empty = {k for k, section in enumerate(sections) if section.status == "empty"}
-    tables = (
-        [] if isinstance(corrections, Corrections | None) else [str(Path(corrections).absolute())]
+    sure = (
+        np.c_[[s.confidence for s in sections]] if registered.steadied else measured.values[..., -1]
     )
+    empty = [k for k, section in enumerate(sections) if section.status == "empty"]
+    suggested = suggest(sure, {*empty, *points, reference.index}) if measured.names else []
+    table = None if isinstance(corrections, Corrections | None) else Path(corrections).absolute()
     settings |= {
         "motion": registered.motion,
         "atlas": int(reference.index),
-        "labels": [*labelling.files, *tables],
+        "labels": [*labelling.files, *[str(table)] * bool(table)],
         "labelled": sorted({*labelled, *[reference.index] * bool(measured.names)}),
         "detected": auto,
         "corrected": sorted(moved),
@@ -259,9 +219,7 @@ def track(
             ),
         },
         "mislabelled": mislabelled,
-        "suggested": suggest(confidence, {*empty, *points, reference.index})
-        if measured.names
-        else [],
+        "suggested": suggested,
         "activity": None if activity is None else int(activity),
         "baseline": baseline,
         "time_step": opened.time_step,
@@ -290,7 +248,8 @@ def track(
         validation=summarise(measured.comparisons),
         inputs=inputs,
     )
-    traces = _traces(measured, names, opened, channel if activity is None else activity, baseline)
+    signal = channel if activity is None else activity
+    traces = table_of(measured.values, measured.names, names, opened, signal, baseline)
     result = Tracking(record, network, traces, measured.regions, opened, archived(registered, key))
     if earlier and known:
         result.take_from(earlier, {*known.guided, *registered.guided})
@@ -321,6 +280,9 @@ class _Job:
             found = self._steadied(Steadier.of(frames, atlas), motion == "deforming")
         elif motion == "auto" and (chosen := field_of_view(frames, atlas, self.spots is None)):
             found = self._steadied(*chosen)
+            if labelled and self.spots is None and leave_tissue(found, labelled[found.atlas.index]):
+                inspected = inspect(frames, self.workers, self.progress)
+                found = self._followed(inspected, labelled, atlas, "wandering")
         else:
             found = self._followed(
                 inspect(frames, self.workers, self.progress), labelled, atlas, motion
@@ -330,9 +292,8 @@ class _Job:
             if motion == "auto" and lost and (steadier := Steadier.of(frames, atlas)).serves():
                 found = self._steadied(steadier, steadier.deforms())
         own = given.get(found.atlas.index, {})
-        if found.steadied and any(
-            not len(each.voxels) for r in given.values() for each in r.values()
-        ):
+        masks = [len(region.voxels) for each in given.values() for region in each.values()]
+        if found.steadied and not all(masks):  # points need the cells' width
             found = with_width(found)
         if found.motion != "bending":
             regions = with_masks(found.frames, own, found.motion == "wandering")
@@ -391,26 +352,29 @@ class _Job:
         return fit_to_movie(self.start, laid, self.fit | {"steps": steps}, self.progress), steps
 
 
+def _contents(movie: Movie, inputs: dict[str, Input], models: dict[str, Model]) -> Iterator[Any]:
+    """The hashes of the movie's files, any frames that have none, and the user's weights."""
+    yield from (each.sha256 for each in inputs.values())
+    yield from (movie.read(k) for k, each in enumerate(movie.sources) if not each.path)
+    for model in models.values():
+        yield from (each.cpu().numpy() for each in model.network.state_dict().values())
+
+
+def _others(movie: Registered, given: dict[int, Regions]) -> tuple[dict[int, Regions], list[int]]:
+    """The labels of frames other than the atlas; and the frames whose labels miss the marker."""
+    frames, atlas = movie.frames, movie.atlas
+    labelled = {k: with_masks(frames, own) for k, own in given.items() if k != atlas.index}
+    missed = [] if movie.steadied else astray(frames, labelled | {atlas.index: atlas.regions})
+    return {k: own for k, own in labelled.items() if k not in missed}, [
+        *filter(labelled.get, missed)
+    ]
+
+
 def _held_out(labelled: dict[int, Regions], atlas: Atlas) -> set[int]:
     """Of the frames that do more than correct a few labels."""
     return hold_out(
         [k for k, own in labelled.items() if 2 * len(own) > len(atlas.regions)], atlas.index
     )
-
-
-def _traces(
-    measured: Measured, names: dict[int, str], movie: Movie, signal: int, baseline: float
-) -> dict[str, np.ndarray]:
-    """The columns of traces.csv. `signal` is the channel that holds the activity."""
-    labels, count = np.array(measured.names, int), len(movie)
-    traces = {"frame": np.arange(count).repeat(len(labels)), "label": np.tile(labels, count)}
-    if names:
-        traces["name"] = np.tile([names.get(n, str(n)) for n in measured.names], count)
-    own = dict(zip(columns_of(movie.components), np.moveaxis(measured.values, 2, 0), strict=True))
-    own["dff"] = relative(own[f"mean_{signal}"] - own[f"background_{signal}"], baseline)
-    own["drr"] = relative(own["ratio"], baseline)
-    traces |= {name: values.reshape(-1) for name, values in own.items()}
-    return traces | ({"time": traces["frame"] * movie.time_step} if movie.time_step else {})
 
 
 def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) -> None:

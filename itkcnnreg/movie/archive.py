@@ -14,7 +14,7 @@ from ..core.geometry import Grid
 from ..io.record import Record
 from ..io.regions import Regions
 from ..networks.model import Model
-from .atlas import Atlas
+from .atlas import Atlas, whole
 from .body import Body
 from .frames import Frames
 from .inspection import Glanced
@@ -27,10 +27,16 @@ from .spots import Links, Spots
 Archive = dict[str, np.ndarray]
 
 
-def key_of(contents: Iterable[Any], settings: dict[str, Any], labelled: dict[int, Regions]) -> str:
+def key_of(
+    contents: Iterable[Any],
+    settings: dict[str, Any],
+    labelled: dict[int, Regions],
+    atlas: int | None,
+) -> str:
     """Of all that the registration depends on: the movie, these settings and the atlas's labels."""
-    total = hashlib.sha256(json.dumps([settings, sorted(labelled)], default=str).encode())
-    for each in itertools.chain(contents, *(packed(labelled[k]) for k in sorted(labelled))):
+    candidates = [k for k in (whole(labelled) if atlas is None else [atlas]) if k in labelled]
+    total = hashlib.sha256(json.dumps([settings, candidates], default=str).encode())
+    for each in itertools.chain(contents, *(packed(labelled[k]) for k in candidates)):
         total.update(each.encode() if isinstance(each, str) else np.ascontiguousarray(each).data)
     return total.hexdigest()
 

@@ -59,26 +59,25 @@ def with_masks(frames: Glanced, regions: Regions, wandering: bool = False) -> Re
     return grown
 
 
-def check_labels(
-    frames: Glanced, labelled: dict[int, Regions], atlas: int, refuse: bool = True
-) -> list[int]:
-    """The frames whose labels miss the marker. If the atlas's or most do, they are refused.
+def astray(frames: Glanced, labelled: dict[int, Regions]) -> list[int]:
+    """The frames whose labels miss the marker.
 
     A few labels prove nothing, as their cells may be dark, and are taken at their word.
     """
-    indices = [k for k in whole(labelled) if len(labelled[k]) >= _PROOF]
-    astray = [k for k in indices if _astray(frames, k, labelled[k])]
-    if not refuse:
-        return [index for index in astray if index != atlas]
-    refused = atlas in astray or 2 * len(astray) > len(labelled)
-    for index in [atlas] if atlas in astray else astray[:1] if refused else indices[:3]:
+    return [k for k in _checked(labelled) if _miss(frames, k, labelled[k])]
+
+
+def check_labels(frames: Glanced, labelled: dict[int, Regions], atlas: int) -> None:
+    """Refuse labels if those of the atlas, or of most frames, miss the marker."""
+    missed = astray(frames, labelled)
+    refused = [atlas] if atlas in missed else missed[:1] * (2 * len(missed) > len(labelled))
+    for index in refused or _checked(labelled)[:3]:
         _check_neighbours(frames, index, labelled[index])
-        if refused:
-            raise InputError(
-                f"the labels of frame {index} do not lie on the marker in channel "
-                f"{frames.channel}; check --atlas and --channel, and give points in voxels"
-            )
-    return astray
+    if refused:
+        raise InputError(
+            f"the labels of frame {refused[0]} do not lie on the marker in channel "
+            f"{frames.channel}; check --atlas and --channel, and give points in voxels"
+        )
 
 
 def whole(labelled: dict[int, Regions]) -> list[int]:
@@ -164,7 +163,11 @@ def pin(
     return paired(small, spots, width, NEAR)
 
 
-def _astray(frames: Glanced, index: int, regions: Regions) -> bool:
+def _checked(labelled: dict[int, Regions]) -> list[int]:
+    return [k for k in whole(labelled) if len(labelled[k]) >= _PROOF]
+
+
+def _miss(frames: Glanced, index: int, regions: Regions) -> bool:
     """Whether labels lie neither on the marker's peaks nor, if they are large, on the marker."""
     grid, marker, dimension = frames.grid, frames.marker(index), len(frames.width)
     if frames.dense or not marker.signal.max() > EMPTY * frames.ceiling / 4:

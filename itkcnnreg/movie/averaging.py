@@ -32,6 +32,7 @@ _SEARCHED = {2: 128**2, 3: 48**3}  # pixels of the level on which all shifts are
 _CLEAR = 0.25  # the correlation of two halves of the template, at a level that is worth using
 _BORNE_OUT = 0.05  # the share of held-out mismatch that a field must explain
 _UNMISTAKABLE = 0.7  # the log of a match's lead over the next best
+_LINKED = 0.2  # the least with which a frame leads the search for the next
 _QUIET = 30.0  # the power of a structure over its variance in time, if it stays put
 _MOST_MASKED = 0.85
 _FIELD_STEPS = 4
@@ -213,13 +214,25 @@ class Sample:
 
     @classmethod
     def _rough(cls, template: Template, frames: Described, atlas: int) -> Self:
-        """From the mean of the frames as they lie or, if that shows little, from the atlas."""
+        """From the mean of the frames as they lie or, if that is faint, outward from the atlas."""
         at, count, dimension = template.searched, len(frames.contrast), len(template.grids[0].size)
-        features, unmoved = frames.maps[at][:, :1], torch.eye(dimension + 1).repeat(count, 1, 1)
-        even, odd = (features[k::2].sum(0).flatten() for k in (0, 1))
-        clear = template.reach or (count > 5 and F.cosine_similarity(even, odd, dim=0) > 0.6)
-        means = features.sum(0) - features if clear else features[atlas, None]
-        matrices, lead = search(means, features, unmoved[:, :-1, -1], template.reach)
+        features, matrices = frames.maps[at][:, :1], torch.eye(dimension + 1).repeat(count, 1, 1)
+        early, late = (each.sum(0).flatten() for each in features.chunk(2))
+        if template.reach or (count > 5 and F.cosine_similarity(early, late, dim=0) > 0.6):
+            others, unmoved = features.sum(0) - features, matrices[:, :-1, -1]
+            matrices, lead = search(others, features, unmoved, template.reach)
+        else:
+            lead = torch.ones(count)
+            for side in (range(atlas + 1, count), range(atlas - 1, -1, -1)):
+                so_far, last = features[atlas, None], atlas
+                for k in side:
+                    own = features[k, None]
+                    matrices[k], lead[k] = search(so_far, own, matrices[last, None, :-1, -1])
+                    if lead[k] > _LINKED:
+                        so_far, last = (
+                            0.8 * so_far + laid(own, matrices[k], None, template.grids[0]),
+                            k,
+                        )
         fit = Fit(matrices, None, lead, torch.ones(count), torch.zeros(0))
         sample = cls(template, frames, atlas, fit, template.average(frames, fit))
         sample._again(at)
@@ -231,7 +244,7 @@ class Sample:
         shifts = self.fit.matrices[:, :-1, -1].numpy()
         if self.template.reach:
             return torch.zeros(shifts.shape)
-        return torch.from_numpy(ndi.median_filter(shifts, (5, 1), mode="mirror"))
+        return torch.from_numpy(ndi.median_filter(shifts, (5, 1), mode="nearest"))
 
     def _usual_shift(self) -> float:
         """In pixels of the level that is searched."""
@@ -284,6 +297,7 @@ class Sample:
         mask = (seen[:, 1:2] > 0.99).float()
         cover, parts = blur(mask, 2.0) + 1e-6, (seen[:, :1], self.others[-1], seen[:, 2:])
         a, b, c = ((each - blur(each * mask, 2.0) / cover) * mask for each in parts)
+        a, b, c = (each / (a.abs().max() + 1e-30) for each in (a, b, c))
         sums = blur(torch.cat([a * b, a * a, b * b, c * c], 1), 2.0).flatten(2)
         both, own, other, chance = sums.unbind(1)
         own = torch.maximum(own - chance, 0.15 * own)

@@ -10,6 +10,7 @@ from ..io.regions import Regions
 from .atlas import plain_atlas
 from .inspection import Glanced
 from .linking import link
+from .registered import Registered
 from .spots import Links, Spots, bright
 from .steadying import Steadier
 
@@ -69,23 +70,57 @@ def wander(frames: Glanced, atlas: int, regions: Regions) -> bool:
 
     If the atlas has only one or two `regions`, those need only be easy to link.
     """
-    first = max(min(atlas - _AROUND, len(frames) - 2 * _AROUND), 0)
-    spots = [*map(frames.spots_of, range(len(frames))[first : first + 2 * _AROUND + 1])]
-    links = link(spots, frames.width, frames.grid)
-    labelled = [*plain_atlas(frames, atlas, regions, spots[atlas - first]).pinned.values()]
-    if labelled and len(regions) < 3:
-        ids = links.ids[atlas - first][labelled]
-        sure = [
-            own[np.isin(each, ids)] > 0.8
-            for each, own in zip(links.ids, links.chances, strict=True)
-        ]
-        if len(spots) > 5 and np.concatenate(sure).sum() >= 0.8 * len(ids) * len(spots):
-            return True
+    first, spots, links = _on_trial(frames, atlas)
+    if len(regions) < 3 and _followed(frames, atlas, regions, first, spots, links):
+        return True
     (step, linked), (parting, lasting) = (
         _changes(links, spots, lag) for lag in (1, min(_LAG, len(spots) - 1))
     )
     width = (frames.width * frames.grid.spacing).mean()
     return bool(linked > 0.8 and lasting > 0.7 and parting > max(2.1 * step, 0.25 * width))
+
+
+def leave_tissue(movie: Registered, regions: Regions) -> bool:
+    """Whether labelled objects move on their own, over a background that made a template."""
+    frames, atlas = movie.frames, movie.atlas.index
+    if not _pinned(frames, atlas, regions, frames.spots_of(atlas)):
+        return False
+    first, spots, links = _on_trial(frames, atlas)
+    if not (paths := _followed(frames, atlas, regions, first, spots, links)):
+        return False
+    homes, gaps = np.array([links.points[atlas - first][p[atlas - first]] for p in paths]), []
+    for k, (points, own) in enumerate(zip(links.points, np.transpose(paths), strict=True)):
+        moves = frames.grid.to_index(
+            [points[own[own >= 0]], movie.warp(first + k).forward(homes)[own >= 0]]
+        )
+        lost = np.inf if movie.sections[first + k].status == "doubtful" else 0
+        gaps += [*np.linalg.norm((moves[0] - moves[1]) / frames.width, axis=1) + lost]
+    return bool(np.mean(np.greater(gaps, 1.5)) > 0.3)
+
+
+def _on_trial(frames: Glanced, atlas: int) -> tuple[int, list[Spots], Links]:
+    """The first of some frames around the atlas, their spots and their links."""
+    first = max(min(atlas - _AROUND, len(frames) - 2 * _AROUND), 0)
+    spots = [*map(frames.spots_of, range(len(frames))[first : first + 2 * _AROUND + 1])]
+    return first, spots, link(spots, frames.width, frames.grid)
+
+
+def _pinned(frames: Glanced, atlas: int, regions: Regions, spots: Spots) -> list[int]:
+    """The spots of the labels, if most have one."""
+    pinned = plain_atlas(frames, atlas, regions, spots).pinned
+    return [*pinned.values()] if len(pinned) >= 0.75 * len(regions) else []
+
+
+def _followed(
+    frames: Glanced, atlas: int, regions: Regions, first: int, spots: list[Spots], links: Links
+) -> list[np.ndarray]:
+    """The tracks of the labels, if they are easy to link."""
+    paths = [
+        links.track(atlas - first, spot)
+        for spot in _pinned(frames, atlas, regions, spots[atlas - first])
+    ]
+    sure = [spot >= 0 and links.chances[k][spot] > 0.8 for p in paths for k, spot in enumerate(p)]
+    return paths if paths and len(spots) > 5 and np.mean(sure) >= 0.8 else []
 
 
 def _changes(links: Links, spots: list[Spots], lag: int) -> tuple[float, float]:

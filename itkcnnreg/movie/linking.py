@@ -13,7 +13,9 @@ from .matching import chances_of, unswapped
 from .spots import Links, Spots, brightness_of
 
 _TAILS = 5  # degrees of freedom of Student's t
-_LINKED = 12.0  # the odds that an object is found again in the next frame
+_LINKED = 40.0  # the odds that an object is found again in the next frame
+_DARTING = 0.03  # the share of steps that may be of any length short of the next object
+_TOUCHING, _PARTED = 3.2, 0.7  # spot widths; and the chance that two part as they met
 _SURE = 0.95  # a link that is likelier counts as certain, or long tracks would all fade
 _MOST_WAITING = 2000  # lost objects that may yet return
 
@@ -57,10 +59,12 @@ def link(spots: list[Spots], width: np.ndarray, view: Grid) -> Links:
             after = points[k + 1] - habits.inertia * leaving[k + 1] / 2
             # An object that is on the move errs more than one that rests.
             haste = (np.square(arriving[k])[:, None] + np.square(leaving[k + 1])).sum(2) / 8
-            odds = _density(before, after, habits.step, haste) * _alike(
-                levels[k], levels[k + 1], habits.flicker
+            odds = _density(before, after, habits.step, haste)
+            odds += _DARTING * _density(
+                before, after, np.maximum(habits.step, habits.gap / 2), haste
             )
-            steps.append(_Step(*_assigned(odds * _LINKED * habits.gap ** len(width) * 4), shift))
+            odds *= _alike(levels[k], levels[k + 1], habits.flicker)
+            steps.append(_Step(*_assigned(odds * _LINKED * habits.gap ** len(width)), shift))
         arriving, leaving = [0 * p for p in points], [0 * p for p in points]
         for k, (rows, columns, chances, shift) in enumerate(steps):
             moves = (points[k + 1][columns] - points[k][rows] - shift) * chances[:, None]
@@ -160,6 +164,12 @@ def _tracks(
         odds *= _alike(waiting[:, -3], levels[k + 1][new], 2 * habits.flicker) * rarity / gaps
         rows, columns, sure = _assigned(odds)
         ids[new[columns]], chances[new[columns]] = waiting[rows, -1], sure
+        if len(rows) and len(step.columns):
+            # One that comes out of another object, in which it was lost, may be that other.
+            ends = points[k + 1][new[columns]], waiting[rows, :dimension]
+            found, lost = (cdist(each, points[k + 1][step.columns]) for each in ends)
+            hidden, hiding = np.nonzero((found < _TOUCHING) & (lost < 1.5 * _TOUCHING))
+            chances[np.r_[new[columns[hidden]], step.columns[hiding]]] *= _PARTED
         waiting, new = np.delete(waiting, rows, 0), np.flatnonzero(ids < 0)
         ids[new], count = count + np.arange(len(new)), count + len(new)
         tracks.append((ids, chances))
@@ -176,8 +186,9 @@ def _density(a: np.ndarray, b: np.ndarray, step: np.ndarray, haste: np.ndarray) 
 
 
 def _alike(first: np.ndarray, second: np.ndarray, flicker: float) -> np.ndarray:
-    """Brightness helps to tell objects apart, but a cell that lights up is still itself."""
-    return 0.03 + (1 + np.square((first[:, None] - second) / flicker) / 3) ** -2
+    """A rare brightness tells an object from the rest, but one that lights up is still itself."""
+    alike = 0.03 + (1 + np.square((first[:, None] - second) / flicker) / 3) ** -2
+    return alike / ((alike.sum(1, keepdims=True) + 1) / (len(second) + 1))
 
 
 def _assigned(odds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

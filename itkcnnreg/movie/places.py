@@ -162,8 +162,8 @@ class Places:
         times: Iterable[int],
         must_meet: bool,
     ) -> dict[int, int]:
-        """If it `must_meet` that track and does not, it ends where they came closest or, if that
-        was far, where the label has a spot of its own.
+        """If it `must_meet` that track and does not, it ends where they came closest or, if
+        that was far, where the label has a spot of its own.
         """
         track, walked, misses = links.track(last, spot), dict[int, int](), dict[int, float]()
         body = self.movie.motion != "wandering"
@@ -176,7 +176,7 @@ class Places:
             if (home := own[time]) >= 0:
                 miss, noise = gaps[chosen] if chosen >= 0 else 1.5, noise / self.scale
                 ahead = track[time:] if time > last else track[:time]
-                # Where spots stray further than the two lie apart, a frame says nothing of the next.
+                # Where spots stray further than the two lie apart, time tells nothing.
                 apart = np.linalg.norm(links.points[time][home] - links.points[time][chosen])
                 blind = chosen >= 0 and apart / self.scale < noise and body
                 lost = chosen < 0 and ahead.max(initial=-1) < 0 and body

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage as ndi
 
+from ..io.movies import Movie
 from ..io.regions import Regions
 from .frames import Frames
 from .marker import camera_level, is_dense, level_and_noise
@@ -80,7 +81,27 @@ def dark_level(frames: Frames) -> np.ndarray | None:
     return np.nanmedian(lows, 0) if frames.dense or is_dense(mean) else None
 
 
-def relative(values: np.ndarray, baseline: float) -> np.ndarray:
+def table_of(
+    values: np.ndarray,
+    numbers: list[int],
+    names: dict[int, str],
+    movie: Movie,
+    signal: int,
+    baseline: float,
+) -> dict[str, np.ndarray]:
+    """The columns of traces.csv, from (frames, labels, `columns_of`). `signal` has the activity."""
+    labels, count = np.array(numbers, int), len(movie)
+    traces = {"frame": np.arange(count).repeat(len(labels)), "label": np.tile(labels, count)}
+    if names:
+        traces["name"] = np.tile([names.get(n, str(n)) for n in numbers], count)
+    own = dict(zip(columns_of(movie.components), np.moveaxis(values, 2, 0), strict=True))
+    own["dff"] = _relative(own[f"mean_{signal}"] - own[f"background_{signal}"], baseline)
+    own["drr"] = _relative(own["ratio"], baseline)
+    traces |= {name: column.reshape(-1) for name, column in own.items()}
+    return traces | ({"time": traces["frame"] * movie.time_step} if movie.time_step else {})
+
+
+def _relative(values: np.ndarray, baseline: float) -> np.ndarray:
     """(frames, labels): the change from each label's `baseline` percentile, as a share of that."""
     changes = np.full(values.shape, np.nan)
     for column, trace in zip(changes.T, values.T, strict=True):

@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_args
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 import numpy as np
@@ -41,6 +42,15 @@ _COMPARED = 16  # frames, of a movie whose result has no hashes
 _MOST_FILES = 2000  # frames, beyond which linear transforms are written as one table
 
 
+class _Earlier(NamedTuple):
+    """The result folder that a run went on from."""
+
+    folder: Path
+    notes: str  # of its archive, which tell whether another run has replaced it since
+    changed: set[int]  # the frames that now lie otherwise
+    alike: bool  # whether its registered movie is cropped and masked as this one
+
+
 class Tracking(Result):
     """A registered movie, with the labels and traces of each frame."""
 
@@ -57,7 +67,8 @@ class Tracking(Result):
         archive: dict[str, np.ndarray] | None = None,
     ) -> None:
         super().__init__(record, movie)
-        self._regions, self._earlier, self._changed = regions, record, set[int]()
+        self._regions = regions
+        self._earlier: _Earlier | None = None
         self.archive = archive or {}
         """What `track(reuse=...)` goes on from."""
         self.model = model
@@ -68,10 +79,7 @@ class Tracking(Result):
     @classmethod
     def stored(cls, record: Record, model: "Model", folder: Path, *, labels: bool = True) -> Self:
         traces: dict[str, np.ndarray] = {"frame": np.zeros(0, int), "label": np.zeros(0, int)}
-        archive = {}
-        # A result is whole without it.
-        with suppress(OSError, ValueError, BadZipFile), np.load(folder / _ARCHIVE) as arrays:
-            archive = dict(arrays)
+        archive = _read_arrays(folder / _ARCHIVE)
         if not (labels and record.settings["labelled"]):
             return cls(record, model, traces, [{}] * len(record.sections), None, archive)
         table, drawn = read_table(folder / _TRACES), open_movie(folder / _LABELS, labels=True)
@@ -96,8 +104,10 @@ class Tracking(Result):
 
     def take_from(self, earlier: "Tracking", changed: set[int]) -> None:
         """Let `save` copy from the folder of a result whose frames, but for those, lie alike."""
-        self._earlier, self._changed = earlier.record, changed
-        self._earlier_notes = str(earlier.archive["notes"])
+        old, new = earlier.record, self.record
+        alike = (old.canvas, old.settings["mask"]) == (new.canvas, new.settings["mask"])
+        if old.folder:
+            self._earlier = _Earlier(old.folder, str(earlier.archive["notes"]), changed, alike)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process opens the movie's files for itself, or gets its frames if it has none."""
@@ -172,14 +182,9 @@ class Tracking(Result):
                 pictures.add(index, pixels, moved)
 
         earlier, kept = self._earlier, self._kept()
-        alike = (earlier.canvas, earlier.settings["mask"]) == (
-            record.canvas,
-            record.settings["mask"],
-        )
-        if alike and len(kept) == count and (kept[0] / path.name).is_file():
+        if earlier and earlier.alike and len(kept) == count and (kept[0] / path.name).is_file():
             shutil.copyfile(kept[0] / path.name, path)
-            with np.load(kept[0] / _ARCHIVE) as arrays:
-                pictures.greys = json.loads(arrays["pictures"].tobytes())
+            pictures.greys = json.loads(_read_arrays(kept[0] / _ARCHIVE)["pictures"].tobytes())
         else:
             pixel = movie.dtype, movie.components
             write_movie(path, registered(), count, record.canvas, *pixel, *header, movie.channels)
@@ -207,12 +212,11 @@ class Tracking(Result):
         return len(self.sections) > _MOST_FILES and self.motion in ("shaking", "wandering")
 
     def _kept(self) -> dict[int, Path]:
-        folder = self._earlier.folder
-        if self._earlier.folder is self.record.folder or not (folder and is_intact(folder)):
+        if not (self._earlier and is_intact(self._earlier.folder)):
             return {}
-        with np.load(folder / _ARCHIVE) as arrays:  # which another run may have replaced since
-            same = self._earlier_notes == str(arrays["notes"])
-        return {k: folder for k in range(len(self.sections)) if same and k not in self._changed}
+        folder, notes, changed, _ = self._earlier
+        same = _read_arrays(folder / _ARCHIVE).get("notes") == notes
+        return {k: folder for k in range(len(self.sections)) if same and k not in changed}
 
     @cached_property
     def _label_type(self) -> np.dtype:
@@ -259,6 +263,13 @@ def _registered(
     shown = [frames.shown(pixels, masked) for pixels in batch]
     pairs = zip(shown, placings, strict=True)
     return [(own, registered(own, frames.grid, warp, canvas, fill)) for own, (warp, fill) in pairs]
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Empty if the file is missing or damaged, since a result is whole without it."""
+    with suppress(OSError, ValueError, EOFError, BadZipFile, zlib.error), np.load(path) as arrays:
+        return dict(arrays)
+    return {}
 
 
 def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:

@@ -100,6 +100,19 @@ def test_a_still_movie_is_not_moved_and_keeps_its_transients(tmp_path):
     assert "Heat map of all traces" in (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
+def test_a_view_that_drifts_by_half_its_width_is_followed():
+    scene = tissue((48, 110))
+    result = track(noisy([scene[:, 2 * k : 2 * k + 70] for k in range(18)]), atlas=0)
+    assert np.abs(shifts_of(result) - np.outer(range(18), [-2, 0])).max() < 0.2
+
+
+def test_one_labelled_object_is_followed_over_a_still_background():
+    path = np.array([[[20.0 + 3 * k, 30 + k]] for k in range(12)])
+    result = track(spots(path, 400) + tissue((72, 96)) / 2, atlas=0, labels=balls(path[0]))
+    assert result.motion == "wandering"
+    assert np.abs(places(result) - path).max() < 1
+
+
 def test_faint_tissue_is_followed_behind_a_bright_rim():
     frames, shifts = shaken((110, 120), 10, 3)
     lens = np.hypot(*(np.indices((110, 120)) - 57)) < 50

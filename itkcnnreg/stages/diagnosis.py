@@ -38,6 +38,12 @@ _TIED = 0.1  # a lead that is none
 _LITTLE = 0.1  # of the tissue, in an overlap or a mask
 
 
+class _Quick(Learned):
+    """A cause is not worth many times what the registration cost."""
+
+    thorough = False
+
+
 def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
     """Where the pose itself is in doubt, this searches for a scale or a mirror that mends it."""
     cause, pose = verdict.cause, linear_part(transform)
@@ -53,7 +59,7 @@ def diagnose(pair: Pair, transform: sitk.Transform, verdict: Verdict) -> str:
         signs = np.diag([-1, 1, 1][: pair.dimension])
         mirrored = Chain(centre).then(pose @ affine(signs, centre - signs @ centre))
         least = max(2 * verdict.confidence, 0.5)
-        for stage, start in (Learned("similarity"), Chain(centre)), (Learned(), mirrored):
+        for stage, start in (_Quick("similarity"), Chain(centre)), (_Quick(), mirrored):
             found, rivals = stage.estimate(pair, start, exact=False)
             other = judge(pair, found.transform, [*rivals, pose])
             if _repeats(other):

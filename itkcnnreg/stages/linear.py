@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import repeat
-from typing import NamedTuple, get_args
+from typing import ClassVar, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -53,6 +53,7 @@ class LinearStage(Stage):
     _: KW_ONLY
     search: bool | None = None
     refine: bool = True
+    thorough: ClassVar[bool] = True  # or else a volume is tried only at the scale of its radius
 
     def __post_init__(self) -> None:
         self.kind = model_named(self.transform, type(self).__name__)
@@ -90,7 +91,9 @@ class LinearStage(Stage):
         """The best transform between two images with tissue, from any rigid `start`."""
         dimension, search = len(fixed.grid.size), self.searches(start is not None)
         matcher, gradients = self.matcher(dimension, exact), self.searcher(dimension)
-        whole = _Search(fixed.flattened(), moving.flattened(), start, search, self.refine)
+        whole = _Search(
+            fixed.flattened(), moving.flattened(), start, search, self.refine, self.thorough
+        )
         # No other matcher searches all rotations in 3D, or searches without rotating.
         if self.kind < RIGID or (search and dimension == 3):
             return whole.best(gradients, matcher)
@@ -117,6 +120,7 @@ class _Search:
     start: np.ndarray | None
     search: bool
     refine: bool
+    thorough: bool
 
     def __post_init__(self) -> None:
         self.view = self.fixed.foreground.view(self.fixed.foreground.half_width)
@@ -174,7 +178,8 @@ class _Search:
             radii = self.moving.foreground.radius / self.fixed.foreground.radius
             ratio = np.log2(radii).clip(-1, 1)
             steps = sorted(np.linspace(-1, 1, 13 - 2 * self.dimension) - ratio, key=abs)
-            yield from ((2 ** (ratio + step), None) for step in [0, *steps[1:]])
+            steps = steps[1:] if self.thorough or self.dimension == 2 else []
+            yield from ((2 ** (ratio + step), None) for step in [0, *steps])
 
     def _prepared(self, matcher: Matcher, scale: float) -> Pairs:
         if (key := (id(matcher), scale)) not in self._kept:

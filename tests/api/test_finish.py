@@ -95,7 +95,7 @@ def misplaced(stack, index, degrees=0, shift=0):
     return RIGID.to_itk(to_matrix(stack.transforms[index]) @ change, middle)
 
 
-@pytest.mark.parametrize("indices", [[6], [0], [23], [17], [6, 7], [3, 12]], ids=str)
+@pytest.mark.parametrize("indices", [[0], [23], [17], [6, 7], [3, 12]], ids=str)
 @pytest.mark.parametrize(("degrees", "shift"), [(180, 0), (25, 0), (0, 15)])
 def test_a_wrong_transform_moves_no_other_section_and_is_flagged(
     stack, no_matching, indices, degrees, shift

@@ -7,15 +7,16 @@ from support import METHODS, Scene, axis_orders, stored_as
 
 from itkcnnreg import register
 
+STAGES = [*METHODS, "deformable"]
+
 
 @pytest.fixture(scope="module")
 def tiny(dimension):
     return Scene(dimension, {2: (41, 50), 3: (18, 15, 11)}[dimension])
 
 
-@pytest.mark.parametrize("stage", [*METHODS, "deformable"])
-def test_every_order_of_either_image_gives_the_same_transform(tiny, stage, monkeypatch):
-    monkeypatch.setattr("itkcnnreg.registration.diagnose", lambda *_: "")  # which searches again
+@pytest.mark.parametrize("stage", STAGES)
+def test_every_order_of_either_image_gives_the_same_transform(tiny, stage):
     truth = tiny.spline(3) if stage == "deformable" else tiny.linear(degrees=10, shift=0.5)
     fixed, unmoved = tiny.image(truth), sitk.TranslationTransform(tiny.dimension)
     options = {"stages": stage, "initial": unmoved, "search": False}
@@ -23,8 +24,10 @@ def test_every_order_of_either_image_gives_the_same_transform(tiny, stage, monke
     usual = register(fixed, tiny.moving, **options).transform
     share = 0.6 if stage == "deformable" else 0.2
     assert tiny.error(usual, truth) < share * tiny.error(unmoved, truth)
-    orders = axis_orders(tiny.dimension)
-    for order, other in zip(orders, np.random.default_rng(0).permutation(len(orders)), strict=True):
+    # The stages share out the 48 orders of a volume, which one module undoes for them all.
+    orders, parts = axis_orders(tiny.dimension), 1 if tiny.dimension == 2 else len(STAGES)
+    others = np.random.default_rng(0).permutation(len(orders))
+    for order, other in [*zip(orders, others, strict=True)][STAGES.index(stage) % parts :: parts]:
         pair = stored_as(fixed, *order), stored_as(tiny.moving, *orders[other])
         assert tiny.error(register(*pair, **options).transform, usual) < 0.05, (order, other)
 

@@ -1,11 +1,14 @@
 from . import stages as stages
 from .alignment import align_stack as align_stack
 from .applying import apply as apply
+from .averaging import Template as Template
+from .averaging import template as template
 from .benchmarking.running import benchmark as benchmark
 from .compute import configure as configure
 from .errors import InputError as InputError
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
+from .groups import register_many as register_many
 from .io.corrections import Corrections as Corrections
 from .io.interop import to_itk as to_itk
 from .io.volume import write_image as write_image

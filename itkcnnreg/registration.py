@@ -50,6 +50,8 @@ def register(
 ) -> Registration:
     """Find the transform from physical points of `fixed` to those of `moving`.
 
+    For several moving images, see `register_many`.
+
     Args:
         fixed, moving: Both 2D or both 3D: files, arrays, or SimpleITK, itk, nibabel, MONAI images.
         transform, method, deformable: The short form of `stages`: one linear stage of this model

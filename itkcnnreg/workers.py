@@ -45,6 +45,24 @@ def background() -> Iterator[Callable[..., None]]:
 
 
 @contextmanager
+def in_threads(count: int) -> Iterator[Workers]:
+    def run(task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
+        running = deque[Future[_Result]]()
+        for arguments in calls:
+            running.append(threads.submit(task, *arguments))
+            if len(running) >= 2 * count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    threads = ThreadPoolExecutor(count)
+    try:
+        yield run
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+@contextmanager
 def workers_of(scheduler: Scheduler) -> Iterator[Workers]:
     if scheduler is None:
         yield here

@@ -1,4 +1,4 @@
-"""The commands that make a result folder: align, register, verify and track."""
+"""The commands that make a result folder: align, register, template, verify and track."""
 
 import json
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..options import (
     TransformName,
 )
 from . import arguments as shared
-from .terminal import progress_bar, summarise, summarise_traces
+from .terminal import progress_bar, summarise, summarise_group, summarise_traces
 
 
 def align(
@@ -86,7 +86,9 @@ def align(
 
 def register(
     fixed: Annotated[Path, Argument(help="The image that stays still.")],
-    moving: Annotated[Path, Argument(help="The image to bring onto it.")],
+    moving: Annotated[
+        list[Path], Argument(help="The image to bring onto it; or several, or a folder of them.")
+    ],
     output: shared.OutputFolder,
     transform: Annotated[TransformName, Option(help="The linear model to fit.")] = "rigid",
     stages: Annotated[
@@ -118,15 +120,56 @@ def register(
     ] = None,
     ignore_marks: shared.IgnoreMarks = True,
     refine: shared.Refine = True,
+    scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
 ) -> bool:
-    """Register one 2D or 3D image to another."""
-    options, saving = shared.keywords(locals())
-    inputs = filter(None, (fixed, moving, *(initial or []), fixed_mask, moving_mask))
+    """Register one 2D or 3D image, or many, to another."""
+    options, saving = shared.keywords(locals(), "moving", "scheduler")
+    from ..groups import register_into
+    from ..io.batches import holds_several
+
+    if moving[1:] or holds_several(moving[0], fixed):
+        del saving["scheduler"]  # each is saved where it is registered
+        with progress_bar() as progress:
+            options |= {"moving": moving, "scheduler": scheduler, "progress": progress}
+            outcomes = register_into(output, saving, **options)
+        return summarise_group(outcomes, output)
+    inputs = filter(None, (fixed, *moving, *(initial or []), fixed_mask, moving_mask))
     check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
-    result = itkcnnreg.register(**options)
+    result = itkcnnreg.register(moving=moving[0], **options)
     result.save(output, **saving)
     return summarise(result.record, output, format)
+
+
+def template(
+    images: Annotated[list[Path], Argument(help="Two or more 2D or 3D images, or their folder.")],
+    output: shared.OutputFolder,
+    transform: Annotated[TransformName, Option(help="The linear model to fit.")] = "affine",
+    deformable: Annotated[bool, Option(help="Add a displacement field.")] = True,
+    rounds: Annotated[int, Option(min=1, help="How often the average is made anew.")] = 3,
+    stiffness: shared.Stiffness = 1.0,
+    spacing: shared.Spacing = None,
+    channel: shared.Channel = None,
+    format: shared.OutputFormat = "nii.gz",
+    method: shared.Method = "learned",
+    model: shared.Model = None,
+    scheduler: shared.Scheduler = None,
+    overwrite: shared.Overwrite = False,
+) -> bool:
+    """Build the unbiased average of many images, and register each to it."""
+    options, _ = shared.keywords(locals())
+    from ..averaging import check_output
+    from ..groups import listed, outcome_of
+    from ..io.batches import names_of
+
+    path = check_output(output, names_of(files := listed(images)), format, overwrite, files)
+    with progress_bar() as progress:
+        found = itkcnnreg.template(**options, progress=progress)
+        found.save(output, format=format, overwrite=overwrite, progress=progress)
+    print(f"Wrote {path} ({'×'.join(map(str, found.image.GetSize()))}).")
+    if found.left_out:
+        print(f"Left out of the average: {', '.join(found.names[k] for k in found.left_out)}")
+    return summarise_group([*map(outcome_of, found.names, found.results)], output)
 
 
 def verify(

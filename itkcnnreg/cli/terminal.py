@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from rich import progress as bars
 from rich.console import Console
 
+from ..errors import InputError
 from ..progress import Progress
 
 if TYPE_CHECKING:
+    from ..groups import Outcome
     from ..io.record import Record
     from ..results.movie import Tracking
 
@@ -62,10 +64,25 @@ def summarise(record: "Record", folder: Path, format: str) -> bool:
     # The notes have named those that were rescaled, which may be hundreds.
     for index, section in [each for each in flagged if each[1].status != "rescaled"][:_LISTED]:
         print(f"  {index}: {section.source.name} is {section.status}: {section.reason}")
-    few = {0: "Nothing is flagged", 1: "1 needs a look"}
-    count = few.get(len(flagged), f"{len(flagged)} need a look")
-    print(f"{count}; open {folder / 'report.html'}")
+    print(f"{_flagged(len(flagged))}; open {folder / 'report.html'}")
     return bool(flagged)
+
+
+def summarise_group(outcomes: list["Outcome"], folder: Path) -> bool:
+    """Returns whether anything is flagged."""
+    flagged = [each for each in outcomes if each.status != "ok"]
+    failed = sum(each.status == "failed" for each in outcomes)
+    print(f"Registered {len(outcomes) - failed} images, each into a folder of {folder}.")
+    for each in flagged[:_LISTED]:
+        print(f"  {each.name} is {each.status}: {each.reason}")
+    print(f"{_flagged(len(flagged))}; see {folder / 'summary.csv'}")
+    if failed:
+        raise InputError(f"{failed} of {len(outcomes)} images failed")
+    return bool(flagged)
+
+
+def _flagged(count: int) -> str:
+    return {0: "Nothing is flagged", 1: "1 needs a look"}.get(count, f"{count} need a look")
 
 
 def summarise_traces(result: "Tracking") -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import InputError
 from .formats import format_of
 from .images import is_image_file
+from .opening import open_series
 from .paths import is_folder
 
 _SUFFIX = re.compile(r"(\.ome)?(\.[a-z]\w{1,4})(\.gz)?$", re.I)
@@ -24,6 +25,12 @@ def separate(items: Sequence[Any]) -> list[Any]:
     if any(format_of(path) == "DICOM" for path in images):
         return [*items]
     return sorted(images, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name))
+
+
+def holds_several(moving: Path, fixed: Path) -> bool:
+    """Whether a folder's images are not the slices of one volume, to pair with `fixed`."""
+    images = separate([moving])
+    return len(images) > 1 and (len(open_series(images[0])) > 1 or len(open_series(fixed)) == 1)
 
 
 def names_of(images: Sequence[Any]) -> list[str]:

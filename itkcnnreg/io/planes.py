@@ -1,10 +1,11 @@
 """One plane of an image, read whole, in part or reduced. Planes can be sent to other machines."""
 
+import uuid
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from threading import Lock
+from threading import Lock, RLock
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,28 @@ class Recent:
                     del kept[next(iter(kept))]
                 kept[key] = read()
             return kept[key]
+
+
+class Kept:
+    """What has been made of an image that is in many pairs. Each process makes its own."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name, self._lock = name or uuid.uuid4().hex, RLock()
+        self._made: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key not in self._made:
+                self._made[key] = make()
+            return self._made[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _kept, (self._name,)
+
+
+@lru_cache(2)  # an image and its mask
+def _kept(name: str) -> Kept:
+    return Kept(name)
 
 
 class Plane:

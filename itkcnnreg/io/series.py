@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from ..core.foreground import SMALLEST_SIDE
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
-from .planes import Part, Plane
+from .planes import Kept, Part, Plane
 from .stored import Box, check_whole
 
 OVERVIEW = 1536  # pixels a side: larger sections are matched on reduced copies
@@ -70,6 +70,7 @@ class Series(Sequence[sitk.Image]):
     offsets: tuple[float, ...] = ()  # from each one's plane to its true z, in planes, if uneven
     first_z: float = 0.0  # of the first plane, if a manifest gave it
     masks: tuple[Path | None, ...] = ()  # that a manifest gave
+    kept: Kept | None = None  # by one image or volume that is in many pairs
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -188,6 +189,7 @@ class Series(Sequence[sitk.Image]):
             source = Source(str(Path(name).parent), None)
 
         read = partial(_stacked, self._planes, (*grid.size[::-1], self.components), self.dtype)
+        read = partial(self.kept.get, "volume", read) if self.kept else read
         sources = [Source(source.path, None)]
         return replace(self, sources=sources, grids=[grid], planes=[0], _planes=[Plane(read)])
 

@@ -15,6 +15,7 @@ from ..core.geometry import Grid
 from ..core.image import MaskedImage
 from ..core.models import TransformModel, is_rigid, to_matrix
 from ..core.overlays import find_overlays
+from ..io.planes import Kept
 from ..io.series import Series
 
 
@@ -74,11 +75,19 @@ class Pair:
         channels = [None if coloured and each.components == 1 else channel for each in originals]
         for series, chosen in zip(originals, channels, strict=True):
             series.check(chosen)
-        images = [series.overview()[0] for series in originals]
-        if images[0].GetDimension() == 2 and ignore_marks and channels[0] == channels[1]:
-            images = [*map(find_overlays(images, channels[0]).removed, images)]
-        first, second = map(MaskedImage.read, images, channels, masks)
-        return cls(first, second, originals)
+        fixed, moving = (series.overview() for series in originals)
+        kept = fixed.kept or Kept()
+        images = [kept.get("overview", lambda: fixed[0]), moving[0]]
+        cleaned = images[0].GetDimension() == 2 and ignore_marks and channels[0] == channels[1]
+        overlays = find_overlays(images, channels[0]) if cleaned else None
+
+        def read(k: int) -> MaskedImage:
+            image = overlays.removed(images[k]) if overlays else images[k]
+            return MaskedImage.read(image, channels[k], masks[k])
+
+        if overlays and overlays.masks:  # then the fixed image depends on the moving one
+            return cls(read(0), read(1), originals)
+        return cls(kept.get((channels[0], masks[0], cleaned), lambda: read(0)), read(1), originals)
 
     @property
     def dimension(self) -> int:

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -203,7 +204,7 @@ def write_record(
     Without `files`, a movie's table of motion holds its transforms. Those that are `kept` are
     copied from an earlier folder.
     """
-    rows, count = [], len(record.sections)
+    rows, count, fields_of = [], len(record.sections), cache(asdict)
     places = ["transforms"] + ["inverses"] * (
         inverses and (record.deformable or record.kind == "pair")
     )
@@ -223,7 +224,8 @@ def write_record(
                 folder, "transforms3d", in_volume(transform, record.canvas, record.output), stem
             )
         source = section.source
-        row = asdict(section) | {"source": source.path or source.name, "page": source.page}
+        row = vars(section) | {"grid": fields_of(section.grid)}
+        row |= {"source": source.path or source.name, "page": source.page}
         row |= {"part": source.part, "box": source.box} if source.box else {}
         row |= {"file": bool(source.path), "z": record.z(section), "transform": name}
         rows.append(row | {"flagged": section.flagged})

@@ -37,8 +37,8 @@ class _Placed(NamedTuple):
 
     matrix: np.ndarray  # in the networks' coordinates
     covariance: np.ndarray
-    field: tuple[np.ndarray, Grid] | None
     contrast: list[float]
+    field: tuple[np.ndarray, Grid] | None
     judged: Judged
 
 
@@ -107,25 +107,26 @@ class Steadier:
         calls = ((light, template, pixels, course[some]) for some, pixels in batches)
         others = (each for batch in workers(_place, calls) for each in batch)
 
-        store, placed = Store(grid, TransformModel.affine), list[_Placed]()
+        # Small arrays that outlived each frame's large ones would keep their memory from reuse.
+        store, judged = Store(grid, TransformModel.affine), list[Judged]()
+        matrices, covariances, contrasts = (np.zeros((count, *np.shape(e))) for e in own[0][:3])
         for index in counted(range(count), "Registering", count, progress):
-            each = known.get(index) or next(others)
+            each = known.pop(index, None) or next(others)
+            matrices[index], covariances[index], contrasts[index] = each[:3]
+            judged.append(each.judged)
             if each.field:
                 store.add(index, Warp(_physical(each.matrix, grid), *each.field))
-            placed.append(each._replace(field=None))
 
-        strength, sharpness = np.transpose([each.contrast for each in placed])
+        strength, sharpness = contrasts.T
         empty = strength <= EMPTY * np.quantile(strength, 0.8, method="higher")
         smeared = sharpness < SMEARED * np.median(sharpness[~empty])
         statuses = np.select([empty, smeared], ["empty", "smeared"], "ok").tolist()
-        judged, matrices = [each.judged for each in placed], np.array([e.matrix for e in placed])
         trusted = ~empty & (np.array([each.confidence for each in judged]) >= _LOST)
         if template.reach:  # in which some frames show no cell at all
             similarity = np.array([each.similarity for each in judged])
             trusted &= similarity > 0.6 * np.quantile(similarity, 0.75)
         trusted[self.atlas] |= not (template.reach and trusted.any())
         if not template.deforming:
-            covariances = np.array([each.covariance for each in placed])
             matrices[trusted] = _without_noise(matrices[trusted], covariances[trusted])
         entries, times = matrices[trusted].reshape(trusted.sum(), -1).T, np.flatnonzero(trusted)
         entries = np.transpose([np.interp(range(count), times, each) for each in entries])
@@ -169,8 +170,8 @@ def _judged(
         if fit.amounts is not None:
             field = one_to_one(field_of(fit.amounts[k, None], template.grids[0]), grid, grid)
         judged = Judged(verdict.confidence, verdict.cause, float(fit.similarity[k]), backgrounds[k])
-        matrix, covariance = fit.matrices[k].double().numpy(), fit.covariance[k].numpy().copy()
-        placed.append(_Placed(matrix, covariance, field, frames.contrast[k].tolist(), judged))
+        matrix, covariance = fit.matrices[k].double().numpy(), fit.covariance[k].numpy()
+        placed.append(_Placed(matrix, covariance, frames.contrast[k].tolist(), field, judged))
     return placed
 
 

@@ -168,7 +168,8 @@ def _tracks(
             # One that comes out of another object, in which it was lost, may be that other.
             ends = points[k + 1][new[columns]], waiting[rows, :dimension]
             found, lost = (cdist(each, points[k + 1][step.columns]) for each in ends)
-            hidden, hiding = np.nonzero((found < _TOUCHING) & (lost < 1.5 * _TOUCHING))
+            alike = np.abs(waiting[rows, -3, None] - levels[k + 1][step.columns]) < 0.7
+            hidden, hiding = np.nonzero((found < _TOUCHING) & (lost < 1.5 * _TOUCHING) & alike)
             chances[np.r_[new[columns[hidden]], step.columns[hiding]]] *= _PARTED
         waiting, new = np.delete(waiting, rows, 0), np.flatnonzero(ids < 0)
         ids[new], count = count + np.arange(len(new)), count + len(new)

@@ -30,6 +30,7 @@ _WAVES, _CELLS_A_WAVE = 500, 2
 _STIFFNESSES = 10.0 ** np.arange(2, -2.1, -0.5)
 _NEAR = 0.07  # of the width
 _EVEN = 0.2  # of the usual variance, which no pixel is taken to be below
+_LIT = 8.0  # times the usual change of brightness around a pixel
 _OUTLIER = 12.0  # times the usual squared residual, at which a pixel has half its say
 
 
@@ -190,7 +191,8 @@ class Level:
         slopes, (waves, penalty), amounts = self._slopes(template), self._field, amounts.clone()
         own = amounts[:, :, : len(waves)]
         for _ in range(steps):
-            pulls, _ = self._pulls(template, slopes, laid(maps, matrices, amounts, self.finest))
+            seen = laid(maps, matrices, amounts, self.finest)
+            pulls, _ = self._pulls(template, slopes * _unlit(template, seen), seen)
             right = (pulls @ waves.T).flatten(1) - self.stiffness * penalty * own.flatten(1)
             own += (right @ self._gains).view(own.shape)
         return amounts
@@ -305,6 +307,16 @@ class Level:
         terms, curvature = terms[:, cells], self._curvature[..., cells]
         blocks = (curvature[:, :, None] * terms) @ terms.T
         return blocks.permute(0, 2, 1, 3).reshape(len(blocks) * len(terms), -1)
+
+
+def _unlit(template: Tensor, seen: Tensor) -> Tensor:
+    """1, and 0 around anything that has lit up. What motion takes from one side it adds to the
+    other, but activity only adds."""
+    half = halved(seen.shape[2:])
+    added = resize(seen[:, :1] - template * seen[:, 1:], half, 2.0)
+    usual = added.flatten(1).abs().median(1).values.view(-1, *[1] * (seen.ndim - 1)) + 1e-3
+    lit = blur((added.abs() / usual - _LIT).relu(), 2.5)
+    return resize(1 / (1 + (5 * lit) ** 2), seen.shape[2:])
 
 
 def no_field(count: int, grid: Grid) -> Tensor:

@@ -53,6 +53,11 @@ class AlignedStack(Result):
         """The transforms in the volume's space, for tools that take only 3D ones."""
         return [in_volume(each, self.record.canvas, self.record.output) for each in self.transforms]
 
+    @property
+    def in_reference(self) -> bool:
+        """Whether a reference volume matched, so that the output lies in its space."""
+        return self.record.guided
+
     def to_volume(self, sections: int | Sequence[int], pixels: ArrayLike) -> np.ndarray:
         """Physical points (n, 3) of the volume from (x, y) pixels (n, 2) of sections."""
         return to_aligned(self.record, sections, pixels)

@@ -111,6 +111,14 @@ class _Steps(NamedTuple):
         slips = sudden & trusted
         net = np.linalg.norm(values[1:] + values[:-1], axis=1)
         returns = slips[1:] & slips[:-1] & (net < limits[1:])
+        # Where anatomy runs at a slant, a stray section shows only against that.
+        rests = values - ndi.median_filter(values, (7, 1), mode="mirror")
+        sizes = np.linalg.norm(rests, axis=1) * linked
+        strays = trusted & (sizes > np.maximum(least, 8 * np.quantile(sizes, 0.7)))
+        strays = (
+            strays[1:] & strays[:-1] & (np.linalg.norm(rests[1:] + rests[:-1], axis=1) < least[1:])
+        )
+        returns, slips = returns | strays, slips | np.r_[strays, False] | np.r_[False, strays]
         returns[1:] &= ~returns[:-1]
         return cls(values, np.where(linked & (slips | ~sudden), looseness, _FREE), slips, returns)
 

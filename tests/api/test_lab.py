@@ -151,6 +151,13 @@ def test_a_printed_frame_is_not_matched_on(specimen, count):
     assert some.errors(stack.transforms).joints.max() < 1
 
 
+def test_aligned_texture_that_runs_at_a_slant_stays_put_but_for_a_stray_section():
+    fibres = ndi.gaussian_filter(np.random.default_rng(0).normal(size=(14, 100, 140)), (1.5, 2, 2))
+    images = np.stack([plane[:, k + 8 * (k == 6) :][:, :100] for k, plane in enumerate(fibres)])
+    shifts = np.array([each.TransformPoint((50, 50)) for each in align_stack(images).transforms])
+    np.testing.assert_allclose(shifts - 50, np.outer(np.arange(14) == 6, [-8, 0]), atol=0.5)
+
+
 def test_a_symmetric_specimen_is_said_to_hide_its_side(specimen, slides):
     both = np.maximum(specimen[8:14], specimen[8:14, :, ::-1])
     for images, count in (mount(both, angle=10, shift=4).images, 1), (slides.images[:6], 0):

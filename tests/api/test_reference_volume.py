@@ -1,5 +1,8 @@
 """Sections that have lost their specimen's shape, placed in a volume of another contrast."""
 
+import runpy
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -104,13 +107,24 @@ def test_finish_keeps_the_stack_in_that_space(block, placed):
         placed.finish(rotate=10)
 
 
-def test_unknown_sizes_and_a_reversed_order_are_found_with_an_affine_and_a_field(block):
-    images = block.slides.images[::-1]
-    stack = align_stack(
-        images, reference_volume=block.folder / "scan.mha", transform="affine", deformable=True
-    )
-    assert np.mean([*block.errors(stack, range(11, -1, -1))]) < 1
+def test_the_example_finds_the_sizes_and_draws_the_volume_on_the_slides(
+    block, tmp_path, monkeypatch
+):
+    arguments = block.folder / "in", block.folder / "scan.mha", tmp_path
+    monkeypatch.setattr(sys, "argv", ["", *map(str, arguments)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/into_a_reference.py"))
+    stack = itkcnnreg.load(tmp_path)
+    assert np.mean([*block.errors(stack)]) < 1
     assert stack.record.output.spacing == pytest.approx((PIXEL, PIXEL, STEP * PIXEL), rel=0.05)
+    overlay = pixels(itkcnnreg.read_image(tmp_path / "on_slides.png"))[360:]
+    assert np.mean((overlay[..., 0] > 40) == (overlay[..., 1] > 60)) > 0.9
+
+
+def test_a_reversed_order_is_found_and_takes_a_field(block):
+    options = {"spacing": (PIXEL, PIXEL, None), "reference_volume": block.folder / "scan.mha"}
+    stack = align_stack(block.slides.images[9:1:-1], deformable=True, **options)
+    assert np.mean([*block.errors(stack, range(9, 1, -1))]) < 1
+    assert stack.record.output.mirrored
 
 
 def test_a_single_section_is_placed(block, tmp_path, run_command):

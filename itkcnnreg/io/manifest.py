@@ -40,7 +40,15 @@ def is_manifest(path: object) -> bool:
     return bool(sheet and not has_points(sheet.header))
 
 
+def is_table(path: object) -> bool:
+    """Whether it can only be meant as a manifest, where images are wanted. A .txt may be a list."""
+    named = isinstance(path, Path) and path.suffix.lower() in {*READ} - {".txt"} and path.is_file()
+    return named or is_manifest(path)
+
+
 def read_manifest(path: Path) -> Manifest:
+    if not read_sheet(path, _lists_files):
+        raise InputError(f"{path}: as a manifest of sections, it needs a column named file")
     table = read_table(path, _lists_files)
     if not table.rows:
         raise InputError(f"{path}: lists no image")

@@ -13,7 +13,7 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from .dicom import layout_of
 from .images import ImageLike, is_image_file, open_together
-from .manifest import even_planes, is_manifest, read_manifest
+from .manifest import even_planes, is_table, read_manifest
 from .ordering import (
     Gaps,
     find_gaps,
@@ -40,7 +40,7 @@ def open_series(
     x, y, z = check_spacing(spacing)
     if isinstance(source, Series):
         series = source
-    elif len(items := as_items(source)) == 1 and is_manifest(items[0]):
+    elif len(items := as_items(source)) == 1 and is_table(items[0]):
         series = _open_manifest(items[0], labels, x is not None, z is not None)
     else:
         series = _open(items, labels, x is not None)

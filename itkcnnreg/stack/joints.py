@@ -6,8 +6,10 @@ import numpy as np
 import torch
 
 from ..core.fields import resampled
-from ..stages.evidence import measure_laid
+from ..core.models import to_linear
+from ..stages.evidence import Measures, measure, measure_laid
 from ..stages.matcher import to_tensor
+from ..stages.stage import Pair
 from ..stages.verifier import Verdict, weigh
 from .sections import NEAR, Sections
 
@@ -27,6 +29,7 @@ REASONS = {
     "finish, or mend the image",
 }
 _BATCH = 16
+_CLOSE = 0.2  # the confidence from which a joint that shares too little is looked at more closely
 _ENOUGH = 0.9  # the confidence of a joint from which no longer one is tried
 
 
@@ -49,6 +52,12 @@ def judge_sections(sections: Sections, poses: np.ndarray, leads: np.ndarray) -> 
             for verdicts, places in (own, (k, k + step)), (across, range(k + 1, k + step + 1)):
                 for place in places:
                     verdicts[place] = max(verdicts[place], verdict, key=_telling)
+    for k in range(1, count):
+        if across[k].cause == "unrelated" and _CLOSE < across[k].confidence < 0.5:
+            found = _closely(sections, poses, k)
+            closer = weigh({name: found[name] for name in across[k].measures if name in found})
+            for verdicts, place in (across, k), (own, k - 1), (own, k):
+                verdicts[place] = max(verdicts[place], closer, key=_telling)
     across[0] = own[0]
     worse = (a if a.confidence < b.confidence else b for a, b in zip(own, across, strict=True))
     return [weigh(v.measures, rival=lead) for v, lead in zip(worse, leads.tolist(), strict=True)]
@@ -66,6 +75,13 @@ def _joints(
         matrices = poses[first + step] @ np.linalg.inv(poses[first])
         matrices = to_tensor(matrices, [(views[k], views[k + step]) for k in first], fixed)
         yield from map(weigh, measure_laid(fixed, resampled(moving, matrices)))
+
+
+def _closely(sections: Sections, poses: np.ndarray, second: int) -> Measures:
+    """The joint before a section, on a window that its tissue fills and so with more tiles."""
+    pair = Pair(sections.image(second - 1), sections.image(second))
+    matrix = poses[second] @ np.linalg.inv(poses[second - 1])
+    return measure(pair, to_linear(matrix, pair.fixed.grid.centre), [])
 
 
 def _telling(verdict: Verdict) -> tuple[bool, float]:

@@ -20,6 +20,7 @@ _TIED, _RIVAL = 0.96, 0.88  # of the best score: as good, and near enough to rai
 _FAIR, _GOOD = 0.25, 0.5  # scores of a match
 _INNER = 0.18  # within the outline. Unrelated specimens reach 0.13, and a stain on an atlas 0.24
 _ALIKE = 0.7  # the similarity of the two ends of a stack that counts as thin
+_SPANS = 0.82, 0.68, 1, 0.56, 0.46  # of the volume's longest axis, by the widest section
 _SIMILARITY = TransformModel.similarity
 
 
@@ -121,7 +122,7 @@ def _zooms(volume: Volume, width: float, stated: bool) -> Iterator[float]:
     """The likeliest first. A search bears over a tenth, and a section is seldom the longest cut."""
     tried = [1.0, 1.22, 1 / 1.22] * stated
     yield from tried
-    for zoom in 1.22 * volume.found.radius / width * np.array([0.82, 0.68, 1, 0.56, 0.46]):
+    for zoom in 1.22 * volume.found.radius / width * np.array(_SPANS):
         if all(abs(np.log(zoom / other)) > 0.12 for other in tried):
             yield float(zoom)
 

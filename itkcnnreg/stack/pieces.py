@@ -7,13 +7,13 @@ from ..core.foreground import Mask, find_foreground
 from ..core.geometry import TISSUE, gap, move
 from ..core.models import RIGID
 from ..io.series import Series
-from .sections import Sections, near_pairs, shares_of_usual
+from .sections import Sections, dips, near_pairs, shares_of_usual
 from .tissue import density, outline_mask
 
 _SIDE = 256  # pixels at most, on which pieces are told apart
 _WEAK = 0.85  # of the usual score, on both sides of a section
 _LEAST = 0.15  # of the tissue, in the smaller piece
-_APART = 0.08  # half-widths of the view by which the pieces have moved
+_APART = 0.05  # half-widths of the view by which the pieces have moved
 
 
 def label_pieces(scan: Series, channel: int | None, side: int) -> np.ndarray:
@@ -30,8 +30,8 @@ def isolate_pieces(sections: Sections) -> None:
         return
     scores = sections.best(near_pairs(count, 1))[1]
     shares = shares_of_usual(scores)
-    usual = np.pad(scores / shares, 1, "edge")
-    shares = np.pad(shares, 1)
+    usual = np.pad(np.maximum(scores / shares, _WEAK * np.quantile(scores, 0.75)), 1, "edge")
+    shares = np.pad(dips(scores), 1)
     areas = np.array([sections.foreground(side).area for side in sections.chosen])
     around = np.pad(areas, 1, "reflect")
     doubled = areas > 1.5 * np.maximum(around[2:], around[:-2])
@@ -73,13 +73,15 @@ def _compare(
     if areas.min() > 0.6 * whole and areas.sum() > 1.5 * whole:
         return ("double", int(scores.sum(1).argmax())) if scores.max() > 0.75 * usual else None
 
+    steady = areas.sum() > 0.7 * whole  # at a tip, everything changes too fast to tell
     # Scores are cosines, so those of the parts add up in squares.
     together = sections.best(np.sort([(place, j) for j in beside], 1))[1]
     fit = (scores > 0.7 * usual * np.sqrt(areas / areas.sum())[:, None]).all()
-    better = (np.hypot(*scores) > 1.15 * together).all()
+    better = (np.hypot(*scores) > 1.05 * together).all()
     width = trial.views[0].half_width
     moved = gap(matrices[0], matrices[1], second.centre, TISSUE * second.radius) / width
-    # Anatomy that drifts apart would ask for other moves from each neighbour.
+    # Anatomy that drifts apart asks for opposite moves from the two sides, or ever longer ones.
     moves = np.array([move(np.linalg.solve(*m), second.centre) for m in matrices.swapaxes(0, 1)])
-    agreed = np.linalg.norm(moves[0] - moves[-1]) / width < moved.min() / 2
-    return ("torn", 0) if fit and better and agreed and moved.min() > _APART else None
+    near, far = moves - second.centre
+    agreed = near @ far > 0 and (min(beside) < place < max(beside) or moved[1] < 1.5 * moved[0])
+    return ("torn", 0) if fit and better and steady and agreed and moved.min() > _APART else None

@@ -108,8 +108,12 @@ def looks_symmetric(sections: Sections) -> bool:
     thirds = np.array_split(near_pairs(len(sections), 1), min(len(sections) - 1, 3))
     pairs = np.array([joints[sections.best(joints)[1].argmax()] for joints in thirds])
     both = sections.showing(sections.chosen + [(k, int(not side)) for k, side in sections.chosen])
-    losses = both.similarity(pairs) - both.similarity(pairs + np.array([0, len(sections)]))
-    return bool(np.median(np.abs(losses)) < _SWITCH)
+
+    def losses(some: np.ndarray) -> np.ndarray:
+        return np.abs(both.similarity(some) - both.similarity(some + np.array([0, len(sections)])))
+
+    (middle,) = losses(pairs[[len(pairs) // 2]])  # which mostly settles it
+    return bool((middle if abs(middle / _SWITCH - 1) > 0.5 else np.median(losses(pairs))) < _SWITCH)
 
 
 def place_sections(sections: Sections, faint: np.ndarray, settings: dict[str, Any]) -> Placement:

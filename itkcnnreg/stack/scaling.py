@@ -9,7 +9,7 @@ from scipy import ndimage as ndi
 
 from ..core.geometry import TISSUE
 from ..core.models import RIGID, TransformModel
-from .sections import DIP, Sections, near_pairs, shares_of_usual
+from .sections import DIP, Sections, dips, near_pairs, shares_of_usual
 from .shape import independent_parts
 
 _STEP = 0.075  # the log of the least change of magnification, and of the most that counts as none
@@ -45,22 +45,22 @@ def _steps_in_scale(sections: Sections) -> dict[int, float]:
     joints = near_pairs(len(sections), 1)
     spans = np.diff(sections.planes)
     scores = sections.best(joints)[1]
-    shares = shares_of_usual(scores)
+    shares, usuals = dips(scores), scores / shares_of_usual(scores)
     growths = _growths(sections)
     taper = ndi.median_filter(growths, 7, mode="mirror")
     sudden = np.abs(growths - taper) > _STEP
     inner = (joints[:, 1] >= _LASTING) & (joints[:, 1] <= len(sections) - _LASTING)
     suspects = np.flatnonzero(inner & ((shares < DIP) | (sudden & (shares < 0.97))))
+    if len(suspects):  # Where one damaged section is the cause, a pair that skips it does better.
+        skipping = (sections.best(joints[suspects] + ends)[1] for ends in ((-1, 0), (0, 1)))
+        suspects = suspects[np.maximum(*skipping) < 1.1 * scores[suspects]]
     if not len(suspects):
         return {}
     sizes, fitted = _sizes(sections, joints[suspects])
     steps, known = {}, np.full(len(joints), np.nan)
     known[suspects] = sizes
     for k, size, score in zip(suspects.tolist(), sizes, fitted, strict=True):
-        usual = scores[k] / shares[k]
-        # Where one damaged section is the cause, the pair that skips it does better.
-        skipping = np.array([[k - 1, k + 1], [k, k + 2]])
-        if score < usual and shares[k] < 0.8 and sections.best(skipping)[1].max() < 0.8 * usual:
+        if score < (usual := usuals[k]) and shares[k] < 0.75:
             matrix, other = _searched(sections, k, [growths[k], -_FAR, _FAR], _SIMILARITY)
             size, score = (_strains(matrix[None])[0, 0], other) if other > score else (size, score)
         if abs(size - taper[k]) < 0.8 * _STEP or score < DIP * usual:

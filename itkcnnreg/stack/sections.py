@@ -215,10 +215,7 @@ class Sections:
         if not new:
             return
         step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 16))
-        rows = [
-            (self.series.take([s[0]]), self.foreground(s), self._shear(s), self._widths[s[0]])
-            for s in new
-        ]
+        rows = [*map(self._source, new)]
         matcher = self.matcher() if matching else None
         calls = ((matcher, rows[start : start + step]) for start in range(0, len(new), step))
         found = chain.from_iterable(self.workers(_encode, calls))
@@ -226,6 +223,14 @@ class Sections:
         for side, (thumbnail, *prepared) in zip(new, encoded, strict=True):
             self._thumbnails[side] = thumbnail
             self._prepared |= zip([side], prepared, strict=False)
+
+    def image(self, place: int) -> MaskedImage:
+        """One section as it is shown, read again."""
+        return _shown(*self._source(self.chosen[place]))
+
+    def _source(self, side: Side) -> tuple[Series, Foreground, np.ndarray | None, float]:
+        one, width = self.series.take([side[0]]), self._widths[side[0]]
+        return one, self.foreground(side), self._shear(side), width
 
     def _unsheared(self, side: Side) -> np.ndarray:
         growth = np.linalg.det(self.book.stretches.get(side[0], np.eye(2)))
@@ -305,13 +310,7 @@ def _encode(
     matcher: Matcher | None, sections: list[tuple[Series, Foreground, np.ndarray | None, float]]
 ) -> list:
     """Each section's thumbnail, and what any matcher keeps of it."""
-    images = []
-    for one, found, shear, width in sections:
-        image = MaskedImage.of(found.grid.place(one[0]), found, flat=True)
-        if shear is not None:
-            image = image.reduced(width / 192)
-            image = replace(image.resampled(image.grid, shear), found=found)
-        images.append(image)
+    images = [_shown(*section) for section in sections]
     widths, size, thumbnails = [width for *_, width in sections], (isqrt(PIXELS[2]),) * 2, []
     for image, width in zip(images, widths, strict=True):
         maps = image.cut(image.foreground.view(width).resized(size))[0]
@@ -319,6 +318,14 @@ def _encode(
         thumbnails.append(maps.half())
     prepared = [matcher.prepare(images, widths)] if matcher else []
     return [*zip(thumbnails, *prepared, strict=True)]
+
+
+def _shown(one: Series, found: Foreground, shear: np.ndarray | None, width: float) -> MaskedImage:
+    image = MaskedImage.of(found.grid.place(one[0]), found, flat=True)
+    if shear is None:
+        return image
+    image = image.reduced(width / 192)
+    return replace(image.resampled(image.grid, shear), found=found)
 
 
 def rigid_at(matrix: np.ndarray, point: np.ndarray) -> np.ndarray:
@@ -334,6 +341,16 @@ def near_pairs(count: int, apart: int = NEAR) -> np.ndarray:
 def shares_of_usual(scores: np.ndarray) -> np.ndarray:
     """Each joint's score over that of the good joints around it."""
     return scores / ndi.percentile_filter(scores, 75, 9, mode="mirror").clip(0.01)
+
+
+def dips(scores: np.ndarray) -> np.ndarray:
+    """The same, but no lower than against the better joints on either side, as towards a tip."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(scores, NEAR + 1), NEAR + 1).max(1)
+    before, after = windows[: len(scores)], windows[NEAR + 2 :]
+    shares = shares_of_usual(scores)
+    local = scores / np.minimum(before, after).clip(0.01)
+    local[[0, -1]] = shares[[0, -1]] > 0.75  # an end has only one side, so its dip must be deep
+    return np.maximum(shares, local)
 
 
 def frames_of(grids: list[Grid]) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 
 from ..core.fields import sample
 from ..core.models import TransformModel
-from .sections import DIP, Sections, shares_of_usual
+from .sections import DIP, Sections, dips, shares_of_usual
 
 _BETTER = 1.06  # than a weak joint, from which a match elsewhere is worth a look
 _GOOD = 0.85  # of the usual score there, which a section must reach in its new place
@@ -76,7 +76,9 @@ class _Search:
         damaged = set()
         for k in order:
             if shares[sides := slice(max(k - 1, 0), k + 1)].max() < _DEEP:
-                others = self._partners(order, k, 1 if k else -1, scores[sides].max(), 0, True)
+                others = self._partners(
+                    order, k, 1 if k else -1, scores[sides].max(), shares[sides].max(), True
+                )
                 if not any(self.scores([(k, j)]) > _GOOD * usual[max(j - 1, 0)] for j in others):
                     damaged.add(k)
         return [k for k in order if k not in damaged]
@@ -84,8 +86,8 @@ class _Search:
     def _joints(self, order: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each one's score, its share of those around it, and what a good one there would score."""
         scores = self.scores([*pairwise(order)])
-        shares = shares_of_usual(scores)
-        return scores, shares, np.maximum(scores / shares, np.quantile(scores, 0.75) * _GOOD)
+        usual = scores / shares_of_usual(scores)
+        return scores, dips(scores), np.maximum(usual, np.quantile(scores, 0.75) * _GOOD)
 
     def moves(self, order: list[int]) -> Iterator[list[int]]:
         """Better orders, those that mend the weakest joint first."""
@@ -125,8 +127,10 @@ class _Search:
         looks = np.linalg.norm(self._looks[order] - self._looks[order[end]], axis=1)
         alike = np.argsort(looks)[: _ALIKE + 1].tolist()
         places = {end - 2 * away, *(k for k in alike if looks[k] < 0.8 * looks[end - away])}
-        near = np.flatnonzero(np.abs(np.subtract(order, order[end])) <= _WIDE)
-        places |= {*near.tolist()} if share < _WEAK else set()
+        skips = [(order[end], order[k]) for k in [end - 2 * away] if 0 <= k < len(order)]
+        # If it matches across its neighbour, that one is to blame.
+        if share < _WEAK and not (skips and self.scores(skips) > score / share * _WEAK):
+            places |= {*np.flatnonzero(np.abs(np.subtract(order, order[end])) <= _WIDE)}
         places |= {*range(0, len(order), len(order) // _SPREAD + 1)} if alone else set()
         found: dict[int, float] = {}
         beside = {end - 1, end, end + 1}

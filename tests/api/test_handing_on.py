@@ -65,6 +65,7 @@ def test_a_manifest_gives_order_z_pixel_size_and_mask(slides, tmp_path, run_comm
         ("file,z\na.png,1\nb.png,2", "give z a unit"),
         ("file,z (um)\na.png,1\nb.png,2", "needs a pixel_size column"),
         ("file,z (um)\na.png,1\nb.png,1", "line 3: has the z of an earlier"),
+        ("name\na.png\nb.png", "needs a column named file"),
         ("file\na.png\na.png", "line 3: names a file again"),
         ("file\na.png\nc.png", "line 3: 'c.png' is no image file"),
         ("file,pixel_size (um)\na.png,1\nb.png,", "line 3: pixel_size .um. is ''"),

@@ -145,7 +145,10 @@ def test_a_single_section_is_placed(block, tmp_path, run_command):
     assert stack.flagged == []
 
 
-def test_another_specimen_leaves_the_plain_alignment(block, specimen):
+def test_another_specimen_leaves_the_plain_alignment(block, specimen, monkeypatch):
+    monkeypatch.setattr(
+        "itkcnnreg.stack.locating._SPANS", [0.82]
+    )  # each further scale takes as long
     images = mount(specimen[:16:2], angle=20, shift=3).images
     with pytest.warns(NoMatchWarning, match="do not match scan.mha"):
         stack = align_stack(images, reference_volume=block.folder / "scan.mha")

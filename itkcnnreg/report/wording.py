@@ -149,7 +149,7 @@ def notes(record: Record) -> list[str]:
     if untracked := record.settings.get("untracked"):
         lines.append(f"Labels that the atlas lacks stay in their own frames: {_some(untracked)}.")
     slow = max(section.kept_motion for section in record.sections)
-    if slow > 2 * min(record.canvas.spacing) and not record.thickness_known:
+    if slow > 2 * min(record.canvas.spacing) and not (record.thickness_known or record.split):
         lines.append("If these are time points and not sections, give --drift remove.")
     return lines
 

@@ -31,7 +31,7 @@ def undo_rescans(sections: Sections, reference: int | None) -> None:
     )
     for step in steps.values():  # one that comes back to an earlier level takes that exactly
         nearest = min(levels, key=lambda level: abs(level - levels[-1] - step))
-        back = abs(nearest - levels[-1] - step) < _STEP / 2
+        back = abs(nearest - levels[-1] - step) < _STEP / 1.5
         levels.append(nearest if back else levels[-1] + step)
     own = np.take(levels, runs)
     values, counts = np.unique(own[sections.indices], return_counts=True)
@@ -53,11 +53,13 @@ def _steps_in_scale(sections: Sections) -> dict[int, float]:
     suspects = np.flatnonzero(inner & ((shares < DIP) | (sudden & (shares < 0.97))))
     if len(suspects):  # Where one damaged section is the cause, a pair that skips it does better.
         skipping = (sections.best(joints[suspects] + ends)[1] for ends in ((-1, 0), (0, 1)))
-        suspects = suspects[np.maximum(*skipping) < 1.1 * scores[suspects]]
+        suspects = suspects[
+            np.maximum(*skipping) < np.maximum(1.1 * scores, 0.75 * usuals)[suspects]
+        ]
     if not len(suspects):
         return {}
     sizes, fitted = _sizes(sections, joints[suspects])
-    steps, known = {}, np.full(len(joints), np.nan)
+    steps, clear, known = {}, list[float](), np.full(len(joints), np.nan)
     known[suspects] = sizes
     for k, size, score in zip(suspects.tolist(), sizes, fitted, strict=True):
         if score < (usual := usuals[k]) and shares[k] < 0.75:
@@ -74,11 +76,15 @@ def _steps_in_scale(sections: Sections) -> dict[int, float]:
         # The largest may be another rescan, or damage.
         scatter = np.sqrt(np.mean(np.sort(np.square(rates - np.median(rates)))[:-1])) * spans[k]
         # It must still be there between sections that lie further from the joint.
-        left = min((step + rest[np.abs(near - k) < n].sum()) * np.sign(step) for n in (2, _LASTING))
+        wider = step + np.array([rest[np.abs(near - k) <= n].sum() for n in range(_LASTING)])
+        left = (wider * np.sign(step)).min()
         least = max(_STEP, _CLEAR * scatter, abs(trend) * spans[k])
-        if abs(step) > least and left > 0.7 * least:
-            steps[k] = step
-    return steps
+        if min(abs(step), left / 0.7) > _STEP:
+            steps[k] = float(np.median(wider))
+            clear += [steps[k]] * bool(min(abs(step), left / 0.7) > least)
+    # The way back from a clear step need not be clear itself.
+    back = {k for k, step in steps.items() if any(abs(step + each) < _STEP / 1.5 for each in clear)}
+    return {k: step for k, step in steps.items() if step in clear or k in back}
 
 
 def _sizes(sections: Sections, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from .core.foreground import SMALLEST_SIDE
 from .errors import InputError
 from .io.corrections import (
-    Corrections,
     CorrectionsLike,
     Points,
     for_page,
@@ -203,11 +201,10 @@ def track(
     )
     empty = [k for k, section in enumerate(sections) if section.status == "empty"]
     suggested = suggest(sure, {*empty, *points, reference.index}) if measured.names else []
-    table = None if isinstance(corrections, Corrections | None) else Path(corrections).absolute()
     settings |= {
         "motion": registered.motion,
         "atlas": int(reference.index),
-        "labels": [*labelling.files, *[str(table)] * bool(table)],
+        "labels": [*labelling.files],
         "labelled": sorted({*labelled, *[reference.index] * bool(measured.names)}),
         "detected": auto,
         "corrected": sorted(moved),

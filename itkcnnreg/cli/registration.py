@@ -262,7 +262,7 @@ def track(
 ) -> bool:
     """Carry labels through a movie and measure their traces, or stabilise it."""
     options, saving = shared.keywords(locals(), "movie", "labels")
-    inputs = filter(None, (*movie, *(labels or []), corrections))
+    inputs = [*movie, *map(Path, labels or [])]
     check_target(output, overwrite=overwrite, inputs=inputs, folder=True)
     with progress_bar() as progress:
         frames = shared.sections_in(movie)

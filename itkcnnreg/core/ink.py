@@ -1,4 +1,4 @@
-"""Lettering and other drawn marks that outshine the tissue, and so would be taken for it."""
+"""Lettering that outshines the tissue, and so would be taken for it."""
 
 import numpy as np
 import SimpleITK as sitk
@@ -9,24 +9,51 @@ from .grey import median, to_grey
 
 _OUTSHINES = 4  # times the contrast of all else, from which a match follows the ink
 _MOST = 0.04  # of the pixels that are ink
-_KEPT = 2  # times that contrast, so that a real bright object still counts for much
+_KEPT = 2  # times the contrast of all else
+_STROKE = 12  # a letter's area over the square of its half thickness; a disc's is π
 
 
 def with_ink_dimmed(image: sitk.Image) -> sitk.Image:
-    """Ink has one extreme value and hard edges. It is dimmed only if the rest is no mere noise."""
+    """Only a line of letters in one extreme value is dimmed, and never beads, cells or a body."""
     pixels = sitk.GetArrayViewFromImage(image).reshape(image.GetNumberOfPixels(), -1)
-    some = pixels[:: len(pixels) // 6000 | 1].mean(1, dtype=np.float32)
+    sampled = pixels[:: len(pixels) // 6000 | 1].astype(np.float32)
+    some = sampled.mean(1)
     some = np.abs(some - (level := float(median(some))))
     peak = some.max()  # NaN, if any is, and then nothing is strong
     strong = (some > peak / _OUTSHINES).sum()
     if not (3 < strong < _MOST * len(some) and (some > 0.85 * peak).sum() > 0.1 * strong):
         return image
-    signal = to_grey(image) - level
-    away = ~ndi.maximum_filter(abs(signal) > peak / 2, 7)
-    if not away.any():
+    signal = np.abs(to_grey(image) - level)
+    lettered = _lines_of_letters(signal > peak / 2)
+    if not lettered.any() or lettered.all():
         return image
-    top, smooth = np.quantile(abs(signal[away]), 0.999), ndi.uniform_filter(signal * away, 5)
-    if not (0 < top < peak / _OUTSHINES and smooth[away].std() > 0.6 * signal[away].std()):
+    if not 0 < (top := np.quantile(signal[~lettered], 0.999)) < peak / _OUTSHINES:
         return image
-    gains = _KEPT * top / np.maximum(abs(signal), _KEPT * top).reshape(-1, 1)
-    return to_image((level + (pixels - level) * gains).astype(pixels.dtype), Grid.of(image))
+    gains = _KEPT * top / np.maximum(signal * lettered, _KEPT * top).reshape(-1, 1)
+    levels = median(sampled)
+    dimmed = np.where(gains < 1, levels + (pixels - levels) * gains, pixels)
+    return to_image(dimmed.astype(pixels.dtype), Grid.of(image))
+
+
+def _lines_of_letters(ink: np.ndarray) -> np.ndarray:
+    """The boxes around three or more thin shapes that stand side by side."""
+    shapes, _ = ndi.label(ink, np.ones((3, 3)))
+    strokes, heights = np.zeros_like(shapes), []
+    for number, box in enumerate(ndi.find_objects(shapes), 1):
+        own = shapes[box] == number
+        if own.sum() > _STROKE and own.sum() > _STROKE * _half_thickness(own) ** 2:
+            strokes[box][own] = number
+            heights.append(len(own))
+    lettered = np.zeros_like(ink)
+    if len(heights) < 3:
+        return lettered
+    height = int(np.median(heights))
+    lines, _ = ndi.label(ndi.maximum_filter(ink, (7, 2 * height + 1)))
+    for box in ndi.find_objects(lines):
+        if len(np.unique(strokes[box])) > 3 and len(lines[box]) < 2 * height + 7:
+            lettered[box] = True
+    return lettered
+
+
+def _half_thickness(shape: np.ndarray) -> float:
+    return float(ndi.distance_transform_edt(np.pad(shape, 1)).max())

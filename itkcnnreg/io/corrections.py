@@ -87,7 +87,7 @@ def _of_page(path: str | os.PathLike[str], result: str) -> Corrections:
             {int(label): str.strip(name) for label, name in (names or {}).items()},
             [[*map(operator.index, each)] for each in swaps or ()],
         )
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise InputError(f"{path}: its points, names or swaps are malformed ({error})") from error
 
 

@@ -44,9 +44,10 @@ def read_content(given: RulingsLike, kind: str, result: str, *fields: str) -> tu
     """A name for messages, and each of `fields` or None, if the corrections are for this result."""
     name, content = "corrections", given
     if not isinstance(given, Mapping):
+        name, text = str(given), read_text(given)
         try:
-            name, content = str(given), json.loads(read_text(given))
-        except (json.JSONDecodeError, RecursionError) as error:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{given}: is not JSON: {error}") from error
     if not (isinstance(content, Mapping) and type(content.get("format")) is int):
         raise InputError(f"{name}: holds no corrections; save them from the result's report.html")
@@ -92,7 +93,7 @@ def _ruling(fields: Any, name: str) -> Ruling:
         return ruling
     try:
         matrix = np.array([*ruling.transform, (0, 0, 1)], float).reshape(3, 3)
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise InputError(f"{name}: its transform must be two rows of three numbers") from error
     if not (np.isfinite(matrix).all() and abs(np.linalg.det(matrix)) > 1e-6):
         raise InputError(f"{name}: its transform has no inverse")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 _OWN = "corrections", "reuse", "scheduler", "progress"  # to one run
-_LISTED = 8  # files of frames, beyond which their folder stands for them
 
 
 def command_of(function: Callable[..., Any], given: Mapping[str, Any]) -> list[str] | None:
@@ -22,6 +21,8 @@ def command_of(function: Callable[..., Any], given: Mapping[str, Any]) -> list[s
             words.append(option if value else f"--no-{name}")
         elif name == "spacing":
             x, y, z = (*value, None)[:3]
+            if x != y and not z:
+                return None
             words += [option, f"{x},{y},{z}mm" if x and z else f"{x}mm" if x else f"z={z}mm"]
         elif name in ("movie", "labels", "model"):
             files = value if isinstance(value, list | tuple) else [value]
@@ -29,7 +30,9 @@ def command_of(function: Callable[..., Any], given: Mapping[str, Any]) -> list[s
                 return None
             paths = [str(Path(f).absolute() if Path(f).exists() else f) for f in files]
             if name == "movie":
-                words += paths if len(paths) <= _LISTED else [str(Path(paths[0]).parent)]
+                folder = Path(paths[0]).parent
+                whole = len(paths) > 1 and {*map(Path, paths)} == {*folder.iterdir()}
+                words += [str(folder)] if whole else paths
             else:
                 words += [word for path in paths for word in (option, path)]
         else:

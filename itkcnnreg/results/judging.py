@@ -49,16 +49,10 @@ def placed(record: Record, originals: list[Series], matrix: np.ndarray, locked: 
     if locked:
         settings.pop("deformable", None)
     else:
-        field = (
-            {"models": settings["deformable"], "stiffness": settings["stiffness"]}
-            if record.deformable
-            else {}
-        )
-        names = [
-            f"learned:{settings.get('transform', 'rigid')}",
-            *["deformable"] * record.deformable,
-        ]
+        names = [f"learned:{settings.get('transform', 'rigid')}"]
+        names += ["deformable"] * (not record.transforms[0].IsLinear())
+        field = {"models": settings.get("deformable"), "stiffness": settings.get("stiffness", 1)}
         stages, _ = run_stages(pair, make_stages(names, 2, search=False, **field), transform)
         transform = stages[-1].transform
-    record = replace(record, settings=settings)
-    return judged(record, pair, transform, judge(pair, transform), stages)
+    record, rivals = replace(record, settings=settings), [*map(np.array, record.rivals)]
+    return judged(record, pair, transform, judge(pair, transform, rivals), stages)

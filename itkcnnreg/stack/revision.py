@@ -128,6 +128,8 @@ def revise(
     for k, (section, transform) in enumerate(zip(record.sections, record.transforms, strict=True)):
         if k in excluded:
             section = replace(section, status="excluded", confidence=0.0, kept_motion=0.0)
+        elif given.get(k) is transform and (section.accepted or k in follow):
+            pass  # It was ruled on in the page, and judged there.
         elif k in given:
             confidence = 0.5 ** (doubts.get(k, 0.0) / SURE)
             section = replace(section, status="placed", confidence=confidence, kept_motion=0.0)

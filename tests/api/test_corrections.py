@@ -102,3 +102,30 @@ def test_a_file_is_read_as_an_editor_saves_it(stack, tmp_path):
     file.write_text(text[:-5])
     with refused("c.json: is not JSON"):
         stack.finish(corrections=file)
+
+
+def ruled(result, index, pose, **more):
+    ruling = {"transform": pose[:2].tolist()} | more
+    return result.finish(corrections=corrections(result, sections={index: ruling}))
+
+
+def test_a_broken_joint_keeps_a_flag_until_the_later_sections_follow(stack):
+    broken = stack.finish(corrections=nudged(stack, 4, (14, 0), locked=True, follow=True))
+    right = linear_part(stack.transforms[4])
+    assert broken.finish(exclude=[0]).flagged == [4]
+    alone = ruled(broken, 4, right)
+    assert (alone.flagged, abs(shifts(stack, alone)[4]).max() < 1) == ([5], True)
+    assert broken.finish(
+        corrections=corrections(broken, sections={4: {"exclude": True}})
+    ).flagged == [5]
+    whole = ruled(broken, 4, right, follow=True)
+    assert (whole.flagged, abs(shifts(stack, whole)).max() < 1) == ([], True)
+
+
+def test_followers_stay_turned_over_through_further_rounds_and_a_new_solve(stack):
+    mirror = np.diag([-1.0, 1, 1]) @ rigid(0, (-2 * stack.record.focus[0], 0))
+    first = ruled(stack, 4, linear_part(stack.transforms[4]) @ mirror, locked=True, follow=True)
+    second = first.finish(corrections=nudged(first, 4, (0.1, 0), locked=True))
+    for pair in zip(second.transforms[4:], second.finish(exclude=[0]).transforms[4:], strict=True):
+        a, b = (each.TransformPoint((50, 60)) for each in pair)
+        assert a == pytest.approx(b, abs=1.5)

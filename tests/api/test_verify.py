@@ -217,3 +217,12 @@ def test_faint_tissue_beside_a_soft_dark_blot_is_flagged(specimen):
     slides = [240 - faint(plane, rng) for plane in specimen[8:14]]
     slides[3] -= 200 * np.exp(-((x - 25) ** 2 + (y - 30) ** 2) / 200)
     assert align_stack(np.uint8(slides)).flagged == [3]
+
+
+def test_saturated_beads_over_faint_dirt_are_not_taken_for_lettering():
+    rng, beads = np.random.default_rng(0), np.zeros((200, 220))
+    beads[*rng.integers(25, 175, (2, 25))] = 1e4
+    beads, dirt = ndi.gaussian_filter(beads, 1.5), ndi.gaussian_filter(rng.random((200, 220)), 3)
+    frames = (np.roll(beads, shift, (1, 0)) + 100 * dirt - 30 for shift in ((0, 0), (12, -7)))
+    found = register(*(np.uint8(frame.clip(0, 255)) for frame in frames))
+    assert found.transform.TransformPoint((100, 100)) == pytest.approx((112, 93), abs=0.3)

@@ -45,11 +45,11 @@ def show(browser):
 def apply_page(run_command, tmp_path, monkeypatch):
     """Save a page's corrections, run the command that it shows, and open what that writes."""
 
-    def apply_page(page):
+    def apply_page(page, place=tmp_path):
         with page.expect_download() as saved:
             page.click("#save")
-        saved.value.save_as(tmp_path / saved.value.suggested_filename)
-        monkeypatch.chdir(tmp_path)
+        saved.value.save_as(place / saved.value.suggested_filename)
+        monkeypatch.chdir(place)
         _, *words = shlex.split(page.inner_text("#command"))
         run_command(*words)
         return itkcnnreg.load(words[words.index("-o") + 1])

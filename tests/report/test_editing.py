@@ -18,7 +18,9 @@ from itkcnnreg.core.models import to_linear
 from itkcnnreg.synthetic.sectioning import mount
 
 GREYS = """async id => {
-  await new Promise((done) => setTimeout(done, 120));
+  for (let k = 0; k < 3 || document.body.ariaBusy === "true"; k++) {
+    await new Promise(requestAnimationFrame);
+  }
   const canvas = document.getElementById(id);
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   return [canvas.height, [...data.filter((_, k) => k % 4 === 0)].join(" ")];
@@ -155,7 +157,6 @@ def test_landmarks_and_runners_up_place_a_section(show, apply_page, small, tmp_p
         page.mouse.click(*on_screen(page, point, "neighbour"))
     page.click("#fit")
     page.check("#locked")
-    shutil.rmtree(tmp_path / "bad-corrected")
     assert pixels_apart(good, apply_page(page), 4) < 0.5
 
 

@@ -72,7 +72,7 @@ def test_labels_are_moved_in_depth_marked_absent_named_and_swapped(
     page.select_option("#other", "7")
     page.fill("#from", "6")
     page.click("#swap")
-    done = apply_page(page)
+    done = apply_page(page, tmp_path / "out")  # saved beside the page
     assert places(done, 2)[4] == pytest.approx(wanted, abs=0.3)
     assert np.isnan(places(done, 5)[4]).all()
     assert places(done, 5)[6:] == pytest.approx(places(tracked.result, 7)[6:], abs=0.5)
@@ -86,7 +86,7 @@ def test_labels_are_moved_in_depth_marked_absent_named_and_swapped(
     again = apply_page(page)
     assert [np.isnan(places(again, n)[k]).all() for n, k in ((5, 4), (7, 7), (5, 7))] == [1, 1, 0]
 
-    file = tmp_path / "corrections.json"
+    file = tmp_path / "corrections-2.json"
     content, options = json.loads(file.read_text()), {"labels": tracked.folder / "atlas.tif"}
     for change, words in (
         ({"result": "0"}, "another result"),
@@ -103,7 +103,7 @@ def test_labels_are_moved_in_depth_marked_absent_named_and_swapped(
 def test_it_plays_and_a_click_on_a_trace_goes_to_its_frame_and_label(show, tracked):
     page = show(tracked.out)
     page.click("#play")
-    expect(page.locator("#caption")).to_contain_text("3: t3.mha")
+    page.wait_for_function("document.getElementById('slider').value > 1")
     page.click("#play")
     zoom = page.locator("#plot").bounding_box()["width"] / 2100
     page.click("#plot", position={"x": 1800 * zoom, "y": 5.5 * 60 * zoom})

@@ -7,6 +7,7 @@ const HEADER = { format: 1, kind: data.kind, result: data.result };
 const KEY = `itkcnnreg corrections ${data.result} ${JSON.stringify(data.earlier)}`;
 const [past, future] = [[], []];
 let page;
+let saves = { count: 0 };
 
 export let corrections;
 
@@ -47,6 +48,7 @@ function become(next) {
   byId("undo").disabled = !past.length;
   byId("redo").disabled = !future.length;
   byId("save").disabled = byId("apply").hidden = !count;
+  byId("command").textContent = command(fileName(false));
   page.show();
 }
 
@@ -79,14 +81,35 @@ async function load({ target }) {
   target.value = "";
 }
 
+// Each save that differs gets a name of its own, or else the browser would choose one, and the
+// command would apply the earlier file.
+function fileName(saving) {
+  const [key, text] = [`itkcnnreg saves ${data.result}`, JSON.stringify(corrections)];
+  try {
+    saves = JSON.parse(localStorage.getItem(key)) ?? saves;
+  } catch {
+    // This page's own count serves.
+  }
+  const count = saves.count + (saves.text !== text);
+  if (saving) {
+    saves = { count, text };
+    try {
+      localStorage.setItem(key, JSON.stringify(saves));
+    } catch {
+      // As above.
+    }
+  }
+  return count > 1 ? `corrections-${count}.json` : "corrections.json";
+}
+
 function save() {
   const text = JSON.stringify({ ...HEADER, ...corrections }, null, 1);
   const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
-  Object.assign(document.createElement("a"), { href, download: "corrections.json" }).click();
+  Object.assign(document.createElement("a"), { href, download: fileName(true) }).click();
 }
 
 // The command names the folder where this page lies now, quoted for this system's shell.
-function command() {
+function command(file) {
   const path = decodeURIComponent(location.pathname).replace(/\/[^/]*$/, "");
   const windows = /^\/[A-Za-z]:/.test(path);
   const folder = windows ? path.slice(1) : path;
@@ -94,12 +117,12 @@ function command() {
     if (/^[\w./:=,-]+$/.test(word)) return word;
     return windows ? `"${word}"` : `'${word.replaceAll("'", "'\\''")}'`;
   };
-  const applied = ["--corrections", "corrections.json", "-o"];
+  const applied = ["--corrections", file, "-o"];
   const words =
     data.kind === "movie"
       ? data.command && ["track", ...data.command, ...applied, folder, "--overwrite"]
-      : ["finish", folder, ...applied, `${folder}-corrected`];
-  if (!words) return 'call track as before, with corrections="corrections.json"';
+      : ["finish", folder, ...applied, `${folder}-corrected`, "--overwrite"];
+  if (!words) return `call track as before, with corrections="${file}"`;
   return ["itkcnnreg", ...words].map(quoted).join(" ");
 }
 
@@ -107,4 +130,3 @@ const [undo, redo] = [() => step(past, future), () => step(future, past)];
 onClicks({ undo, redo, save, open: () => byId("load").click() });
 onKeys({ "Ctrl+z": undo, "Ctrl+Shift+z": redo, "Ctrl+y": redo, "Ctrl+s": save });
 byId("load").addEventListener("change", load);
-byId("command").textContent = command();

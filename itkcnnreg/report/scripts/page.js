@@ -11,6 +11,8 @@ export async function decoded(source) {
   return createImageBitmap(new Blob([array]));
 }
 
+let painting = 0;
+
 // A painter that never runs twice at once, and runs again if it was called meanwhile.
 export function serial(paint) {
   let [busy, stale] = [false, false];
@@ -18,6 +20,7 @@ export function serial(paint) {
     stale = true;
     if (busy) return;
     busy = true;
+    document.body.ariaBusy = ++painting > 0;
     try {
       while (stale) {
         stale = false;
@@ -25,6 +28,7 @@ export function serial(paint) {
       }
     } finally {
       busy = false;
+      document.body.ariaBusy = --painting > 0;
     }
   };
 }

@@ -2,7 +2,7 @@
 
 import { edit, goTo } from "editor";
 import { byId, data, pointOf, serial } from "page";
-import { draw, excluded, flagged, layer, order, summary, written } from "sections";
+import { draw, excluded, flagged, layer, order, ruling, summary, written } from "sections";
 
 const AT_ONCE = 64; // pictures that are decoded together
 const cuts = [byId("cut-x"), byId("cut-y")];
@@ -12,13 +12,23 @@ const visible = new Set();
 // Each plane's sections with their weights. The places keep their planes in any order.
 function planes(before) {
   const own = written.map((k, place) => [data.rows[k].plane, before ? k : order()[place]]);
-  const shown = own.filter(([, k]) => before || !excluded(k));
-  const sources = new Map(shown.map(([plane, k]) => [plane, [[k, 1]]]));
-  for (const { plane, sections, weights } of before ? [] : data.filled) {
-    const blend = sections.map((k, at) => [k, at ? weights[at] : 1]);
-    sources.set(plane, blend);
-  }
-  return [...sources];
+  const filling = data.fill && !before;
+  const empty = (k) =>
+    excluded(k) || (filling && data.rows[k].status === "blank" && !ruling(k).transform);
+  const shown = own.filter(([, k]) => before || !empty(k));
+  if (!filling || !shown.length) return shown.map(([plane, k]) => [plane, [[k, 1]]]);
+  return Array.from({ length: cuts[0].height }, (_, plane) => {
+    const [low, a] = shown.findLast(([at]) => at <= plane) ?? shown[0];
+    const [high, b] = shown.find(([at]) => at >= plane) ?? shown.at(-1);
+    const share = high > low ? (plane - low) / (high - low) : 0;
+    return [
+      plane,
+      [
+        [a, 1],
+        [b, data.fill === "nearest" ? Number(share > 0.5) : share],
+      ],
+    ];
+  });
 }
 
 const paintCuts = serial(async () => {

@@ -93,7 +93,10 @@ function check({ points, swaps, names }) {
 export const rules = {
   empty: data.earlier,
   check,
-  count: (own) => listed(own).filter((line) => !listed(data.earlier).includes(line)).length,
+  count(own) {
+    const [now, before] = [own, data.earlier].map(listed);
+    return now.filter((line) => !before.includes(line)).length || before.length - now.length;
+  },
   merge(earlier, later) {
     for (const [frame, own] of Object.entries(later.points)) {
       earlier.points[frame] = { ...earlier.points[frame], ...own };

@@ -30,7 +30,7 @@ _WAVES, _CELLS_A_WAVE = 500, 2
 _STIFFNESSES = 10.0 ** np.arange(2, -2.1, -0.5)
 _NEAR = 0.07  # of the width
 _EVEN = 0.2  # of the usual variance, which no pixel is taken to be below
-_LIT = 8.0  # times the usual change of brightness around a pixel
+_LIT = 10.0  # times the usual change of brightness around a pixel
 _OUTLIER = 12.0  # times the usual squared residual, at which a pixel has half its say
 
 

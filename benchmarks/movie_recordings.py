@@ -47,7 +47,7 @@ def shaking(options: argparse.Namespace) -> list[dict]:
         moves = [[t.TransformPoint(p) for p in points.tolist()] for t in found.transforms] - points
         methods = {"itkcnnreg": (moves, *seconds)}
         for block in (None, 64, 128):
-            if block != 128 or min(frames.shape[1:]) > 64:
+            if min(frames.shape[1:]) > (block or 0):  # it needs two blocks along each side
                 methods[f"suite2p, {block or 'rigid'}"] = _suite2p(frames, points, block)
         for method, (moves, *seconds) in methods.items():
             errors = np.linalg.norm(moves - true - np.median(moves - true, 0), axis=2).mean(1)

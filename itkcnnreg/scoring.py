@@ -54,10 +54,20 @@ class Jump(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    error: float  # in pixels: how far aligning the stack again would move its tissue, on average
-    jumps: list[Jump]  # where the stack slips sideways or turns at once
-    unplaced: list[int]  # sections that are blank or match no neighbour, and so are not judged
-    doubtful: list[int]  # sections whose match is unsure, and so are the figures around them
+    """What `score` measured.
+
+    Attributes:
+        error: In pixels, how far aligning the stack again would move its tissue, on average.
+        jumps: Where the stack slips sideways or turns at once.
+        unplaced: Sections that are blank or match no neighbour, and so are not judged.
+        doubtful: Sections whose match is unsure, and so are the figures around them.
+        mse, ncc: Between neighbours: the `values`, `mean`, `outliers` and `mean_without_outliers`.
+    """
+
+    error: float
+    jumps: list[Jump]
+    unplaced: list[int]
+    doubtful: list[int]
     mse: Similarity
     ncc: Similarity
 

@@ -110,9 +110,7 @@ class Result:
 
         `fields` adds each transform as a vector image, and `inverses` its inverse, which by default
         a deformable stack and a movie get. `sections` adds a file for each aligned section of a
-        stack, under its own name. `scheduler` is as in `align_stack`. A movie, which is
-        resampled in this process, also gets its labels, traces and model.
-        a deformable stack and a movie get. `scheduler` is as in `align_stack`. A movie also gets
+        stack, under its own name. `scheduler` is as in `align_stack`. A movie also gets
         its labels, traces, motion and model. If it has over 2,000 frames and no fields, its
         transforms are only in the table of motion, unless `transform_files` asks for one file each.
         """

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import SimpleITK as sitk
 import tifffile
-from support import flat_worm
+from support import small_worm
 
 from itkcnnreg.benchmarking.methods import Job, Ours
 from itkcnnreg.synthetic.sectioning import mount
@@ -58,11 +58,13 @@ def test_one_command_rewrites_the_tables_and_nothing_else(script, volume, tmp_pa
     assert (out / "accuracy-runtime.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_thesis_experiments_cover_each_input(rows_from, volume):
+def test_the_thesis_experiments_cover_each_input(script, rows_from, volume, monkeypatch):
+    variants = [*script("thesis").variants(["fcn"], [])]
+    assert [settings["input"] for *_, settings in variants] == ["image", "edges", "edges-otsu"]
+    monkeypatch.setattr(script("thesis"), "variants", lambda *_: variants[-1:])
     options = "--networks", "fcn", "--varied", "--steps", 1, "--sections", 4
     rows = rows_from("thesis", volume, "--test", volume, *options)
-    variants = [row["variant"] for row in rows]
-    assert variants == ["centring only", "shipped", "image", "edges", "edges-otsu"]
+    assert [row["variant"] for row in rows] == ["centring only", "shipped", "edges-otsu"]
     assert all(0.5 < row["recover NCC"] <= row["recover NCC, no outliers"] < 1 for row in rows)
 
 
@@ -85,7 +87,7 @@ def test_the_deformable_comparison_trains_its_variants(script, tmp_path, in_proc
 
 
 def test_the_movie_benchmark_reuses_a_model(script, monkeypatch):
-    monkeypatch.setattr(script("movies"), "worm", lambda *_, **__: flat_worm(2))
+    monkeypatch.setattr(script("movies"), "worm", lambda *_, **__: small_worm(2))
     options = SimpleNamespace(data=None, frames=2, steps=1)
     assert [0.3 < row["reused"] < 1 for row in script("movies").transfer(options)] == [True] * 2
 

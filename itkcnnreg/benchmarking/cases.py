@@ -1,6 +1,8 @@
 """What a benchmark runs on: a table of pairs, a volume to cut up, or images with no truth."""
 
+import os
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -83,7 +85,7 @@ class Reader:
         key = fingerprint([source, self.spacing])
         for kind in self._chosen(KNOWN):
             for number in range(self.repeats):
-                seed = int(fingerprint([name, number])[:8], 16)
+                seed = zlib.crc32(os.fsencode(name)) + number
                 yield Case(f"{name}, {kind} {number + 1}", kind, key, partial(load, kind, seed))
 
     def _of_rows(self, rows: list[Mapping[str, Any]]) -> Iterator[Case]:

@@ -7,8 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
+from ..core.displacement import parts_of
 from ..core.geometry import Grid
 from ..errors import InputError
 from ..evaluation import FIGURES
@@ -77,7 +77,7 @@ class Journal:
 
     def add(self, run: Run) -> None:
         self.runs[key := (run["case"], run["method"])] = run
-        self._write(f"run-{fingerprint(repr(key))}.json", run)
+        self._write(f"run-{fingerprint(repr(key).encode())}.json", run)
 
     def write_results(self, runs: list[Run]) -> None:
         table = Table([], [[] for _ in runs])
@@ -103,11 +103,17 @@ def _described(value: Any, within: tuple[int, ...]) -> Any:
     if id(value) in within:
         return None
     inner = partial(_described, within=(*within, id(value)))
-    if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isfile(value)):  # noqa: PTH113
-        return digest(Path(value))
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return value.__name__
+    if isinstance(value, os.PathLike):
+        return digest(Path(value)) if Path(value).exists() else os.fspath(value)
+    if isinstance(value, str):  # which may name a model file, and a transform after a colon
+        return value, [*map(digest, filter(os.path.isfile, (value, value.rpartition(":")[0])))]
+    if isinstance(value, sitk.Transform):
+        return [(p.GetName(), p.GetFixedParameters(), p.GetParameters()) for p in parts_of(value)]
     if isinstance(value, sitk.Image):
         return inner(sitk.GetArrayViewFromImage(value)), Grid.of(value)
-    if hasattr(value, "__array__"):  # with itk's images and tensors
+    if hasattr(value, "__array__"):  # with tensors
         array = np.ascontiguousarray(value.cpu() if hasattr(value, "cpu") else value)
         return array.shape, hashlib.sha256(array.data).hexdigest()
     if hasattr(value, "state_dict"):
@@ -118,11 +124,15 @@ def _described(value: Any, within: tuple[int, ...]) -> Any:
         return [*map(inner, value)]
     if isinstance(value, partial):
         return inner([value.func, value.args, value.keywords])
+    if inspect.iscode(value):
+        return value.co_code, value.co_names, inner(value.co_consts)
     if inspect.isfunction(value):
-        code: Any = value.__code__.co_code, inner(value.__code__.co_consts), value.__code__.co_names
-        with suppress(ValueError):  # of a cell that is not yet filled
-            code = code, inner([cell.cell_contents for cell in value.__closure__ or ()])
-        return code, inner(value.__defaults__)
-    if is_dataclass(value) and not isinstance(value, type):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, cells])
+    if inspect.ismethod(value):
+        return inner([value.__func__, value.__self__])
+    if hasattr(value, "__dict__"):
         return type(value).__name__, inner(vars(value))
-    return re.sub(r" at 0x\w+.*", "", repr(value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return re.sub(r" at 0x\w+", "", repr(value))

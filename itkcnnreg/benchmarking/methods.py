@@ -14,6 +14,7 @@ import SimpleITK as sitk
 import itkcnnreg
 
 from ..core.displacement import chain
+from ..core.foreground import find_foreground
 from ..core.geometry import Grid, to_image
 from ..core.grey import to_grey
 from ..core.models import TransformModel, to_linear, to_matrix
@@ -203,12 +204,13 @@ class LinearPeer(Method):
             pairwise = partial(matched, match, turns=turns)
             return lambda: _chained(pairwise, [*map(cleaned, job.images)], job.blank)
 
+        fixed, moving = job.images if job.dimension == 2 else map(_grey, job.images)
+
         def run() -> Answer:
-            fixed, moving = job.images
             if job.dimension == 2:
                 matrix = matched_pair(match, fixed, moving, turns)
             else:
-                matrix = match(_grey(fixed), _grey(moving))
+                matrix = match(fixed, moving)
             return Answer([to_linear(matrix, Grid.of(fixed).centre)])
 
         return run
@@ -242,7 +244,9 @@ class FieldPeer(Method):
 
 
 def _grey(image: sitk.Image) -> sitk.Image:
-    return to_image(to_grey(image), Grid.of(image))
+    """With the tissue bright, as histogram matching and centres of mass expect."""
+    grey = to_grey(image)
+    return to_image(grey.max() - grey if find_foreground(image).dark else grey, Grid.of(image))
 
 
 def _chained(

@@ -58,12 +58,18 @@ def methods_of(given: Any, jobs: list[Job]) -> dict[str, Method]:
         given = []
     else:
         methods, given = {}, fitting(STAGES) if given is None else given
-    given = given.split(",") if isinstance(given, str) else [given] if callable(given) else given
+    given = (
+        [*map(str.strip, given.split(","))]
+        if isinstance(given, str)
+        else [given]
+        if callable(given)
+        else given
+    )
     for number, each in enumerate(given, 1):
         if each == "peers":
             methods |= {name: PEERS[name] for name in fitting(PEERS) if name not in _VARIANTS}
         elif isinstance(each, str | Path):
-            methods[str(each).strip()] = _method(each)
+            methods[str(each)] = _method(each)
         else:
             name = getattr(each, "__name__", "<")
             methods[f"method {number}" if name[0] == "<" or name in methods else name] = _method(
@@ -78,7 +84,7 @@ def _method(given: Any) -> Method:
     if isinstance(given, Method):
         return given
     if isinstance(given, str | Path):
-        return _named(str(given).strip())
+        return _named(str(given))
     if isinstance(given, Mapping):
         return Ours([], dict(given))
     if isinstance(given, list | tuple):

@@ -12,6 +12,7 @@ import SimpleITK as sitk
 import itkcnnreg
 
 from ..errors import InputError
+from ..io.interop import checked_transform
 from ..io.opening import Spacing, check_spacing
 from ..io.staging import PathLike, staged_file
 from ..options import Device, Trial, check_choices
@@ -145,6 +146,8 @@ def _run(
         if settings["both_ways"] and not job.stack:
             backwards = job._replace(images=job.images[::-1])
             back = process.call(timeout, _timed, method, backwards, threads)[0]
+        for transform in answer.transforms:
+            checked_transform(transform, job.dimension, "its answer")
         figures = trial.figures(answer, back) | {"picture": trial.picture(answer)}
     except TimeoutError:
         return run | {"status": "timed out", "message": f"was stopped after {timeout:g} s"}

@@ -67,6 +67,7 @@ def open_pair(
         if len(series) > 1 and len(other) == 1:
             raise InputError(
                 f"{name}: is a stack of {len(series)} images, but the other is one 2D image"
+                + "; register_many takes several" * (role == "moving")
             )
         if len(series) > 1 and series.is_time:
             raise InputError(f"{name}: is a time series, not a volume; use align")

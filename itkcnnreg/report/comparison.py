@@ -184,21 +184,25 @@ def pair_picture(fixed: sitk.Image, moving: sitk.Image, transform: sitk.Transfor
     grid = Grid.of(fixed)
     flat = len(grid.size) == 2
     planes = [grid.with_pixel(grid.extent.max() / _SIDE)] if flat else middle_cuts(grid)
-    unmoved, cuts = sitk.TranslationTransform(len(grid.size)), []
-    for image, through in ((fixed, unmoved), (moving, transform)):
+    cuts = []
+    for image, through in ((fixed, sitk.TranslationTransform(len(grid.size))), (moving, transform)):
         shown = _bright(image, planes[0].spacing[0])
-        laid = (sitk.GetArrayFromImage(resample(shown, each, through)) for each in planes)
-        cuts.append([each if flat else each[0] for each in laid])
+        laid = (resample(shown, each, through, background=[np.nan]) for each in planes)
+        cuts.append([sitk.GetArrayFromImage(each).reshape(each.GetSize()[1::-1]) for each in laid])
+    # The levels are taken where both images reach, so that what agrees comes out grey.
+    values = np.array([np.concatenate([cut.ravel() for cut in each]) for each in cuts])
+    shared = np.isfinite(values).all(0)
+    for each, own in zip(cuts, values, strict=True):
+        low, high = np.quantile(own[shared] if shared.any() else np.nan_to_num(own), [0.02, 0.995])
+        each[:] = (255 * np.nan_to_num((cut - low) / (high - low or 1)).clip(0, 1) for cut in each)
     return side_by_side([*map(overlaid, *cuts)])
 
 
 def _bright(image: sitk.Image, pixel: float) -> sitk.Image:
-    """From 0 to 255 with the tissue bright, so that stains overlay, and no finer than `pixel`."""
-    grid, found = Grid.of(image), find_foreground(image)
+    """With the tissue bright, so that two stains overlay, and no finer than `pixel`."""
+    grid, sign = Grid.of(image), -1 if find_foreground(image).dark else 1
     small = grid.resized(tuple(np.minimum(grid.size, grid.with_pixel(pixel).size).tolist()))
-    grey = resize(to_grey(image), small.size) * (-1 if found.dark else 1)
-    low, high = np.quantile(grey, [0.02, 0.995])
-    return to_image((255 * ((grey - low) / (high - low or 1)).clip(0, 1)).astype(np.float32), small)
+    return to_image(sign * resize(to_grey(image), small.size), small)
 
 
 def stack_picture(images: np.ndarray, found: np.ndarray, poses: np.ndarray) -> str:

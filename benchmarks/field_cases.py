@@ -39,7 +39,7 @@ def generated(data: Path | None) -> Cases:
         labels = sitk.Cast(moving > 0.2, sitk.sitkUInt8) + (moving > 0.6)
         both = sitk.Resample(labels, truth, sitk.sitkLabelLinear), labels
         pairs.append(pair((fixed, moving), both, (points, wanted)))
-    return Cases(pairs, planes[4:])
+    return Cases(pairs, planes[4:7])
 
 
 def oasis(data: Path) -> Cases:

@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -88,6 +89,7 @@ def test_the_deformable_comparison_trains_its_variants(script, tmp_path, in_proc
 
 def test_the_movie_benchmark_reuses_a_model(script, monkeypatch):
     monkeypatch.setattr(script("movies"), "worm", lambda *_, **__: small_worm(2))
+    monkeypatch.setattr(script("movies"), "_track", partial(script("movies")._track, project=True))
     options = SimpleNamespace(data=None, frames=2, steps=1)
     assert [0.3 < row["reused"] < 1 for row in script("movies").transfer(options)] == [True] * 2
 

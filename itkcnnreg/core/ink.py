@@ -17,7 +17,7 @@ def with_ink_dimmed(image: sitk.Image) -> sitk.Image:
     """Only a line of letters in one extreme value is dimmed, and never beads, cells or a body."""
     pixels = sitk.GetArrayViewFromImage(image).reshape(image.GetNumberOfPixels(), -1)
     sampled = pixels[:: len(pixels) // 6000 | 1].astype(np.float32)
-    some = sampled.mean(1)
+    some = sampled @ np.full(sampled.shape[1], 1 / sampled.shape[1], np.float32)
     some = np.abs(some - (level := float(median(some))))
     peak = some.max()  # NaN, if any is, and then nothing is strong
     strong = (some > peak / _OUTSHINES).sum()

@@ -23,7 +23,7 @@ _REACH = {2: 4, 3: 2}  # pixels that a tile looks around it, about a sixteenth o
 _SHARPNESS = {2: 14.0, 3: 28.0}  # log-odds of a tile's shift for each unit of correlation
 _FAINT = 0.045  # the energy of a pixel below which a region shows nothing
 _STRAYS = 0.3  # the share of tiles that have no counterpart even in a right result
-_SETTLED = 0.5  # pixels of motion that tiles measure in full; they understate more
+_SETTLED = {2: 1.0, 3: 0.5}  # pixels of motion that tiles measure in full; they understate more
 
 
 class Tiles(NamedTuple):
@@ -81,7 +81,7 @@ def match_tiles(first: Tensor, second: Tensor, followed: int | None = None) -> T
     """
     tiles, n = _match_once(first, second), first.ndim - 2
     unit = np.diag([*np.divide(first.shape[2:], 2), 1])[:, [*range(n)[::-1], n]]
-    active, best = np.flatnonzero(tiles.offset[:followed] > _SETTLED), tiles.fitted.copy()
+    active, best = np.flatnonzero(tiles.offset[:followed] > _SETTLED[n]), tiles.fitted.copy()
     for _ in range(3):
         if not len(active):
             break
@@ -90,7 +90,7 @@ def match_tiles(first: Tensor, second: Tensor, followed: int | None = None) -> T
         better = further.fitted > 0.85 * best[active]  # resampling blurs a little
         best[active] = further.fitted
         tiles.motion[active[better]] @= further.motion[better]
-        active = active[better & (further.offset > _SETTLED / 2)]
+        active = active[better & (further.offset > _SETTLED[n] / 2)]
     return tiles
 
 

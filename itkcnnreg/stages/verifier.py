@@ -17,12 +17,12 @@ from .stage import Pair
 
 # For each cause, the intercept and each measure's weight, as benchmarks/calibrate.py prints them.
 CAUSES: dict[str, tuple[float, dict[str, float]]] = {
-    "unrelated": (-3.62, {"related": 2.44}),
-    "rival": (-0.53, {"lead": 3.58}),
-    "offset": (7.43, {"sure_offset": -52.91, "fitted": -0.37}),
-    "mirror": (5.68, {"sure_mirror": -8.02}),
-    "pieces": (6.39, {"pieces": -69.65}),
-    "field": (5.42, {"astray": -55.68, "spoilt": -9.84}),
+    "unrelated": (-3.57, {"related": 2.43}),
+    "rival": (-0.55, {"lead": 3.6}),
+    "offset": (6.95, {"sure_offset": -52.25, "fitted": -0.25}),
+    "mirror": (5.69, {"sure_mirror": -8.01}),
+    "pieces": (6.39, {"pieces": -69.58}),
+    "field": (5.42, {"astray": -55.87, "spoilt": -9.79}),
 }
 
 

@@ -111,7 +111,7 @@ class Steadier:
         store, judged = Store(grid, TransformModel.affine), list[Judged]()
         matrices, covariances, contrasts = (np.zeros((count, *np.shape(e))) for e in own[0][:3])
         for index in counted(range(count), "Registering", count, progress):
-            each = known.pop(index, None) or next(others)
+            each = known.get(index) or next(others)
             matrices[index], covariances[index], contrasts[index] = each[:3]
             judged.append(each.judged)
             if each.field:

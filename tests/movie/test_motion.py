@@ -70,7 +70,8 @@ def shifts_of(result):
 
 @pytest.mark.parametrize("shape", [(60, 84), (14, 36, 44)])
 def test_a_shaking_view_is_followed_on_unequal_pixels(shape):
-    frames, shifts = shaken(shape, 8, 2.0 if len(shape) == 2 else 1.0)
+    # More frames than make the template.
+    frames, shifts = shaken(shape, 40, 2.0) if len(shape) == 2 else shaken(shape, 8, 1.0)
     result = track(frames, atlas=0, spacing=(0.001, 0.0013, 0.002))
     assert (result.motion, result.flagged) == ("shaking", [])
     assert np.abs(shifts_of(result) - shifts).max() < 0.12

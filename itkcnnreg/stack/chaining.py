@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 from ..core.geometry import TISSUE, Grid, affine, angle_of, gap, rigid
-from ..stages.matcher import Matches
+from ..stages.matcher import Matches, apart
 from .graph import AGREEMENT, Graph, margins, most_consistent
 from .sections import NEAR, Sections, near_pairs, shares_of_usual
 from .shape import Joints
@@ -40,7 +40,13 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     pairs = sections.worth_matching(near_pairs(count))
     graph, poses, own, cuts = _choose(sections, pairs)
     if len(far := sections.worth_matching(_bridges(own, cuts))):
-        graph, poses, own, cuts = _choose(sections, np.r_[pairs, far])
+        bridged = _choose(sections, np.r_[pairs, far])
+        # Distant pairs settle a toss-up, but are too unlike to overrule near ones that are sure.
+        sure = np.minimum(cuts, np.minimum(own[1:], own[:-1])) >= SURE
+        overruled = np.flatnonzero(sure & _differ(poses, bridged[1], sections.views))
+        across = ((far[:, :1] <= overruled) & (far[:, 1:] > overruled)).any(1)
+        bridged = _choose(sections, np.r_[pairs, far[~across]]) if across.any() else bridged
+        graph, poses, own, cuts = bridged
 
     pairs, starts, scores = graph.agreeing(poses)
     similarity = np.zeros(count)
@@ -80,8 +86,8 @@ def infer_across_joints(sections: Sections) -> None:
     centres, widths = np.array([v.centre for v in views]), np.array([v.half_width for v in views])
     matrices, scores = sections.propose(joints)
     best, score = sections.best(joints)
-    apart = gap(matrices, best[:, None], centres[:-1, None], TISSUE * widths[:-1, None])
-    leads = score - (scores * (apart > AGREEMENT * widths[:-1, None])).max(1)
+    gaps = gap(matrices, best[:, None], centres[:-1, None], TISSUE * widths[:-1, None])
+    leads = score - (scores * (gaps > AGREEMENT * widths[:-1, None])).max(1)
     clear = (leads > _CLEAR) & (shares_of_usual(score) > _USUAL)
     spanning = [(i, j) for i, j in near_pairs(len(sections)) if j - i > 1 and clear[i:j].all()]
     pairs = np.array([pair for pair in spanning if not sections.knows(pair)])
@@ -105,6 +111,12 @@ def _choose(
     graph = Graph.of(pairs, sections.propose(pairs), sections.views).with_mounting_prior()
     poses = most_consistent(graph, len(sections))
     return graph, poses, *margins(graph, poses)
+
+
+def _differ(poses: np.ndarray, others: np.ndarray, views: list[Grid]) -> np.ndarray:
+    """Whether two solutions give each joint different answers."""
+    joints = (each[1:] @ np.linalg.inv(each[:-1]) for each in (poses, others))
+    return np.array([apart(*row) for row in zip(*joints, views, strict=False)])
 
 
 def _bridges(own: np.ndarray, cuts: np.ndarray) -> list[tuple[int, int]]:

@@ -24,7 +24,7 @@ from ..core.optimiser import gauss_newton
 
 _MOST_PIXELS, _FEWEST_PIXELS = {2: 256**2, 3: 64**3}, {2: 48**2, 3: 24**3}  # of a level
 _FINEST, COARSEST = 0.8, 3.0  # widths of the structure that a level shows, in its pixels
-_SLIGHT = 0.15  # pixels of the finest level: a field that moves less is not worth having
+_SLIGHT = 0.1  # pixels of a level: a field that moves less is not worth having
 _CELL = 5  # pixels a side whose pull is summed, and that are held out together
 _WAVES, _CELLS_A_WAVE = 500, 2
 _STIFFNESSES = 10.0 ** np.arange(2, -2.1, -0.5)
@@ -216,7 +216,7 @@ class Level:
         white = torch.from_numpy(np.indices(_cells(self.grid)).sum(0).ravel() % 2 == 0)
         normal, right = self._normal(waves, white), (pulls * white @ waves.T).flatten(1)
         black, curvature, gains = pulls[..., ~white], self._curvature[..., ~white], [0.0]
-        sizes, pixels = [0.0], torch.tensor(self.finest.size).view(-1, 1) / 2
+        sizes, pixels = [0.0], torch.tensor(self.grid.size).view(-1, 1) / 2
         edges = curvature.diagonal().sum(1) + 1e-20
         for stiffness in _STIFFNESSES.tolist():
             factor = torch.linalg.cholesky(normal + torch.diag(stiffness * penalty))

@@ -56,3 +56,10 @@ def test_real_nuclei_are_found_again_in_two_other_postures(shared):
         rows = rows[np.isin(rows[:, 0], found.traces["label"])]
         places = [[found.trace(label, axis)[k] for axis in "xyz"] for label in rows[:, 0]]
         assert np.mean(np.linalg.norm(places - rows[:, 1:], axis=1) < 4) > 0.8
+
+
+def test_a_mouse_brain_is_not_placed_in_a_human_head(shared):
+    files = sorted((shared / "series/mouse_nissl").iterdir(), key=lambda file: file.name[-8:])
+    with pytest.warns(UserWarning, match="match"):
+        stack = itkcnnreg.align_stack(files[25:33], reference_volume=shared / "train/head_mri.tif")
+    assert not stack.in_reference

@@ -23,12 +23,15 @@ def with_ink_dimmed(image: sitk.Image) -> sitk.Image:
     strong = (some > peak / _OUTSHINES).sum()
     if not (3 < strong < _MOST * len(some) and (some > 0.85 * peak).sum() > 0.1 * strong):
         return image
-    signal = np.abs(to_grey(image) - level)
+    signal = np.abs(grey := to_grey(image) - level)
     lettered = _lines_of_letters(signal > peak / 2)
     if not lettered.any() or lettered.all():
         return image
     if not 0 < (top := np.quantile(signal[~lettered], 0.999)) < peak / _OUTSHINES:
         return image
+    rest = np.abs(ndi.uniform_filter(grey * ~lettered, 5))
+    if (rest > top / 3).sum() < (signal > peak / 2).sum() * _KEPT:
+        return image  # All else is noise, so those shapes are the specimen.
     gains = _KEPT * top / np.maximum(signal * lettered, _KEPT * top).reshape(-1, 1)
     levels = median(sampled)
     dimmed = np.where(gains < 1, levels + (pixels - levels) * gains, pixels)
@@ -50,7 +53,8 @@ def _lines_of_letters(ink: np.ndarray) -> np.ndarray:
     height = int(np.median(heights))
     lines, _ = ndi.label(ndi.maximum_filter(ink, (7, 2 * height + 1)))
     for box in ndi.find_objects(lines):
-        if len(np.unique(strokes[box])) > 3 and len(lines[box]) < 2 * height + 7:
+        down, across = np.subtract(lines[box].shape, (6, 2 * height))
+        if len(np.unique(strokes[box])) > 3 and down <= 2 * height and across > 2.5 * down:
             lettered[box] = True
     return lettered
 

@@ -18,7 +18,10 @@ _SHRUNK = 1.25  # the most by which sections differ from the thickness that they
 _EXACT = 0.04  # a stated pixel size that is this near is tried as it is
 _TIED, _RIVAL = 0.96, 0.88  # of the best score: as good, and near enough to raise a doubt
 _FAIR, _GOOD = 0.25, 0.5  # scores of a match
-_INNER = 0.18  # within the outline. Unrelated specimens reach 0.13, and a stain on an atlas 0.24
+# Detail shared within the outline, for a match and for one without doubt. Unrelated specimens
+# reach 0.05, a wrong tilt 0.08, and a stain in its place on an atlas 0.11 to 0.2.
+_INNER, _AMPLE = 0.07, 0.1
+_ASIDE = (4, 0), (-4, 0), (0, 4), (0, -4), (3, 3), (-3, 3), (3, -3), (-3, -3)  # pixels of 64
 _ALIKE = 0.7  # the similarity of the two ends of a stack that counts as thin
 _SPANS = 0.82, 0.68, 1, 0.56, 0.46  # of the volume's longest axis, by the widest section
 _SIMILARITY = TransformModel.similarity
@@ -55,9 +58,11 @@ def locate(
         ranked = _distinct(ranked, len(ranked))
         chosen, score = _weighed(volume, ranked), ranked[0].score
         # An outline alone may fit by luck, but then it does so poorly or in several places.
-        likely = chosen.lead == 1 and not thin and score > _GOOD
-        likely |= score > _FAIR and _inner_similarity(volume, patches, chosen.cuts) > _INNER
-        found = chosen if likely else None
+        inner = _inner_similarity(volume, patches, chosen.cuts) if score > _FAIR else 0.0
+        if inner > _AMPLE or (chosen.lead == 1 and not thin and score > _GOOD):
+            found = chosen
+        else:
+            found = chosen._replace(lead=0.4) if inner > _INNER else None
         if found and (found.lead == 1 or tries > 2):
             break
     if not found:
@@ -85,13 +90,19 @@ def _weighed(volume: Volume, ranked: list[Cuts]) -> Located:
 
 
 def _inner_similarity(volume: Volume, patches: Tensor, cuts: Cuts) -> float:
-    """Of the edges that lie well inside the sections' outlines."""
+    """Of the edges well inside the sections' outlines, less what it is a little to one side.
+
+    Layers that run along an outline are alike in any two specimens, and stay so when shifted.
+    """
     patches, masks = shrunk(patches, 64), []
     for values in blur(patches[:, :1], 1)[:, 0].relu().numpy():
         tissue = ndi.binary_fill_holes(values * values.sum() > 0.3 * np.square(values).sum())
         masks.append(ndi.distance_transform_edt(tissue) > len(values) / 16)
     planes, inner = volume.planes(cuts.matrices, len(values)), torch.from_numpy(np.array(masks))
-    return similarity(patches, planes, inner[:, None])
+    own, *aside = (
+        similarity(patches, planes.roll(d, (2, 3)), inner[:, None]) for d in ((0, 0), *_ASIDE)
+    )
+    return own - float(np.mean(aside))
 
 
 def shifted(volume: Volume, patches: Tensor, cuts: Cuts, turns: np.ndarray) -> Cuts:

@@ -20,6 +20,7 @@ from support import (
 from itkcnnreg import align_stack, load, register, track, verify
 from itkcnnreg.core.displacement import displacements
 from itkcnnreg.core.geometry import Grid, rigid
+from itkcnnreg.core.ink import with_ink_dimmed
 from itkcnnreg.movie.placing import Pose
 from itkcnnreg.stages import Learned
 from itkcnnreg.synthetic.sectioning import mount
@@ -226,3 +227,10 @@ def test_saturated_beads_over_faint_dirt_are_not_taken_for_lettering():
     frames = (np.roll(beads, shift, (1, 0)) + 100 * dirt - 30 for shift in ((0, 0), (12, -7)))
     found = register(*(np.uint8(frame.clip(0, 255)) for frame in frames))
     assert found.transform.TransformPoint((100, 100)) == pytest.approx((112, 93), abs=0.3)
+
+
+def test_a_row_of_bright_rings_on_noise_is_the_specimen():
+    rng, (y, x) = np.random.default_rng(0), np.indices((200, 220))
+    rings = sum(abs(np.hypot(x - centre, y - 100) - 9) < 1.5 for centre in (60, 85, 110, 135))
+    image = sitk.GetImageFromArray(np.float32(200 * rings + rng.normal(0, 2, rings.shape)))
+    assert with_ink_dimmed(image) is image

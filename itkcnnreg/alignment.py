@@ -167,8 +167,8 @@ def align_stack(
         transforms = [chain(*parts) for parts in zip(transforms, bent.over(canvas), strict=True)]
     rows = zip(series.sources, series.grids, series.planes, strict=True)
     offsets = series.offsets or [0.0] * len(series)
-    if series.offsets:  # the planes between sections show the nearest
-        settings |= {"own_z": True, "fill": "nearest" if output.size[2] > len(series) else None}
+    settings |= {"own_z": True} if series.offsets else {}
+    settings |= {"own_sizes": True} if series.own_sizes else {}
     record = Record(
         kind="stack",
         settings=settings,

@@ -15,10 +15,12 @@ from .text import read_sheet
 
 _NAMES = {
     "file": r"(?:file(?:[ _]?name)?|path|image)",
-    "z": r"z",
-    "pixel_size": r"pixel[ _]?size",
+    "z": r"z(?:[ _.-]?(?:pos(?:ition)?|coord(?:inate)?|location|depth))?",
+    "pixel_size": r"pixel[ _.-]?(?:size|width|spacing)",
+    "pixel_height": r"pixel[ _.-]?height",
     "mask": r"mask(?:[ _]?file)?",
 }
+_LENGTHS = "z", "pixel_size", "pixel_height"
 _UNIT = r"(?:[\s_.,/(\[-]+(?:in[ _])?([^\s/)\]]+)(?:/\w+)?[\s.)\]]*)?"
 _FINEST = 8  # planes to the usual distance between sections, at most
 
@@ -30,6 +32,7 @@ class Manifest(NamedTuple):
     z: np.ndarray | None
     pixel_sizes: np.ndarray | None
     masks: list[Path | None]
+    unused: list[str]  # other columns of lengths
 
 
 def is_manifest(path: object) -> bool:
@@ -53,7 +56,14 @@ def read_manifest(path: Path) -> Manifest:
     if not table.rows:
         raise InputError(f"{path}: lists no image")
     files, masks = (_files(table, path, role) for role in ("file", "mask"))
-    z, sizes = (_lengths(table, role) for role in ("z", "pixel_size"))
+    z, sizes, heights = (_lengths(table, role) for role in _LENGTHS)
+    if heights is not None and (sizes is None or not np.allclose(heights, sizes, 1e-3, 0)):
+        raise InputError(f"{path}: its pixel height needs an equal width; else give --spacing")
+    if (unused := _other_lengths(table)) and (z is None or sizes is None):
+        raise InputError(
+            f"{path}: its column {unused[0]!r} holds lengths that would not be used; "
+            "name it z (um) or pixel_size (um), or remove it"
+        )
     seen: set[object] = set()
     for k, (file, line) in enumerate(zip(files, table.lines, strict=True)):
         if not file or file in seen:
@@ -65,7 +75,8 @@ def read_manifest(path: Path) -> Manifest:
         seen |= {file, None if z is None else z[k]}
     order = np.arange(len(files)) if z is None else np.argsort(z)
     z, sizes = (each if each is None else each[order] for each in (z, sizes))
-    return Manifest([*filter(None, (files[k] for k in order))], z, sizes, [masks[k] for k in order])
+    listed = [*filter(None, (files[k] for k in order))]
+    return Manifest(listed, z, sizes, [masks[k] for k in order], unused)
 
 
 def even_planes(z: np.ndarray) -> tuple[float, list[int], tuple[float, ...]]:
@@ -81,7 +92,7 @@ def even_planes(z: np.ndarray) -> tuple[float, list[int], tuple[float, ...]]:
 
 def _matches(names: list[str], role: str) -> dict[str, str | None]:
     """The columns of this role, each with any unit in its name."""
-    pattern = _NAMES[role] + (_UNIT if role in ("z", "pixel_size") else "()")
+    pattern = _NAMES[role] + (_UNIT if role in _LENGTHS else "()")
     return {name: found[1] for name in names if (found := re.fullmatch(pattern, key(name)))}
 
 
@@ -103,6 +114,18 @@ def _files(table: Table, path: Path, role: str) -> list[Path | None]:
         if file and not (file.exists() and is_image_file(file)):
             raise InputError(f"{path}, line {line}: {cell!r} is no image file there")
     return files
+
+
+def _other_lengths(table: Table) -> list[str]:
+    """The columns of numbers with a unit of length in their names, and no role."""
+    used = {name for role in _NAMES for name in _matches(table.columns, role)}
+    return [
+        name
+        for k, name in enumerate(table.columns)
+        if name not in used
+        and any(map(UNITS.get, re.split(r"[\W_]+", key(name))))
+        and any(re.match(r"\W*\d", row[k]) for row in table.rows)
+    ]
 
 
 def _lengths(table: Table, role: str) -> np.ndarray | None:

@@ -31,19 +31,21 @@ SeriesLike: TypeAlias = Series | ImageLike | Sequence[ImageLike]
 
 
 def open_series(
-    source: SeriesLike, *, spacing: Spacing | None = None, labels: bool = False
+    source: SeriesLike, *, spacing: Spacing | None = None, labels: bool = False, sized: bool = False
 ) -> Series:
     """Open a folder, a list of files or images, a list file, a manifest or one volume.
 
     `spacing` is (x, y, z) in mm and overrides the files'; z, or both x and y, may be None.
+    If the caller has the pixel sizes from elsewhere, `sized` lets only some files state theirs.
     """
     x, y, z = check_spacing(spacing)
+    sized = sized or x is not None
     if isinstance(source, Series):
         series = source
     elif len(items := as_items(source)) == 1 and is_table(items[0]):
-        series = _open_manifest(items[0], labels, x is not None, z is not None)
+        series = _open_manifest(items[0], labels, sized, z is not None)
     else:
-        series = _open(items, labels, x is not None)
+        series = _open(items, labels, sized)
     if x and y:
         grids = [replace(grid, spacing=(float(x), float(y))) for grid in series.grids]
         series = replace(series, grids=grids, calibrated=True)
@@ -142,7 +144,7 @@ def recorded(spacing: Spacing | None) -> list[float | None] | None:
 
 
 def _open_manifest(path: Path, labels: bool, spacing_given: bool, z_given: bool) -> Series:
-    files, z, sizes, masks = read_manifest(path)
+    files, z, sizes, masks, unused = read_manifest(path)
     series = _open(files, labels, spacing_given or sizes is not None)
     if len(series) != len(files):
         raise InputError(f"{files[0]}: is a stack where one section is expected; give it alone")
@@ -151,7 +153,9 @@ def _open_manifest(path: Path, labels: bool, spacing_given: bool, z_given: bool)
         grids = [
             replace(g, spacing=(s, s)) for g, s in zip(series.grids, sizes.tolist(), strict=True)
         ]
-        series = replace(series, grids=grids, calibrated=True)
+        series = replace(series, grids=grids, calibrated=True, own_sizes=True)
+    if unused:
+        series.assumptions.append(f"The manifest's column(s) {', '.join(unused)} were not used.")
     if z is not None and z_given:
         raise InputError(f"{path}: gives each section's z, so leave z out of the spacing")
     if z is not None and not (series.calibrated or spacing_given):

@@ -125,6 +125,21 @@ class Record:
         return self.sections[0].source.box is not None
 
     @property
+    def firsts(self) -> list[int]:
+        """The first section of each image that was given, which may have been split."""
+        return [k for k, each in enumerate(self.sections) if each.source.part in (None, 1)]
+
+    @property
+    def sized(self) -> bool:
+        """Whether the user gave the pixel sizes, so that those in the files do not count."""
+        return bool((self.settings.get("spacing") or [None])[0] or self.settings.get("own_sizes"))
+
+    @property
+    def fill(self) -> str | None:
+        """As the user chose. Else "gaps" for a manifest's z: only the planes of no section."""
+        return self.settings.get("fill", "gaps" if self.settings.get("own_z") else None)
+
+    @property
     def order(self) -> list[int]:
         """The sections' indices, from the first plane to the last."""
         return sorted(range(len(self.sections)), key=lambda index: self.sections[index].plane)

@@ -69,6 +69,7 @@ class Series(Sequence[sitk.Image]):
     no_volume: str = ""  # why the sections' own positions do not make one
     offsets: tuple[float, ...] = ()  # from each one's plane to its true z, in planes, if uneven
     first_z: float = 0.0  # of the first plane, if a manifest gave it
+    own_sizes: bool = False  # whether a manifest gave the pixel sizes
     masks: tuple[Path | None, ...] = ()  # that a manifest gave
     kept: Kept | None = None  # by one image or volume that is in many pairs
 

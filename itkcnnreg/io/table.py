@@ -33,6 +33,7 @@ from .text import THOUSANDS, IsHeader, escape, parse_number, read_sheet, unescap
 SUFFIXES = (".csv", ".tsv", ".txt")
 READ = (*SUFFIXES, ".xlsx", ".xls")  # Fiji gives the last to tab-separated text
 _SUMMARY = "mean", "sd", "min", "max"  # the rows that Fiji's Summarize adds
+_MANIFEST_LENGTH = r"pixel|^z[\W_]?(pos|coord|location|depth)"
 _TOTALS = {"total", "totals", "sum", "mean", "average"}
 
 
@@ -191,7 +192,8 @@ class Table:
 
     def _decimal_mark(self) -> str:
         """The mark that the coordinates show beyond doubt, else the delimiter's usual one."""
-        napari = [*napari_axes(self.columns), *(key(n) for n in self.columns if "pixel" in key(n))]
+        lengths = (key(n) for n in self.columns if re.search(_MANIFEST_LENGTH, key(n)))
+        napari = [*napari_axes(self.columns), *lengths]
         indices = [
             i for i, name in enumerate(self.columns) if axis_of(name)[0] or key(name) in napari
         ]

@@ -87,7 +87,7 @@ def write_page(
     # A stack's script fills its figures in, section by section.
     figures = {name: None if stack else each[0] for name, each in pictures.items()}
     viewer = {name: each for name, each in pictures.items() if stack or name in ("own", "after")}
-    more = {"fixed": previews.fixed, "size": previews.size, "fill": record.settings.get("fill")}
+    more = {"fixed": previews.fixed, "size": previews.size, "fill": record.fill}
     more |= {"view": _edges(view)[:2].tolist()} if previews.frames else {}
     values = {"stack": stack, "bar": scale_bar(width * view.spacing[0], record.calibrated)}
     if stack:

@@ -25,7 +25,7 @@ def open_counterparts(
     record: Record, source: SeriesLike, labels: bool, inverse: bool
 ) -> tuple[Series, Series]:
     """An image for each section, and all that were given. `inverse` ones show the aligned space."""
-    series = open_series(source, labels=labels)
+    series = open_series(source, labels=labels, sized=record.sized)
     name = series.sources[0].path or "the input"
     if record.dimension == 3 and len(series) == 1:
         raise InputError(f"{name}: is 2D, but the result is 3D")
@@ -34,10 +34,11 @@ def open_counterparts(
         return series, series
     if not inverse:
         return _of_inputs(record, series), series
-    if in_reference_space(record, series):
+    named = _names_sections(record, series)
+    if in_reference_space(record, series, named):
         return cut_along_sections(record, series, labels), series
     ours = [section.source for section in record.sections]
-    if _names_sections(record, series):  # as `save` or `apply` wrote them, a file each
+    if named:  # as `save` or `apply` wrote them, a file each
         return _paired(ours, [record.canvas.size] * len(ours), series, record), series
 
     output, depth = record.output, record.output.size[2]
@@ -76,7 +77,11 @@ def cut_alike(record: Record, slides: Series) -> Series:
         factors = np.divide(slides.grids[index].size, sizes[index])
         box = np.rint(np.tile(factors, 2) * source.box).astype(int)
         parts.append((index, source.part, tuple(box.tolist())))
-    return slides.cut(parts)
+    series = slides.cut(parts)
+    for k, (index, *_) in enumerate(parts):
+        if slides.sources[index] is ABSENT:
+            series.sources[k] = ABSENT
+    return series
 
 
 def own_stems(sources: list[Source]) -> list[str]:
@@ -142,8 +147,19 @@ def _owners(ours: list[Source], theirs: list[Path]) -> list[int | None]:
     if None not in (owners := [named(path.name.casefold()) for path in theirs]):
         return owners
     numbers = {number: k for k, number in enumerate(section_numbers(_files(ours)))}
-    alone = [*map(Fraction, re.findall(r"\d+", _stem(theirs[0])))][-1:] * (len(theirs) == 1)
-    return [numbers.get(each) for each in alone or section_numbers(theirs)] or owners
+    if len(theirs) > 1 or not numbers:
+        return [numbers.get(each) for each in section_numbers(theirs)] or owners
+    # One name cannot show which of its numbers counts, but a word that all share does not.
+    shared = set.intersection(*({*re.findall(r"[^\W\d_]+\d+", stem)} for stem in stems))
+    words = re.findall(r"([^\W\d_]*(\d+))", _stem(theirs[0]).casefold())
+    found = {Fraction(digits) for word, digits in words if word not in shared}
+    possible = sorted(number for number in found if min(numbers) <= number <= max(numbers))
+    if len(possible) > 1:
+        raise InputError(
+            f"{theirs[0]}: its numbers {' and '.join(map(str, possible))} could each be its "
+            f"section's; begin its name with its section's, such as {own_stems(ours)[0]}"
+        )
+    return [numbers.get(each) for each in possible] or owners
 
 
 def in_order_of(record: Record, series: Series, sources: list[Source] | None = None) -> Series:
@@ -212,8 +228,7 @@ def check_geometry(record: Record, series: Series) -> None:
     name, given, known = series.sources[0].path or "the input", series.grids[0], record.sections[0]
     widths = [grid.size[0] * grid.spacing[0] for grid in (given, known.grid)]
     pixel = max(given.spacing[0], known.grid.spacing[0])
-    overridden = (record.settings["spacing"] or [None])[0]
-    comparable = series.calibrated and record.calibrated and not overridden
+    comparable = series.calibrated and record.calibrated and not record.sized
     if comparable and abs(widths[0] - widths[1]) > max(2 * pixel, 0.02 * widths[1]):
         raise InputError(
             f"{name}: is {widths[0]:.4g} mm wide, so it does not show the same field as "

@@ -1,5 +1,6 @@
 """GeoJSON outlines through a result."""
 
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -29,11 +30,13 @@ def carry_outlines(record: Record, documents: dict[Path, Any], output: Path, inv
     named = cache(partial(section_named, record))
     only = named(output.name) if inverse else None
     scans = [(each.source.path, each.source.page) for each in record.sections]
-    paged, kept = record.sections[0].source.page is not None, []
+    paged, firsts, kept = record.sections[0].source.page is not None, record.firsts, []
     for path, document in documents.items():
         runs: dict[int, list[Run]] = {}
         for feature in features_in(document, path):
-            index = _section_of(record, feature, path, inverse, named) if feature.runs else only
+            index = only
+            if feature.runs:
+                index = _section_of(record, feature, path, inverse, named, firsts)
             if record.split and feature.runs and index is not None and not inverse:
                 middle = np.mean([position[:2] for position in feature.runs[0].positions], 0)
                 index = int(on_slides(record, np.array([index]), middle[None])[0])
@@ -44,7 +47,8 @@ def carry_outlines(record: Record, documents: dict[Path, Any], output: Path, inv
                 runs.setdefault(index, []).extend(feature.runs)
                 section = record.sections[index]
                 if record.kind == "stack" and inverse:
-                    feature.move_to(index * (only is None), None if paged else section.source.name)
+                    image = (bisect(firsts, index) - 1) * (only is None)
+                    feature.move_to(image, None if paged else section.source.name)
                 elif record.kind == "stack":
                     feature.move_to(section.plane, None)
         for index, each in runs.items():
@@ -60,8 +64,10 @@ def _section_of(
     path: Path,
     inverse: bool,
     sections: Callable[[str], int | None],
+    firsts: list[int],
 ) -> int:
-    count = len(record.sections)
+    """Of a split slide's, the first."""
+    count = len(record.sections if inverse else firsts)
     plane = feature.plane["t"] if record.settings.get("project") else feature.number
     if count == 1:
         return 0
@@ -73,7 +79,7 @@ def _section_of(
     if record.kind == "movie" or record.sections[0].source.page is not None:
         if plane not in range(count):
             raise InputError(f"{path}: plane or frame {plane} is not one of 0 to {count - 1}")
-        return plane
+        return firsts[plane]
     for name in (path.name, feature.source):
         if name and (named := sections(str(name))) is not None:
             return named

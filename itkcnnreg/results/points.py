@@ -144,7 +144,8 @@ def table_to_source(record: Record, table: Table, units: str | None) -> tuple[Ta
         unit = f"{read.unit}, from the aligned image's first pixel"
     sections, pixels = to_source(record, points)
 
-    table = _with_napari(table, np.c_[pixels, sections] if record.kind == "stack" else pixels)
+    images = np.searchsorted(record.firsts, sections, "right") - 1
+    table = _with_napari(table, np.c_[pixels, images] if record.kind == "stack" else pixels)
     names = [record.sections[k].source.name if k >= 0 else "" for k in sections]
     found = {"source": names, "section": [str(k) if k >= 0 else "" for k in sections]}
     theirs = [name for name, cells in found.items() if not _holds(table, name, cells)]
@@ -216,11 +217,15 @@ def _named(prefix: str, points: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _sections_of(record: Record, table: Table) -> np.ndarray:
-    """Each row's section, by file name where that tells them apart, or else by index."""
-    count, column = len(record.sections), _source_column(record, table)
-    paged = record.sections[0].source.page is not None
+    """Each row's section, by file name where that tells them apart, or else by index.
+
+    A viewer counts the images that were given, and a split slide stands for its first section.
+    """
+    column, paged = _source_column(record, table), record.sections[0].source.page is not None
     unit = "frame" if record.kind == "movie" else "section"
     counter = unit if table.has(unit) else table.counter("zt"[unit == "frame"], record.dimension)
+    counted = np.array(range(len(record.sections)) if counter == unit else record.firsts)
+    count, what = len(counted), "slide" if record.split and counter != unit else unit
     named = None if column or table.has(unit) else section_named(record, Path(table.path).name)
     if named is not None and not (counter and table.indices(counter).any()):
         return np.full(len(table.rows), named)
@@ -229,9 +234,9 @@ def _sections_of(record: Record, table: Table) -> np.ndarray:
         for number, line in zip(numbers, table.lines, strict=True):
             if number not in range(count):
                 raise InputError(
-                    f"{table.path}, line {line}: {unit} {number:g} is not one of 0 to {count - 1}"
+                    f"{table.path}, line {line}: {what} {number:g} is not one of 0 to {count - 1}"
                 )
-        return numbers.astype(int)
+        return counted[numbers.astype(int)]
     if column is None:
         if count > 1 and table.rows:
             raise InputError(

@@ -14,17 +14,18 @@ def sources_of(record: Record, labels: bool = False) -> list[Sources]:
     """A plane with no section of its own has no source unless it is filled. Labels never blend."""
     if record.kind != "stack":
         return [[(0, 1.0)]]
-    fill = record.settings.get("fill")
-    left_out = ("excluded", "blank") if fill else ("excluded",)
+    fill = record.fill
+    left_out = ("excluded",) if fill in (None, "gaps") else ("excluded", "blank")
+    kept = {section.plane for section in record.sections if fill == "gaps"}
     shown = {s.plane: k for k, s in enumerate(record.sections) if s.status not in left_out}
     planes, sources = sorted(shown), list[Sources]()
     for plane in range(record.output.size[2]):
-        if plane in shown or not (fill and shown):
+        if plane in shown or plane in kept or not (fill and shown):
             sources.append([(shown[plane], 1.0)] if plane in shown else [])
             continue
         near = planes[max(bisect(planes, plane) - 1, 0) : bisect(planes, plane) + 1]
         gaps = {p: max(abs(p + record.sections[shown[p]].offset - plane), 1e-6) for p in near}
-        near = [min(near, key=gaps.__getitem__)] if labels or fill == "nearest" else near
+        near = [min(near, key=gaps.__getitem__)] if labels or fill != "linear" else near
         weights = 1 / np.array([gaps[other] for other in near])
         shares = (weights / weights.sum()).tolist()
         sources.append([(shown[other], share) for other, share in zip(near, shares, strict=True)])

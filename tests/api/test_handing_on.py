@@ -65,6 +65,8 @@ def test_a_manifest_gives_order_z_pixel_size_and_mask(slides, tmp_path, run_comm
         ("file,z\na.png,1\nb.png,2", "give z a unit"),
         ("file,z (um)\na.png,1\nb.png,2", "needs a pixel_size column"),
         ("file,z (um)\na.png,1\nb.png,1", "line 3: has the z of an earlier"),
+        ("file,depth (um)\na.png,1\nb.png,2", "'depth .um.' holds lengths"),
+        ("file,pixel width (um),pixel height (um)\na.png,1,2", "needs an equal width"),
         ("name\na.png\nb.png", "needs a column named file"),
         ("file\na.png\na.png", "line 3: names a file again"),
         ("file\na.png\nc.png", "line 3: 'c.png' is no image file"),
@@ -105,6 +107,9 @@ def test_slides_are_split_in_reading_order_and_other_data_follow(slides, tmp_pat
     )
     assert np.ptp(volume[1]) == 0
 
+    assert apply(out, tmp_path / "in/slide1.png", tmp_path / "some").absent == [0, 1, 2, 3]
+    assert sorted(each.stem for each in tmp_path.glob("some/*.png")) == ["slide1_1", "slide1_2"]
+
     (tmp_path / "cells.csv").write_text("\n".join(cells))
     apply(out, tmp_path / "cells.csv", tmp_path / "3d.csv")
     points = points_in(rows_of(tmp_path / "3d.csv"))
@@ -122,6 +127,44 @@ def test_slides_are_split_in_reading_order_and_other_data_follow(slides, tmp_pat
     )
 
 
+def test_a_manifest_overrides_the_files_and_fills_only_its_gaps(slides, tmp_path):
+    (tmp_path / "in").mkdir()
+    lines = ["file;Z position (um);Pixel width (um);Pixel height (um);thickness (um);sex (m/f)"]
+    for k, z in enumerate(["0", "10,5", "31,5", "42"]):
+        image = sitk.GetImageFromArray(slides.images[k] * (k != 1))
+        image.SetSpacing((0.5, 0.5))
+        sitk.WriteImage(image, tmp_path / f"in/s{k}.mha")
+        lines.append(f"in/s{k}.mha;{z};2;2;8;f")
+    (tmp_path / "m.csv").write_text("\n".join(lines))
+    stack = align_stack(tmp_path / "m.csv")
+    assert stack.record.output.spacing == pytest.approx((0.002, 0.002, 0.0105))
+    assert stack.record.assumptions == ["The manifest's column(s) thickness (um) were not used."]
+    volume = pixels(stack.resample())
+    assert (volume[1].max(), [each["plane"] for each in stack.record.filled]) == (0, [2])
+    np.testing.assert_allclose(pixels(stack.resample(tmp_path / "in")), volume, atol=1)
+    for fill, planes in ("none", []), ("nearest", [1, 2]):
+        assert [each["plane"] for each in stack.finish(fill=fill).record.filled] == planes
+
+
+def test_viewers_count_split_slides_and_one_slide_needs_no_count(slides, tmp_path):
+    glass, out = [np.hstack(slides.images[k : k + 2]) for k in (0, 2)], tmp_path / "out"
+    align_stack(np.array(glass), split=True).save(out)
+    (tmp_path / "fiji.csv").write_text(" ,X,Y,Slice\n1,192,64,1\n2,64,64,2\n3,192,64,2\n")
+    apply(out, tmp_path / "fiji.csv", tmp_path / "3d.csv")
+    assert points_in(rows_of(tmp_path / "3d.csv"), "z").ravel().tolist() == [1, 2, 3]
+    point = {"type": "Point", "coordinates": [192, 64], "plane": {"z": 1}}
+    (tmp_path / "0.json").write_text(json.dumps(point))
+    for k, plane in enumerate([3, 1]):
+        apply(out, tmp_path / f"{k}.json", moved := tmp_path / f"{k + 1}.json", inverse=k > 0)
+        assert json.loads(moved.read_text())["plane"]["z"] == plane
+
+    Image.fromarray(glass[0]).save(tmp_path / "slide.png")
+    align_stack(tmp_path / "slide.png", split=True).save(tmp_path / "one")
+    (tmp_path / "cells.csv").write_text("x,y\n192,64\n64,64\n")
+    apply(tmp_path / "one", tmp_path / "cells.csv", tmp_path / "one.csv")
+    assert points_in(rows_of(tmp_path / "one.csv"))[:, 2].tolist() == [1, 0]
+
+
 def test_labels_of_only_some_sections_and_the_output_of_another_apply(result, scans, tmp_path):
     stack, files = itkcnnreg.load(result), []
     for name in ("s30", "s120"):
@@ -134,6 +177,11 @@ def test_labels_of_only_some_sections_and_the_output_of_another_apply(result, sc
     volume = pixels(read_image(tmp_path / "two.mha"))
     assert np.flatnonzero(volume.any((1, 2))).tolist() == [2, 11]
     np.testing.assert_array_equal(volume[2], pixels(read_image(tmp_path / "one.mha"))[2])
+    files[0] = files[0].rename(tmp_path / "cells_30_scan120.png")
+    with refused("its numbers 30 and 120 could each be"):
+        apply(result, files[0], tmp_path / "no.mha")
+    files[0] = files[0].rename(tmp_path / "cells_30_ch2.png")
+    assert 2 not in apply(result, files[0], tmp_path / "numbered.mha").absent
     with refused("its name fits no section"):
         apply(result, files[0].rename(tmp_path / "s35.png"), tmp_path / "no.mha")
 

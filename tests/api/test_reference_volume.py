@@ -100,6 +100,21 @@ def test_its_labels_come_back_onto_each_slide(block, placed, tmp_path):
         assert (found // 614454277 == true)[true > 0].mean() > 0.8
 
 
+def test_a_bare_volume_shows_the_whole_reference_at_any_resolution(block, placed, tmp_path):
+    def back(source):
+        return pixels(placed.resample(source, inverse=True, labels=True))
+
+    scan = sitk.Cast(sitk.ReadImage(block.folder / "labels.mha") // 614454277, sitk.sitkUInt8)
+    true, labels = back(scan), pixels(scan)
+    assert true.any()
+    np.testing.assert_array_equal(back(labels.repeat(2, 0).repeat(2, 1).repeat(2, 2)), true)
+    for k, plane in enumerate(labels):
+        sitk.WriteImage(sitk.GetImageFromArray(plane), tmp_path / f"b{k}.png")
+    np.testing.assert_array_equal(back(tmp_path), true)
+    with refused("is 60×56×40 and has no spacing"):
+        back(labels[:40])
+
+
 def test_finish_keeps_the_stack_in_that_space(block, placed):
     done = itkcnnreg.load(block.folder / "out").finish(exclude=[5], crop="tissue")
     assert max(block.errors(done)) < 1.2

@@ -13,8 +13,9 @@ const visible = new Set();
 function planes(before) {
   const own = written.map((k, place) => [data.rows[k].plane, before ? k : order()[place]]);
   const filling = data.fill && !before;
-  const empty = (k) =>
-    excluded(k) || (filling && data.rows[k].status === "blank" && !ruling(k).transform);
+  const gapsOnly = data.fill === "gaps";
+  const blank = (k) => data.rows[k].status === "blank" && !ruling(k).transform;
+  const empty = (k) => excluded(k) || (filling && !gapsOnly && blank(k));
   const shown = own.filter(([, k]) => before || !empty(k));
   if (!filling || !shown.length) return shown.map(([plane, k]) => [plane, [[k, 1]]]);
   return Array.from({ length: cuts[0].height }, (_, plane) => {
@@ -25,10 +26,10 @@ function planes(before) {
       plane,
       [
         [a, 1],
-        [b, data.fill === "nearest" ? Number(share > 0.5) : share],
+        [b, data.fill === "linear" ? share : Number(share > 0.5)],
       ],
     ];
-  });
+  }).filter(([plane]) => !(gapsOnly && own.some(([at, k]) => at === plane && excluded(k))));
 }
 
 const paintCuts = serial(async () => {

@@ -59,7 +59,9 @@ class Resampler:
         """Images that show the same fields, edge to edge, as the inputs or else as the output."""
         series, given = open_counterparts(record, source, bool(labels), inverse)
         through, canvases = _reversed(record) if inverse else (record, None)
-        resampler = cls(through, series, bool(labels), given, canvases)
+        # Most of a reference volume lies on no slide, and is not lost for that.
+        whole = series if inverse and record.guided else given
+        resampler = cls(through, series, bool(labels), whole, canvases)
         check_geometry(through, series)
         if labels is None and holds_labels(some_planes(given)):
             return cls.of_other(record, source, True, inverse)

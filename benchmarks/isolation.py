@@ -1,7 +1,10 @@
 """Running a measurement in a process of its own, so that the peak memory is that one's."""
 
+import argparse
 from collections.abc import Callable
 from typing import Any
+
+from tables import write_results
 
 from itkcnnreg.benchmarking.isolation import Isolated
 from itkcnnreg.benchmarking.isolation import peak_megabytes as peak_megabytes
@@ -17,3 +20,11 @@ def isolated(name: str, threads: int, function: Callable, *arguments: object) ->
             return None
     print(f"{name}: done", flush=True)
     return result
+
+
+def run_part(part: Callable, options: argparse.Namespace, *, in_process: bool) -> None:
+    """Measure, write and print one table. A part that starts its own processes runs in this one."""
+    rows = part(options) if in_process else isolated(options.part, options.threads, part, options)
+    if rows:
+        write_results(options.output, vars(options), rows)
+        print((options.output / "results.md").read_text(encoding="utf-8"))

@@ -12,11 +12,10 @@ import numpy as np
 import SimpleITK as sitk
 import tifffile
 import torch
-from isolation import isolated, peak_megabytes
+from isolation import isolated, peak_megabytes, run_part
 from movie_cases import worm
 from scipy import ndimage as ndi
 from scipy.interpolate import RegularGridInterpolator
-from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.synthetic.worm import mean_dice
@@ -236,13 +235,7 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=300, help="of the command's movie")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
-    if options.part == "memory":
-        rows = memory(options)
-    else:
-        rows = isolated(options.part, options.threads, parts[options.part], options)
-    if rows:
-        write_results(options.output, vars(options), rows)
-        print((options.output / "results.md").read_text(encoding="utf-8"))
+    run_part(parts[options.part], options, in_process=options.part == "memory")
 
 
 if __name__ == "__main__":

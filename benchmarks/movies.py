@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import tifffile
-from isolation import isolated, peak_megabytes
+from isolation import isolated, peak_megabytes, run_part
 from movie_cases import PREALIGNED, RAW, worm
-from tables import write_results
 
 import itkcnnreg
 from itkcnnreg.benchmarking.field_peers import greedy, syn, syn_default
@@ -234,13 +233,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.part in ("nuclei", "neurites") and not options.data:
         parser.error(f"{options.part} needs the public data")
-    if options.part == "size":
-        rows = size(options)
-    else:
-        rows = isolated(options.part, options.threads, parts[options.part], options)
-    if rows:
-        write_results(options.output, vars(options), rows)
-        print((options.output / "results.md").read_text(encoding="utf-8"))
+    run_part(parts[options.part], options, in_process=options.part == "size")
 
 
 if __name__ == "__main__":

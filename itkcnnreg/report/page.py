@@ -86,15 +86,17 @@ def write_page(
     (width, height), pictures = previews.size, previews.pictures
     # A stack's script fills its figures in, section by section.
     figures = {name: None if stack else each[0] for name, each in pictures.items()}
-    viewer = {name: each for name, each in pictures.items() if stack or name in ("own", "after")}
-    more = {"fixed": previews.fixed, "size": previews.size, "fill": record.fill}
-    more |= {"view": _edges(view)[:2].tolist()} if previews.frames else {}
+    viewer: dict[str, Any] = {
+        name: each for name, each in pictures.items() if stack or name in ("own", "after")
+    }
+    viewer |= {"fixed": previews.fixed, "size": previews.size, "fill": record.fill}
+    viewer |= {"view": _edges(view)[:2].tolist()} if previews.frames else {}
     values = {"stack": stack, "bar": scale_bar(width * view.spacing[0], record.calibrated)}
     if stack:
         values |= {"extent": tissue_extent(record), "card": (_CARD, -(-_CARD * height // width))}
         values |= {"cuts": _cuts(record, view)}
         values |= {"plots": _plots(rows, "mm" if record.calibrated else "px")}
-    render(path, record, rows, viewer | more, figures=figures, **values)
+    render(path, record, rows, viewer, figures=figures, **values)
 
 
 def _edges(grid: Grid) -> np.ndarray:

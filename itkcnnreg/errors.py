@@ -19,3 +19,9 @@ def extra(subject: str, name: str, packages: str) -> Iterator[None]:
 
 class NoMatchWarning(UserWarning):
     """A stack was not placed in its reference volume."""
+
+
+def one_line(error: BaseException) -> str:
+    """For a table's cell. Any error but ours is named."""
+    kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+    return kind + " ".join(str(error).split())[:500]

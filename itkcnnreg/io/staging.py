@@ -80,6 +80,21 @@ def staged_file(target: PathLike, *, overwrite: bool, inputs: Iterable[PathLike]
 
 
 @contextmanager
+def staged_beside(target: Path) -> Iterator[Path]:
+    """`staged_file` for a file of ours among the user's. An edited or foreign one is kept too."""
+    note = target.with_name(f".{target.name}.sha256")
+    with staged_file(target, overwrite=True, inputs=[]) as staged:
+        yield staged
+        if target.is_file() and not (note.is_file() and note.read_text() == _hash(target)):
+            kept = target
+            while os.path.lexists(kept):
+                kept = kept.with_name(f"previous-{kept.name}")
+            shutil.copy2(target, kept)
+        if staged.is_file():
+            note.write_text(_hash(staged))
+
+
+@contextmanager
 def staged_folder(
     target: PathLike, *, overwrite: bool, inputs: Iterable[PathLike]
 ) -> Iterator[Path]:

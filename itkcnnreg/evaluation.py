@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +48,15 @@ class Evaluation:
         folding: The share of the fixed image, from 0 to 1, where the transform turns inside out.
         inverse_consistency: How far a point ends from its start, on average, after the transform
             and then the inverse.
+        unit: Of the lengths: "mm", "px" where the images have no pixel size, or None if no image
+            was given.
     """
 
     landmark_errors: np.ndarray = field(default_factory=lambda: np.empty(0))
     labels: dict[Any, Overlap] = field(default_factory=dict)
     folding: float = 0.0
     inverse_consistency: float | None = None
+    unit: str | None = None
 
     @property
     def landmark_error(self) -> float | None:
@@ -140,7 +143,9 @@ def evaluate(
     points, labels = (fixed_points, moving_points), (fixed_labels, moving_labels)
     respaced = bool(record and record.settings["spacing"])
     truth = Truth.read(points, labels, grids, dimension, units, respaced)
-    return truth.evaluate(transform, inverse)
+    found, grid = truth.evaluate(transform, inverse), truth.grid
+    calibrated = record.calibrated if record else grid and {*grid.spacing} != {1}
+    return replace(found, unit=("mm" if calibrated else "px") if grid else None)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ def evaluate(
             str(name): {k: v if math.isfinite(v) else None for k, v in each._asdict().items()}
             for name, each in found.labels.items()
         }
-        each = {"landmark_errors": found.landmark_errors.tolist(), "labels": labels}
+        each: dict[str, Any] = {"landmark_errors": found.landmark_errors.tolist(), "labels": labels}
+        each["unit"] = found.unit
         print(json.dumps(found.figures() | each))
         return
     if count := len(found.landmark_errors):
@@ -64,7 +65,8 @@ def evaluate(
     print(f"Folding: {100 * found.folding:.3g}% of the fixed image")
     if found.inverse_consistency is not None:
         print(f"Inverse consistency: {round(found.inverse_consistency, 9):.3g}")
-    print("Lengths are in mm, or in pixels if the images have no pixel size.")
+    unknown = "the transform's own space. For tables of pixels, give --fixed and --moving"
+    print(f"Lengths are in {found.unit or unknown}.")
 
 
 def benchmark(

@@ -30,16 +30,24 @@ def read_landmarks(
 
     Each is an array, a table or Slicer's markups. `grids` are those of their images, if known.
     """
-    first = _points(fixed, grids[0], dimension, units, "fixed_points")
-    second = _points(moving, grids[1], dimension, units, "moving_points")
+    # If only one image is given, its table may be in pixels, and so may the other.
+    usual = "px" if any(grid and grid != Grid.plain(grid.size) for grid in grids) else "mm"
+    first = _points(fixed, grids[0], dimension, units, usual, "fixed_points")
+    second = _points(moving, grids[1], dimension, units, usual, "moving_points")
     if len(first.places) != len(second.places):
         raise InputError(
             f"{_name(moving, 'moving_points')}: has {len(second.places)} points, but "
             f"{_name(fixed, 'fixed_points')} has {len(first.places)}; each needs its counterpart"
         )
-    rows = {name: row for row, name in enumerate(second.names)}
-    if len(rows) == len(first.places) and rows.keys() == {*first.names}:
-        return first.places, second.places[[rows[name] for name in first.names]]
+    here, there = ({n.casefold(): k for k, n in enumerate(p.names) if n} for p in (first, second))
+    if len(here) == len(first.places) and here.keys() == there.keys():
+        return first.places, second.places[[there[name] for name in here]]
+    if moved := [first.names[k] for name, k in here.items() if there.get(name, k) != k]:
+        raise InputError(
+            f"{_name(moving, 'moving_points')}: has {moved[0]!r} in another row than "
+            f"{_name(fixed, 'fixed_points')}, and not all of its names; make the names or the "
+            "order the same"
+        )
     return first.places, second.places
 
 
@@ -47,7 +55,9 @@ def _name(source: Any, role: str) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else role
 
 
-def _points(source: Any, grid: Grid | None, dimension: int, units: str | None, role: str) -> Points:
+def _points(
+    source: Any, grid: Grid | None, dimension: int, units: str | None, usual: str, role: str
+) -> Points:
     name = _name(source, role)
     if not isinstance(source, str | os.PathLike):
         points = Points([], np.asarray(source, float))
@@ -58,7 +68,7 @@ def _points(source: Any, grid: Grid | None, dimension: int, units: str | None, r
         points = Points(listed.labels, listed.points[:, :dimension])
     else:
         column = next(filter(table.has, _NAMES), None)
-        places = _in_table(table, grid, dimension, units) if table.rows else np.empty(0)
+        places = _in_table(table, grid, dimension, units, usual) if table.rows else np.empty(0)
         points = Points(table.text(column) if column else [], places)
     if not points.places.size or points.places.shape[1:] != (dimension,):
         raise InputError(f"{name}: give one or more points of {dimension} coordinates each")
@@ -67,20 +77,25 @@ def _points(source: Any, grid: Grid | None, dimension: int, units: str | None, r
     return points
 
 
-def _in_table(table: Table, grid: Grid | None, dimension: int, units: str | None) -> np.ndarray:
-    """A header that states no unit may mean pixels or physical space, so the image has to tell."""
+def _in_table(
+    table: Table, grid: Grid | None, dimension: int, units: str | None, usual: str
+) -> np.ndarray:
+    """A header that states no unit may mean pixels or physical space, so the image has to tell.
+
+    Without an image it means the `usual` unit.
+    """
     axes, readings = "xyz"[:dimension], {}
     plain = grid is not None and grid == Grid.plain(grid.size)
-    for usual in ("mm", "px") if grid else ("mm",):
-        read = table.coordinates(axes, units, "" if plain else axes, usual)
+    for bare in ("mm", "px") if grid else (usual,):
+        read = table.coordinates(axes, units, "" if plain else axes, bare)
         if read.physical.all() and not table.viewer:
             readings[read.unit] = read.values
         elif grid:
             readings[read.unit] = grid.to_physical(read.pixels(grid.spacing))
         else:
             raise InputError(
-                f"{table.path}: counts from its image's first pixel; give the images too, "
-                "with --fixed and --moving"
+                f"{table.path}: may count from its image's first pixel; give the images too, "
+                "with both --fixed and --moving"
             )
     if grid is None:
         return readings.popitem()[1]

@@ -87,7 +87,11 @@ def test_tables_of_pixels_lengths_and_markups_give_one_answer(tmp_path):
         np.testing.assert_allclose(found.landmark_errors, 5)
     named = np.c_[["nose", "ear", "tail"], points]
     a, b = (table(tmp_path / f"{k}.csv", "name,x,y", named[::k]) for k in (1, -1))
+    b.write_text(b.read_text().replace("nose", "Nose"))
     assert evaluate(STILL, fixed_points=a, moving_points=b).landmark_error == 0
+    b.write_text(b.read_text().replace("ear", "eye"))
+    with refused("has 'nose' in another row"):
+        evaluate(STILL, fixed_points=a, moving_points=b)
 
 
 def test_what_is_ambiguous_or_incomplete_is_refused(tmp_path, result):
@@ -99,6 +103,8 @@ def test_what_is_ambiguous_or_incomplete_is_refused(tmp_path, result):
     assert evaluate(STILL, **given, fixed=image, units="px").landmark_error == 0
     with refused("give the images too"):
         evaluate(STILL, **given, units="px")
+    with refused("give the images too"):
+        evaluate(STILL, fixed_points=[[12, 12], [48, 36]], moving_points=path, fixed=image)
     with refused("has points outside its image"):
         evaluate(STILL, **given, fixed=image[:20, :20])
     with refused("has 1 points, but .*a.csv has 2"):
@@ -126,6 +132,7 @@ def test_the_command_measures_a_result_without_torch(bent, tmp_path, run_command
     assert "torch" not in done.stderr
     found = json.loads(done.stdout)
     assert found["landmark_error"] < 0.3
+    assert found["unit"] == "mm"
     assert found["dice"] == found["labels"]["1"]["dice"] > 0.93
     assert found["folding"] == 0 < found["inverse_consistency"] < 0.02
     assert f"Dice: {found['dice']:.3f}" in run_command(*words)

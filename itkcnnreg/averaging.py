@@ -26,7 +26,7 @@ from .groups import (
 from .io.opening import Spacing, open_series
 from .io.paths import as_items
 from .io.series import Series
-from .io.staging import PathLike, check_target
+from .io.staging import PathLike, check_target, staged_beside
 from .io.stored import with_channels
 from .io.volume import check_writable, write_image
 from .networks.model import load_model
@@ -64,7 +64,8 @@ class Template:
         """Write the template, a result folder for each image, and summary.csv."""
         folder, files = Path(folder), [f for each in self.results for f in each.record.files()]
         path = check_output(folder, self.names, format, overwrite, files)
-        write_image(path, self.image)
+        with staged_beside(path) as staged:
+            write_image(staged, self.image)
         named = [*zip(self.names, self.results, strict=True)]
         for name, result in counted(named, "Writing", len(named), progress):
             result.save(folder / name, format=format, overwrite=overwrite)

@@ -1,5 +1,7 @@
 """Registering many images to one, which is read and prepared once."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import SimpleITK as sitk
 import torch
 
-from .errors import InputError
+from .errors import InputError, one_line
 from .io.ants import read_chain
 from .io.batches import names_of, separate
 from .io.images import ImageLike
@@ -18,7 +20,7 @@ from .io.opening import open_pair, open_series
 from .io.paths import as_items
 from .io.planes import Kept
 from .io.series import Series
-from .io.staging import PathLike, check_target, staged_file
+from .io.staging import PathLike, check_target, staged_beside
 from .io.table import Table, write_table
 from .networks.model import load_model
 from .progress import Progress, counted, silent
@@ -39,6 +41,7 @@ class Outcome(NamedTuple):
     status: str
     confidence: float | None
     reason: str | None
+    file: str | None
 
 
 def register_many(
@@ -149,9 +152,9 @@ def listed(images: Any) -> list[Any]:
     if not (found := separate(as_items(images))):
         raise InputError("give at least one image")
     found = [each.absolute() if isinstance(each, Path) else each for each in found]
-    paths = [each for each in found if isinstance(each, Path)]
-    if twice := next((path for path in paths if paths.count(path) > 1), None):
-        raise InputError(f"{twice}: is given twice")
+    paths = Counter(os.path.normpath(each) for each in found if isinstance(each, Path))
+    if twice := [path for path, count in paths.items() if count > 1]:
+        raise InputError(f"{twice[0]}: is given twice")
     return found
 
 
@@ -182,18 +185,19 @@ def check_folders(folder: Path, names: list[str], overwrite: bool, inputs: Itera
 
 def write_summary(folder: Path, outcomes: list[Outcome]) -> None:
     columns = dict(zip(Outcome._fields, zip(*outcomes, strict=True), strict=True))
-    with staged_file(folder / SUMMARY, overwrite=True, inputs=[]) as staged:
+    with staged_beside(folder / SUMMARY) as staged:
         write_table(staged, Table([], [[] for _ in outcomes]).with_columns(columns))
 
 
 def outcome_of(name: str, result: Registration) -> Outcome:
-    return Outcome(name, result.status, round(result.confidence, 3), result.reason)
+    file = result.sections[0].source.path
+    return Outcome(name, result.status, round(result.confidence, 3), result.reason, file)
 
 
 def _saved(folder: Path, saving: dict[str, Any], one: Group) -> Outcome:
     try:
         result = one.register()
         result.save(folder / one.names[0], **saving)
-    except InputError as error:
-        return Outcome(one.names[0], "failed", None, str(error))
+    except Exception as error:  # such as ITK's, or a lack of memory
+        return Outcome(one.names[0], "failed", None, one_line(error), str(one.images[0]))
     return outcome_of(one.names[0], result)

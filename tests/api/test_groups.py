@@ -45,7 +45,9 @@ def summary(folder):
         return {row["name"]: row["status"] for row in csv.DictReader(file)}
 
 
-def test_the_command_writes_a_result_for_each_and_outlives_a_bad_one(files, run_command, tmp_path):
+def test_the_command_writes_a_result_for_each_and_outlives_a_bad_one(
+    files, run_command, tmp_path, monkeypatch
+):
     (scene, fixed, folder), out = files, tmp_path / "out"
     assert "Registered 2 images" in run_command("register", fixed, folder, "-o", out)
     truth = scene.linear(degrees=100).GetInverse()
@@ -53,9 +55,19 @@ def test_the_command_writes_a_result_for_each_and_outlives_a_bad_one(files, run_
     with pytest.raises(SystemExit, match="already exists"):
         run_command("register", fixed, folder, "-o", out)
     itkcnnreg.write_image(folder / "s0.mha", scene.moving[:4, :4])
-    with pytest.raises(SystemExit, match="1 of 3 images failed"):
+    (out / "summary.csv").write_text("my notes")
+
+    def register(fixed, moving, **options):
+        if moving.stem == "s100":
+            raise MemoryError
+        return itkcnnreg.register(fixed, moving, **options)
+
+    monkeypatch.setattr("itkcnnreg.groups.register", register)
+    with pytest.raises(SystemExit, match="2 of 3 images failed"):
         run_command("register", fixed, *sorted(folder.iterdir()), "-o", out, "--overwrite")
-    assert summary(out) == {"s0": "failed", "s100": "ok", "s9": "ok"}
+    assert summary(out) == {"s0": "failed", "s100": "failed", "s9": "ok"}
+    assert str(folder / "s9.mha") in (out / "summary.csv").read_text()
+    assert (out / "previous-summary.csv").read_text() == "my notes"
     with refused("is a stack of 9 images"):
         itkcnnreg.register_many(fixed, [fixed, np.zeros((9, 9, 9))])
 

@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -26,7 +27,7 @@ _FILES = "fixed", "moving", *_TRUTH
 class Case(NamedTuple):
     name: str
     group: str  # of cases that are compared with one another
-    key: str  # which changes with anything that the case is made of
+    key: str  # of all that the case is made of, but not of its name or group
     load: Callable[[], PairTrial | StackTrial]
 
 
@@ -57,9 +58,8 @@ class Reader:
                 return [*self._of_volume(images[0])]
             named = zip(names_of(images), images, strict=True)
             cases = [case for name, image in named for case in self._known(name, image)]
-        names = [case.name for case in cases]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f"case {twice!r}: is listed twice; give each a name of its own")
+        if twice := [name for name, n in Counter(case.name for case in cases).items() if n > 1]:
+            raise InputError(f"case {twice[0]!r}: is listed twice; name each in a case column")
         return cases
 
     def _chosen(self, choices: Collection[str]) -> list[str]:
@@ -73,7 +73,7 @@ class Reader:
         for layout in self._chosen(LAYOUTS):
             for seed in range(self.repeats):
                 load = cache(partial(StackTrial.of, volume, layout, seed))
-                yield Case(f"{layout} {seed + 1}", layout, key, load)
+                yield Case(f"{layout} {seed + 1}", layout, f"{key} {layout} {seed}", load)
 
     def _known(self, name: str, source: Any) -> Iterator[Case]:
         def load(kind: str, seed: int) -> PairTrial:
@@ -86,7 +86,8 @@ class Reader:
         for kind in self._chosen(KNOWN):
             for number in range(self.repeats):
                 seed = zlib.crc32(os.fsencode(name)) + number
-                yield Case(f"{name}, {kind} {number + 1}", kind, key, partial(load, kind, seed))
+                own = f"{key} {kind} {seed}", partial(load, kind, seed)
+                yield Case(f"{name}, {kind} {number + 1}", kind, *own)
 
     def _of_rows(self, rows: list[Mapping[str, Any]]) -> Iterator[Case]:
         """A pair without truth is run for its pictures, and its moving image is moved anew."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -35,24 +36,26 @@ class Isolated:
             return future.result(timeout)
         except BaseException as error:
             if not future.done() or isinstance(error, BrokenExecutor):
-                self._stop(kill=True)
+                self._stop()
             raise
 
-    def _stop(self, kill: bool) -> None:
+    def _stop(self) -> None:
+        """Without waiting for any thread or program that a method has left running."""
         if self._pool:
-            self._pool.shutdown(kill_workers=kill)
+            self._pool.shutdown(kill_workers=True)
         self._pool = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop(kill=False)
+        self._stop()
 
 
 def _print_to_stderr() -> None:
     """Some programs chatter from C++, and the command's own output is its summary."""
     os.dup2(2, 1)
+    sys.stdout = sys.stderr  # which holds nothing back
 
 
 def peak_megabytes() -> int | None:

@@ -5,11 +5,11 @@ import inspect
 import json
 import os
 import re
-import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from ..evaluation import FIGURES
 from ..io.sources import digest
-from ..io.staging import staged_file
+from ..io.staging import staged_beside, staged_file
 from ..io.table import Table, write_table
 
 COLUMNS = (
@@ -28,7 +28,8 @@ COLUMNS = (
     *("sections", "seconds", "cpu_seconds", "peak_mb", "flagged", "group", "unit", "message"),
 )
 RUNS = "runs"
-_SETTINGS = "settings.json"
+_SETTINGS, _EACH_RUN = "benchmark.json", f"run-{'[0-9a-f]' * 20}.json"
+_DATA = int, float, str, os.PathLike, list, tuple, dict, partial, sitk.Image, sitk.Transform
 
 Run = dict[str, Any]
 """The columns that apply, a picture, and the keys of its case and method."""
@@ -37,13 +38,13 @@ Run = dict[str, Any]
 @dataclass
 class Journal:
     folder: Path
-    runs: dict[tuple[str, str], Run]  # by case and method
+    runs: dict[tuple[str, str], Run]  # by the case's key and the method's name
 
     @classmethod
     def open(
         cls, folder: Path, settings: dict[str, Any], keys: dict[str, str], overwrite: bool
     ) -> "Journal":
-        """With the earlier runs of the cases whose `keys` are unchanged. It writes nothing."""
+        """With its earlier runs. `keys` has each case's, by name. It writes nothing."""
         marker = folder / RUNS / _SETTINGS
         if not marker.is_file():
             if folder.exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
@@ -55,39 +56,42 @@ class Journal:
             return cls(folder, {})
         try:
             before = json.loads(marker.read_bytes())
-            files = sorted(marker.parent.glob("run-*.json"), key=os.path.getmtime)
-            runs = {
-                (r["case"], r["method"]): r for r in (json.loads(f.read_bytes()) for f in files)
-            }
+            files = sorted(marker.parent.glob(_EACH_RUN), key=os.path.getmtime)
+            runs = {_key(run): run for run in (json.loads(f.read_bytes()) for f in files)}
+            known = {run[name] for run in runs.values() for name in ("case", "case_key")}
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{marker.parent}: is damaged; pass --overwrite") from error
         changes = [f"with {k} {before.get(k)}" for k, v in settings.items() if before.get(k) != v]
-        changes += [f"of another case, {case!r}" for case, _ in runs if case not in keys]
+        changes += ["of other cases"] * known.isdisjoint([*keys, *keys.values()])
         if changes and runs:
             raise InputError(
                 f"{folder}: holds a benchmark {changes[0]}; choose another folder, or pass "
                 "--overwrite to start again"
             )
-        return cls(folder, {k: run for k, run in runs.items() if run["case_key"] == keys[k[0]]})
+        return cls(folder, runs)
 
     def begin(self, settings: dict[str, Any], overwrite: bool) -> None:
-        if overwrite:
-            shutil.rmtree(self.folder / RUNS, ignore_errors=True)
+        for file in (self.folder / RUNS).glob(_EACH_RUN) if overwrite else ():
+            file.unlink()
         self._write(_SETTINGS, settings)
 
     def add(self, run: Run) -> None:
-        self.runs[key := (run["case"], run["method"])] = run
+        self.runs[key := _key(run)] = run
         self._write(f"run-{fingerprint(repr(key).encode())}.json", run)
 
     def write_results(self, runs: list[Run]) -> None:
         table = Table([], [[] for _ in runs])
         table = table.with_columns({name: [_cell(r.get(name)) for r in runs] for name in COLUMNS})
-        with staged_file(self.folder / "results.csv", overwrite=True, inputs=[]) as staged:
+        with staged_beside(self.folder / "results.csv") as staged:
             write_table(staged, table)
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         with staged_file(self.folder / RUNS / name, overwrite=True, inputs=[]) as staged:
             staged.write_text(json.dumps(content))
+
+
+def _key(run: Run) -> tuple[str, str]:
+    return run["case_key"], run["method"]
 
 
 def _cell(value: Any) -> Any:
@@ -128,7 +132,8 @@ def _described(value: Any, within: tuple[int, ...]) -> Any:
         return value.co_code, value.co_names, inner(value.co_consts)
     if inspect.isfunction(value):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, cells])
+        defaults = value.__defaults__, value.__kwdefaults__
+        return inner([value.__code__, *defaults, cells, dict(_globals(value, value.__code__))])
     if inspect.ismethod(value):
         return inner([value.__func__, value.__self__])
     if hasattr(value, "__dict__"):
@@ -136,3 +141,15 @@ def _described(value: Any, within: tuple[int, ...]) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _globals(function: Any, code: CodeType) -> Iterator[tuple[str, Any]]:
+    """The data, networks and functions of its own module that a function names."""
+    for name in code.co_names:
+        value = function.__globals__.get(name)
+        own = inspect.isfunction(value) and value.__module__ == function.__module__
+        holds = any(hasattr(type(value), each) for each in ("__array__", "state_dict"))
+        if own or holds or isinstance(value, _DATA):
+            yield name, value
+    for nested in filter(inspect.iscode, code.co_consts):
+        yield from _globals(function, nested)

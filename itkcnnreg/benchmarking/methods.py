@@ -22,7 +22,7 @@ from ..errors import InputError
 from ..io.interop import checked_transform
 from ..libraries import load_monai
 from .linear_peers import Match
-from .starts import TURNS, cleaned, matched, matched_pair
+from .starts import TURNS, cleaned, matched, pair_matcher
 
 
 class Job(NamedTuple):
@@ -185,6 +185,8 @@ class Package(NamedTuple):
 
 @dataclass
 class LinearPeer(Method):
+    """It is charged for the search for its start, but not for our cleaning of its images."""
+
     package: Package
     make: Callable[..., Match]
     needs_start: bool = True
@@ -202,18 +204,13 @@ class LinearPeer(Method):
         turns = self.needs_start * (TURNS if job.any_angle else 1)
         if job.stack:
             pairwise = partial(matched, match, turns=turns)
-            return lambda: _chained(pairwise, [*map(cleaned, job.images)], job.blank)
-
-        fixed, moving = job.images if job.dimension == 2 else map(_grey, job.images)
-
-        def run() -> Answer:
-            if job.dimension == 2:
-                matrix = matched_pair(match, fixed, moving, turns)
-            else:
-                matrix = match(fixed, moving)
-            return Answer([to_linear(matrix, Grid.of(fixed).centre)])
-
-        return run
+            return partial(_chained, pairwise, [*map(cleaned, job.images)], job.blank)
+        fixed, moving = job.images
+        if job.dimension == 2:
+            matrix = pair_matcher(match, fixed, moving, turns)
+        else:
+            matrix = partial(match, _grey(fixed), _grey(moving))
+        return lambda: Answer([to_linear(matrix(), Grid.of(fixed).centre)])
 
 
 @dataclass

@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import SimpleITK as sitk
 
 import itkcnnreg
 
-from ..errors import InputError
+from ..errors import InputError, one_line
 from ..io.interop import checked_transform
 from ..io.opening import Spacing, check_spacing
-from ..io.staging import PathLike, staged_file
+from ..io.staging import PathLike, staged_beside
 from ..options import Device, Trial, check_choices
 from ..progress import Progress, counted, silent
 from ..report.comparison import write_comparison
@@ -97,22 +98,26 @@ def benchmark(
 
     def runs() -> list[Run]:
         names = dict.fromkeys([*(method for _, method in journal.runs), *chosen])
-        keys = ((case.name, method) for case in listed for method in names)
-        return [journal.runs[key] for key in keys if key in journal.runs]
+        return [
+            journal.runs[case.key, method] | {"case": case.name, "group": case.group}
+            for case in listed
+            for method in names
+            if (case.key, method) in journal.runs
+        ]
 
-    for name, method in chosen.items():
-        own = {"method": name, "method_key": fingerprint(method), "timeout": timeout}
-        with Isolated(threads) as process:
-            for case in counted(listed, name, len(listed), progress):
-                if not _stands(journal.runs.get((case.name, name)), own):
-                    run = _run(case, method, process, timeout, settings)
-                    journal.add(own | run | {"case": case.name, "case_key": case.key})
-                    journal.write_results(runs())
-    groups = {case.name: case.group for case in listed}
-    done = [run | {"group": groups[run["case"]]} for run in runs()]
-    journal.write_results(done)
-    with staged_file(journal.folder / "report.html", overwrite=True, inputs=[]) as staged:
-        write_comparison(staged, done, settings)
+    try:
+        for name, method in chosen.items():
+            own = {"method": name, "method_key": fingerprint(method), "timeout": timeout}
+            with Isolated(threads) as process:
+                for case in counted(listed, name, len(listed), progress):
+                    if not _stands(journal.runs.get((case.key, name)), own):
+                        run = _run(case, method, process, timeout, settings)
+                        journal.add(own | run | {"case": case.name, "case_key": case.key})
+                        journal.write_results(runs())
+    finally:  # An interrupted benchmark has a page too, of what it did.
+        journal.write_results(done := runs())
+        with staged_beside(journal.folder / "report.html") as staged:
+            write_comparison(staged, done, settings)
     return [{name: run.get(name) for name in COLUMNS} for run in done]
 
 
@@ -133,7 +138,7 @@ def _run(
     case: Case, method: Method, process: Isolated, timeout: float, settings: dict[str, Any]
 ) -> Run:
     trial, threads = case.load(), settings["threads"]
-    job, run = trial.job, {"group": case.group, "unit": trial.unit}
+    job, run = trial.job, {"unit": trial.unit}
     if reason := method.unfit(job):
         return run | {"status": "skipped", "message": reason}
     try:
@@ -155,24 +160,31 @@ def _run(
         how = re.findall(r"exit codes .* \{(.*)\}", str(error)) or ["no exit code"]
         return run | {"status": "crashed", "message": f"its process ended, with {how[0]}"}
     except Exception as error:  # of any class, as the method may be anyone's
-        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-        return run | {"status": "failed", "message": kind + " ".join(str(error).split())[:500]}
+        return run | {"status": "failed", "message": one_line(error)}
     return run | figures | cost | {"status": "done", "flagged": answer.flagged}
 
 
+@contextmanager
+def _as_text() -> Iterator[None]:
+    """A method's own error may not be picklable, or be taken for the benchmark's exit or limit."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise InputError(one_line(error)) from None
+
+
+@_as_text()
 def _load(method: Method, device: Device) -> None:
     method.load()
     if isinstance(method, Ours | FieldPeer):
         itkcnnreg.configure(device=device)
 
 
+@_as_text()
 def _timed(method: Method, job: Job, threads: int) -> tuple[Answer, dict[str, Any]]:
-    try:
-        work = method.prepare(job, threads)
-        peak_megabytes()
-        start, used = time.perf_counter(), time.process_time()
-        answer = work()
-    except (SystemExit, TimeoutError) as error:  # which would be taken for the benchmark's own
-        raise RuntimeError(repr(error)) from error
+    work = method.prepare(job, threads)
+    peak_megabytes()
+    start, used = time.perf_counter(), time.process_time()
+    answer = work()
     cost = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - used}
     return answer, cost | {"peak_mb": peak_megabytes()}

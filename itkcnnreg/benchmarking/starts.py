@@ -4,7 +4,8 @@ That is grey images with the background taken off, square pixels of one size and
 optimises locally, a start from the tissue's centre and the best coarse turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import SimpleITK as sitk
@@ -41,8 +42,10 @@ def matched(
     return start @ match(*map(sitk.GetImageFromArray, (fixed, laid)))
 
 
-def matched_pair(match: Match, fixed: sitk.Image, moving: sitk.Image, turns: int) -> np.ndarray:
-    """The same for images as they come, between their physical spaces."""
+def pair_matcher(
+    match: Match, fixed: sitk.Image, moving: sitk.Image, turns: int
+) -> Callable[[], np.ndarray]:
+    """`matched` between physical spaces, for images as they come. They are cleaned at once."""
     pixel, arrays, matrices = min(fixed.GetSpacing()), [], []
     for image in (fixed, moving):
         grid = Grid.of(image)
@@ -50,8 +53,8 @@ def matched_pair(match: Match, fixed: sitk.Image, moving: sitk.Image, turns: int
         laid = resample(to_image(cleaned(image), grid), square, sitk.TranslationTransform(2))
         arrays.append(sitk.GetArrayFromImage(laid))
         matrices.append(square.matrix)
-    found = matched(match, arrays[0], arrays[1], turns, [np.linalg.solve(*matrices[::-1])])
-    return matrices[1] @ found @ np.linalg.inv(matrices[0])
+    found = partial(matched, match, arrays[0], arrays[1], turns, [np.linalg.solve(*matrices[::-1])])
+    return lambda: matrices[1] @ found() @ np.linalg.inv(matrices[0])
 
 
 def _moved(image: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,6 +1,7 @@
 import csv
 import os
 import re
+import threading
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from support import Scene, bent_pair, carried, errors_on_tissue, known_pair, ref
 
 import itkcnnreg
 from itkcnnreg.benchmarking import running
+from itkcnnreg.benchmarking.journal import fingerprint
 from itkcnnreg.benchmarking.methods import Job
 from itkcnnreg.benchmarking.naming import PEERS, methods_of
 from itkcnnreg.benchmarking.pairs import KNOWN, PairTrial
@@ -79,9 +81,33 @@ def test_a_table_gives_results_and_a_page_and_resumes(cases, tmp_path, run_comma
     assert again("learned", f"{mine}:still") == (8, 0)
     sitk.WriteImage(Scene(2).moving > 0.6, tmp_path / "data" / "10-labels.mha")
     assert again("none") == (6, 5)  # the changed case loses its runs
+    whole = cases.read_text("utf-8-sig")
+    cases.write_text("\n".join(whole.splitlines()[::2]).replace("<b>", "renamed"))
+    assert again("learned") == (5, 0)  # without a case, and with the other renamed
+    assert (out / "results.csv").read_text().count("renamed") == 5
+    cases.write_text(whole)
+    assert again("none") == (6, 0)
+    with refused("holds a benchmark of other cases"):
+        itkcnnreg.benchmark(tmp_path / "data" / "m.mha", out, both_ways=True)
     with refused("holds a benchmark with both_ways True"):
         again("none", both_ways=False)
+
+    assert not [*out.glob("previous-*")]
+    for name in ("results.csv", "runs/notes.txt"):
+        (out / name).write_text("my notes")
     assert again("none", both_ways=False, overwrite=True) == (2, 3)
+    for name in ("previous-results.csv", "runs/notes.txt"):
+        assert (out / name).read_text() == "my notes"
+
+
+def test_a_function_is_known_by_the_globals_that_it_names():
+    names = {"__name__": "notebook"}
+    exec("STEP = 1\ndef step(): return [STEP for _ in 'xy']\ndef mine(a, b): return step()", names)
+    before = fingerprint(names["mine"])
+    names["unused"] = 2
+    assert fingerprint(names["mine"]) == before
+    names["STEP"] = 2
+    assert fingerprint(names["mine"]) != before
 
 
 def test_an_interrupted_run_keeps_what_it_did(cases, tmp_path, in_process):
@@ -92,12 +118,17 @@ def test_an_interrupted_run_keeps_what_it_did(cases, tmp_path, in_process):
     with pytest.raises(KeyboardInterrupt):
         itkcnnreg.benchmark(cases, tmp_path / "out", methods="none", progress=interrupt)
     first = (tmp_path / "out" / "results.csv").read_text()
+    assert "1 method on 1 case<" in (tmp_path / "out" / "report.html").read_text()
     assert len(itkcnnreg.benchmark(cases, tmp_path / "out", methods="none")) == 2
     assert first.count("done") == 1
     assert (tmp_path / "out" / "results.csv").read_text().startswith(first)
 
 
 def test_a_crash_a_delay_and_an_error_are_rows(tmp_path):
+    class UnpicklableError(Exception):
+        def __init__(self, text, code):
+            super().__init__(text)
+
     def moody(fixed, moving):
         mood = fixed.GetWidth()
         if mood == 21:
@@ -105,13 +136,18 @@ def test_a_crash_a_delay_and_an_error_are_rows(tmp_path):
         time.sleep(1000 * (mood == 22))
         if mood == 23:
             raise SystemExit("no")
+        if mood == 26:
+            raise UnpicklableError("<my text>", 1)
+        threading.Thread(target=time.sleep, args=[1000]).start()
         return sitk.TranslationTransform(2, (3, 4)) if mood == 25 else None
 
-    images = [np.random.default_rng(0).random((20, width)) for width in range(21, 26)]
+    images = [np.random.default_rng(0).random((20, width)) for width in range(21, 27)]
     points = {"fixed_points": [[1, 1]], "moving_points": [[1, 1]]}
     pairs = [{"fixed": image, "moving": image} | points for image in images]
     rows = itkcnnreg.benchmark(pairs, tmp_path, methods=[moody], timeout=2)
-    assert [row["status"] for row in rows] == ["crashed", "timed out", "failed", "failed", "done"]
+    statuses = ["crashed", "timed out", "failed", "failed", "done", "failed"]
+    assert [row["status"] for row in rows] == statuses
+    assert "UnpicklableError: &lt;my text&gt;" in (tmp_path / "report.html").read_text()
     assert "(7)" in rows[0]["message"]
     assert "is not a SimpleITK or itk transform" in rows[3]["message"]
     assert (rows[4]["method"], rows[4]["landmark_error"]) == ("moody", 5)
@@ -153,8 +189,10 @@ def test_mistakes_are_refused_before_anything_runs(cases, tmp_path):
     out = tmp_path / "out"
     with refused("method 'mates': is no model file"):
         itkcnnreg.benchmark(cases, out, methods="learned,mates")
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "settings.json").write_text("{}")  # another program's
     with refused("holds no benchmark"):
-        itkcnnreg.benchmark(cases, tmp_path)
+        itkcnnreg.benchmark(cases, tmp_path, overwrite=True)
     with refused("has a column fixed_landmarks"):
         itkcnnreg.benchmark([{"fixed": cases, "fixed_landmarks": cases}], out)
     (tmp_path / "data" / "120.csv").write_text("x (mm),y (mm)\n-20,60\n")

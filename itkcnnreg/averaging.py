@@ -23,6 +23,7 @@ from .groups import (
     outcome_of,
     write_summary,
 )
+from .io.batches import names_of
 from .io.opening import Spacing, open_series
 from .io.paths import as_items
 from .io.series import Series
@@ -35,6 +36,8 @@ from .progress import Progress, counted, silent
 from .results.pair import Registration
 from .stages.pipeline import Models
 from .workers import Scheduler
+
+_STARTS = 3  # images that are tried as the first template
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,8 +106,8 @@ def template(
 ) -> Template:
     """Build the average of 2D images or volumes, in their mean size and shape.
 
-    The first image gives it only its position and its axes. Images that are flagged are left out
-    of the average, unless most are.
+    It starts from the first image that most others fit, which gives it only its position and its
+    axes. Images that are flagged are left out of the average.
 
     Args:
         images: A list of two or more, or a folder of them, with the same channels.
@@ -135,22 +138,30 @@ def template(
     rigid = [each for each in models if each.kind == "rigid"]
     whole = options | {"deformable": deformable, "model": models, "stiffness": stiffness}
 
-    average: Any = sources[0]
     schedule = [options | {"model": rigid}] * deformable + [whole] * (rounds + 1)
-    for number, settings in enumerate(schedule, 1):
-        group = Group.of(average, sources, None, settings)
-        title = f"Round {number} of {len(schedule)}"
-        results = group.map(Group.register, scheduler, progress, title)
-        if number == len(schedule):
+
+    def registered_to(fixed: Any, number: int) -> list[Registration]:
+        group = Group.of(fixed, sources, None, schedule[number])
+        return group.map(
+            Group.register, scheduler, progress, f"Round {number + 1} of {len(schedule)}"
+        )
+
+    results: list[Registration] = []
+    for start in sources[:_STARTS]:
+        results = max(results, registered_to(start, 0), key=lambda each: len(_fitting(each)))
+        if len(_fitting(results)) > len(sources) / 2:
             break
-        kept = [k for k, each in enumerate(results) if each.status == "ok"]
-        if len(kept) <= len(results) / 2:  # then it is rather the average that is at fault
-            kept = [k for k, each in enumerate(results) if each.status != "blank"]
-        if not kept:
-            raise InputError(f"{group.names[0]}: is blank, so no template can start from it")
+    for number in range(1, len(schedule)):
+        if not (kept := _fitting(results)):
+            raise InputError("no image fits the template; put a typical one first")
         average = _average([results[k] for k in kept], [opened[k] for k in kept], number == 1)
-        average = with_channels(average, opened[0].channels)
-    return Template(average, results, group.names, sorted({*range(len(results))} - {*kept}))
+        results = registered_to(average := with_channels(average, opened[0].channels), number)
+    return Template(average, results, names_of(sources), sorted({*range(len(sources))} - {*kept}))
+
+
+def _fitting(results: list[Registration]) -> list[int]:
+    """No other may enter the average, where it would then match itself and pass for right."""
+    return [k for k, each in enumerate(results) if each.status == "ok"]
 
 
 def _average(results: list[Registration], opened: list[Series], first: bool) -> sitk.Image:

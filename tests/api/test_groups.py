@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
-from support import Scene, carried, pixels, refused
+from support import Scene, carried, image_on, pixels, refused
 
 import itkcnnreg
 from itkcnnreg.core.geometry import move
@@ -86,6 +86,17 @@ def test_names_tell_files_apart():
     assert names_of(["x/a.nii.gz", "y/b.1.ome.tif"]) == ["a", "b.1"]
     assert names_of(["s/01/t1.nii", "s/02/t1.nii"]) == ["01_t1", "02_t1"]
     assert names_of(["a.png", "a.tif"]) == ["a_png", "a_tif"]
+
+
+def test_an_unrelated_first_image_stays_out_of_a_template(files):
+    scene, fixed, folder = files
+    noise = image_on(scene.grid, np.random.default_rng(0).random(scene.grid.size[::-1]))
+    images = [sitk.SmoothingRecursiveGaussian(noise, 2 * scene.pixel), fixed, folder / "s100.mha"]
+    found = itkcnnreg.template(images, transform="rigid", deformable=False, rounds=1)
+    assert [each.status for each in found.results] == ["doubtful", "ok", "ok"]
+    assert found.left_out == [0]
+    seen = pixels(sitk.Resample(scene.moving, found.image))
+    assert np.corrcoef(pixels(found.image).ravel(), seen.ravel())[0, 1] > 0.98
 
 
 def test_a_template_has_the_mean_shape_and_not_the_first_images(tmp_path, run_command):

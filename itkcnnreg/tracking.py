@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -23,41 +22,27 @@ from .io.regions import Labelling, LabelsLike, Regions, read_labelling
 from .io.sources import Input, fingerprinted
 from .movie.archive import archived, key_of, restored
 from .movie.atlas import (
-    Atlas,
     astray,
-    body_atlas,
     canvas_around,
-    check_labels,
-    choose_atlas,
-    plain_atlas,
     with_masks,
 )
 from .movie.bending import Bender
 from .movie.command import command_of
-from .movie.detection import with_cells, with_width
 from .movie.frames import Frames
-from .movie.inspection import Glanced, Inspected, glance, inspect
-from .movie.kinds import field_of_view, leave_tissue, wander
-from .movie.linking import link
+from .movie.inspection import glance
 from .movie.measuring import carry_labels
-from .movie.placing import Followed, Pose, by_images
 from .movie.registered import Registered
-from .movie.steadying import Steadier
+from .movie.registering import Registrar
 from .movie.traces import suggest, table_of
 from .movie.validation import hold_out, summarise
-from .movie.wandering import by_links
-from .movie.warping import Warper
 from .networks.model import Model, load_model, shipped_deformable
 from .options import MethodName, MovieLoss, MovieMotion, check_choices
 from .progress import Progress, silent
 from .results.movie import Tracking
 from .stages.linear import LinearStage
 from .stages.pipeline import Models, make_stages, models_by_kind, settings_of
-from .training.movie import Laid, fit_to_movie, spread_frames
 from .training.run import given
-from .workers import Scheduler, Workers, workers_of
-
-DEFAULT_STEPS = 150
+from .workers import Scheduler, workers_of
 
 
 @check_choices
@@ -176,7 +161,7 @@ def track(
     fit, wanted = given(steps=steps, loss=loss, smoothness=smoothness), "deformable" in models
     with workers_of(scheduler) as workers:
         how = cast(LinearStage, linear), start, wanted or not refine, fit, refine
-        job = _Job(motion, spots, auto, *how, workers, progress)
+        job = Registrar(motion, spots, auto, *how, workers, progress)
         registered = known or job.register(glance(unread, atlas), labelling.frames, atlas)
         frames, reference = registered.frames, registered.atlas
 
@@ -189,7 +174,7 @@ def track(
         if registered.followed:
             bender = Bender(frames, reference, registered.network, refine, workers)
             registered = bender.guide(registered, points)
-        held_out = _held_out(labelled, reference)
+        held_out = hold_out(labelled, reference)
         measured = carry_labels(registered, labelled, points, held_out, activity, workers, progress)
 
     for swap in corrected.swaps:
@@ -253,102 +238,6 @@ def track(
     return result
 
 
-@dataclass
-class _Job:
-    """How a movie is to be registered."""
-
-    motion: MovieMotion
-    spots: bool | None
-    auto: bool  # whether its cells are to be found
-    linear: LinearStage
-    start: Model
-    asked: bool  # whether the network was asked for, where spots would do without
-    fit: dict[str, Any]
-    refine: bool
-    workers: Workers
-    progress: Progress
-
-    def register(self, frames: Glanced, given: dict[int, Regions], atlas: int | None) -> Registered:
-        """By the kind of motion that the movie has. The labels are `given` as they were read."""
-        labelled = {index: with_masks(frames, regions) for index, regions in given.items()}
-        atlas = choose_atlas(frames, labelled) if atlas is None and labelled else atlas
-        motion = "bending" if self.spots and self.motion == "auto" else self.motion
-        if motion in ("shaking", "deforming"):
-            found = self._steadied(Steadier.of(frames, atlas), motion == "deforming")
-        elif motion == "auto" and (chosen := field_of_view(frames, atlas, self.spots is None)):
-            found = self._steadied(*chosen)
-            if labelled and self.spots is None and leave_tissue(found, labelled[found.atlas.index]):
-                inspected = inspect(frames, self.workers, self.progress)
-                found = self._followed(inspected, labelled, atlas, "wandering")
-        else:
-            found = self._followed(
-                inspect(frames, self.workers, self.progress), labelled, atlas, motion
-            )
-            lost = 2 * sum(each.status == "doubtful" for each in found.sections) > len(frames)
-            # What looked like spots may be a texture, of which none lasts.
-            if motion == "auto" and lost and (steadier := Steadier.of(frames, atlas)).serves():
-                found = self._steadied(steadier, steadier.deforms())
-        own = given.get(found.atlas.index, {})
-        masks = [len(region.voxels) for each in given.values() for region in each.values()]
-        if found.steadied and not all(masks):  # points need the cells' width
-            found = with_width(found)
-        if found.motion != "bending":
-            regions = with_masks(found.frames, own, found.motion == "wandering")
-            found = replace(found, atlas=replace(found.atlas, regions=regions))
-        return with_cells(found) if self.auto else found
-
-    def _steadied(self, steadier: Steadier, deforming: bool) -> Registered:
-        if deforming:
-            steadier.deform()
-        return steadier.register(self.workers, self.progress)
-
-    def _followed(
-        self, frames: Inspected, labelled: dict[int, Regions], atlas: int | None, motion: str
-    ) -> Registered:
-        atlas = frames.typical if atlas is None else atlas
-        if frames.statuses[atlas] == "empty":
-            raise InputError(f"{frames.movie.name}: frame {atlas} is empty; choose another --atlas")
-        check_labels(frames, labelled, atlas)
-        regions = labelled.get(atlas, {})
-        linked = plain_atlas(frames, atlas, regions, frames.spots[atlas])
-        objects = (
-            len(linked.pinned) >= 0.75 * len(regions) if regions else frames.spotted or self.auto
-        )
-        if motion == "wandering" or (
-            motion == "auto" and self.spots is None and objects and wander(frames, atlas, regions)
-        ):
-            links = link(frames.spots, frames.width, frames.grid)
-            return by_links(frames, linked, links, self.progress)
-
-        reference = body_atlas(frames, atlas, regions, self.spots, self.auto)
-        followed = (
-            Followed.of(frames, reference, self.progress) if len(reference.spots.points) else None
-        )
-        poses = (
-            followed.poses(reference, {})
-            if followed
-            else by_images(frames, reference, self.linear, self.progress)
-        )
-        network, steps = self._network(frames, reference, poses, labelled)
-        bender = Bender(frames, reference, network, self.refine, self.workers)
-        return replace(bender.register(frames, poses, followed, self.progress), steps=steps)
-
-    def _network(
-        self, frames: Inspected, atlas: Atlas, poses: list[Pose], labelled: dict[int, Regions]
-    ) -> tuple[Model | None, int]:
-        """Fitted to the frames whose pose is sound, with its steps. Spots need none."""
-        spotted, held_out = len(atlas.spots.points) > 0, _held_out(labelled, atlas)
-        steps = self.fit.get("steps", 0 if spotted else DEFAULT_STEPS)
-        sound = [k for k, pose in enumerate(poses) if pose.confidence >= 0.5 and k != atlas.index]
-        sound = [k for k in sound if frames.statuses[k] == "ok" and k not in held_out]
-        if not (steps and sound):
-            return self.start if self.asked or not spotted else None, 0
-        warper = Warper(frames, atlas)
-        markers = frames.markers([atlas.index, *spread_frames(sound, labelled)])
-        laid = (Laid(*warper.laid(marker, poses[k], labelled.get(k, {}))) for k, marker in markers)
-        return fit_to_movie(self.start, laid, self.fit | {"steps": steps}, self.progress), steps
-
-
 def _contents(movie: Movie, inputs: dict[str, Input], models: dict[str, Model]) -> Iterator[Any]:
     """The hashes of the movie's files, any frames that have none, and the user's weights."""
     yield from (each.sha256 for each in inputs.values())
@@ -365,13 +254,6 @@ def _others(movie: Registered, given: dict[int, Regions]) -> tuple[dict[int, Reg
     return {k: own for k, own in labelled.items() if k not in missed}, [
         *filter(labelled.get, missed)
     ]
-
-
-def _held_out(labelled: dict[int, Regions], atlas: Atlas) -> set[int]:
-    """Of the frames that do more than correct a few labels."""
-    return hold_out(
-        [k for k, own in labelled.items() if 2 * len(own) > len(atlas.regions)], atlas.index
-    )
 
 
 def _check(movie: Movie, atlas: int | None, channel: int, activity: int | None) -> None:

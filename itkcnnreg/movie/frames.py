@@ -97,3 +97,8 @@ class Frames:
                 if channel != self.channel:
                     pixels[outside, channel] = level
         return np.fmax.reduce(pixels, 0) if self.projected else pixels
+
+
+def evenly(count: int, most: int) -> list[int]:
+    """Up to `most` indices, from the first of `count` to the last."""
+    return np.unique(np.linspace(0, count - 1, most).astype(int)).tolist()

@@ -8,8 +8,8 @@ import numpy as np
 from ..errors import InputError
 from ..progress import Progress, counted
 from ..workers import Workers
-from .frames import Frames
-from .judging import EMPTY, SMEARED
+from .frames import Frames, evenly
+from .judging import EMPTY, statuses_of
 from .marker import is_dense
 from .spots import SpotFinder, Spots, bright, spot_width
 
@@ -48,7 +48,7 @@ class Inspected(Glanced):
 
 
 def glance(frames: Frames, atlas: int | None) -> Glanced:
-    chosen = sorted({*np.linspace(0, len(frames) - 1, _SAMPLES).astype(int).tolist(), atlas or 0})
+    chosen = sorted({*evenly(len(frames), _SAMPLES), atlas or 0})
     pixels = [frames.movie.read(k)[..., frames.channel].copy() for k in chosen]
     if not any(
         np.nanmax(each, initial=-np.inf) > np.nanmin(each, initial=np.inf)
@@ -83,18 +83,17 @@ def inspect(frames: Glanced, workers: Workers, progress: Progress) -> Inspected:
     calls = ((light, pixels) for _, pixels in frames.batches(range(len(frames))))
     found = (each for batch in workers(_find, calls) for each in batch)
     spots, figures = zip(*counted(found, "Finding spots", len(frames), progress), strict=True)
-    peak, sharpness, *_ = table = np.transpose(figures)
-    empty = peak <= EMPTY * np.quantile(peak, 0.8, method="higher")
-    if empty.all():
+    table = np.transpose(figures)
+    statuses = statuses_of(*table[:2])
+    if (empty := statuses == "empty").all():
         raise _nothing(frames)
-    smeared = ~empty & (sharpness < SMEARED * np.median(sharpness[~empty]))
     logs = np.log(np.vstack([table[1:], [len(each.points) + 1 for each in spots]]) + 1e-30)
     oddness = np.abs(logs - np.median(logs[:, ~empty], 1, keepdims=True)).sum(0)
     return Inspected(
         **vars(frames),
         spots=[each.take([]) if none else each for each, none in zip(spots, empty, strict=True)],
-        statuses=np.select([empty, smeared], ["empty", "smeared"], "ok").tolist(),
-        typical=int(np.where(empty | smeared, np.inf, oddness).argmin()),
+        statuses=statuses.tolist(),
+        typical=int(np.where(statuses == "ok", oddness, np.inf).argmin()),
     )
 
 

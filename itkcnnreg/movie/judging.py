@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.geometry import Grid
+from ..errors import InputError
 from ..io.record import Section
 from .frames import Frames
 
 EMPTY = 0.12  # of the usual strength
-SMEARED = 0.55  # of the usual sharpness
+_SMEARED = 0.55  # of the usual sharpness
 _JUMP, _LEAST_JUMP = 6.0, 0.05  # times the usual step, and of the width
 _REASONS = {
     "unrelated": "fits the atlas poorly, or in more than one way",
@@ -26,6 +27,17 @@ class Judged(NamedTuple):
     cause: str
     similarity: float
     background: tuple[float, ...]
+
+
+def statuses_of(strength: np.ndarray, sharpness: np.ndarray) -> np.ndarray:
+    """Whether each frame is empty, smeared or ok, beside the others."""
+    empty = strength <= EMPTY * np.quantile(strength, 0.8, method="higher")
+    usual = np.median(sharpness[~empty]) if not empty.all() else 0
+    return np.select([empty, sharpness < _SMEARED * usual], ["empty", "smeared"], "ok")
+
+
+def empty_atlas(frames: Frames, index: int) -> InputError:
+    return InputError(f"{frames.movie.name}: frame {index} is empty; choose another --atlas")
 
 
 def sections_of(

@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 from ..core.geometry import move
 from ..io.regions import Regions
 from .atlas import plain_atlas
+from .frames import evenly
 from .inspection import Glanced
 from .linking import link
 from .registered import Registered
@@ -48,7 +49,7 @@ def _stand_still(frames: Glanced, steadier: Steadier) -> bool:
     A cell that is dark in one of two frames has no spot near it there, and so has no say.
     """
     shown = []
-    for number in np.unique(np.linspace(0, len(steadier.sampled) - 1, _COMPARED).astype(int)):
+    for number in evenly(len(steadier.sampled), _COMPARED):
         spots = frames.spots_of(steadier.sampled[number])
         both = [spots.points, move(np.linalg.inv(steadier.matrix(number)), spots.points)]
         shown += [(frames.grid.to_index(both) / frames.width, bright(spots))] * bool(len(both[0]))

@@ -4,12 +4,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from ..core.geometry import Grid
-from .matching import chances_of, unswapped
+from .matching import assigned, chances_of, unswapped
 from .spots import Links, Spots, brightness_of
 
 _TAILS = 5  # degrees of freedom of Student's t
@@ -193,8 +192,7 @@ def _alike(first: np.ndarray, second: np.ndarray, flicker: float) -> np.ndarray:
 
 
 def _assigned(odds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    rows, columns = linear_sum_assignment(np.log(odds.clip(1)), maximize=True)
-    rows, columns = (each[odds[rows, columns] > 1] for each in (rows, columns))
+    rows, columns = assigned(odds)
     return rows, columns, unswapped(odds, rows, columns, chances_of(odds, 8)[rows, columns])
 
 

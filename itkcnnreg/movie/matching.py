@@ -81,8 +81,7 @@ def _settle(
     centres, similarity = (predicted - shift) @ rotation.T, _similarity(body, spots)
     for _ in range(2):
         odds = _odds(body, centres, body.jitter + variance, points, seen) * similarity
-        rows, columns = linear_sum_assignment(np.log(odds.clip(1)), maximize=True)
-        rows, columns = (each[odds[rows, columns] > 1] for each in (rows, columns))
+        rows, columns = assigned(odds)
         targets, precision = body.mean.copy(), np.zeros_like(body.mean)
         targets[rows] = points[columns]
         misses = (np.square(targets - centres) / (body.jitter + variance)).sum(1, keepdims=True)
@@ -137,6 +136,13 @@ def _similarity(body: Body, spots: Spots) -> np.ndarray:
     """How much likelier each brightness is for this spot than for any."""
     alike = (1 + (brightness_of(spots) - body.brightness[:, None]) ** 2 / body.flicker / 5) ** -3
     return (0.98 * alike / alike.mean(0).clip(0.1) + 0.02).astype(np.float32)
+
+
+def assigned(odds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of the likeliest matches, one to one, that are better than none."""
+    rows, columns = linear_sum_assignment(np.log(odds.clip(1)), maximize=True)
+    kept = odds[rows, columns] > 1
+    return rows[kept], columns[kept]
 
 
 def chances_of(odds: np.ndarray, rounds: int) -> np.ndarray:

@@ -11,20 +11,21 @@ from torch import Tensor
 from ..core.displacement import Warp
 from ..core.geometry import Grid
 from ..core.models import TransformModel
-from ..errors import InputError
 from ..io.transforms import Lazy
 from ..progress import Progress, counted
 from ..stages.deformable import one_to_one
 from ..stages.verifier import weigh
 from ..workers import Workers
 from .atlas import plain_atlas
-from .averaging import Described, Fit, Sample, Template, as_tensor
+from .averaging import Sample
+from .features import as_tensor
 from .frames import Frames
 from .inspection import Glanced
-from .judging import EMPTY, SMEARED, Judged, sections_of
+from .judging import EMPTY, Judged, empty_atlas, sections_of, statuses_of
 from .registered import Registered
 from .shelf import Store
-from .template import field_of
+from .solvers import field_of
+from .template import Described, Fit, Template
 
 _SAMPLED, _MOST_PIXELS = 32, 2**26  # frames of the template, and their pixels in all
 _EXPLAINED = 0.6  # how well frames must agree with the template for it to serve
@@ -94,9 +95,7 @@ class Steadier:
         frames, sample, grid, count = self.frames, self.sample, self.frames.grid, len(self.frames)
         strengths = sample.frames.contrast[:, 0]
         if strengths[sample.atlas] <= EMPTY * strengths.quantile(0.8) + 1e-20:
-            raise InputError(
-                f"{frames.movie.name}: frame {self.atlas} is empty; choose another --atlas"
-            )
+            raise empty_atlas(frames, self.atlas)
         template, course = sample.template, sample.course.numpy()
         course = np.transpose([np.interp(range(count), self.sampled, axis) for axis in course.T])
         # The template's own frames have been matched to the mean of the others.
@@ -117,11 +116,8 @@ class Steadier:
             if each.field:
                 store.add(index, Warp(_physical(each.matrix, grid), *each.field))
 
-        strength, sharpness = contrasts.T
-        empty = strength <= EMPTY * np.quantile(strength, 0.8, method="higher")
-        smeared = sharpness < SMEARED * np.median(sharpness[~empty])
-        statuses = np.select([empty, smeared], ["empty", "smeared"], "ok").tolist()
-        trusted = ~empty & (np.array([each.confidence for each in judged]) >= _LOST)
+        statuses = statuses_of(*contrasts.T)
+        trusted = (statuses != "empty") & (np.array([each.confidence for each in judged]) >= _LOST)
         if template.reach:  # in which some frames show no cell at all
             similarity = np.array([each.similarity for each in judged])
             trusted &= similarity > 0.6 * np.quantile(similarity, 0.75)
@@ -139,7 +135,7 @@ class Steadier:
         def linear(index: int) -> sitk.Transform:
             return TransformModel.affine.to_itk(matrices[index], grid.centre)
 
-        sections = sections_of(frames, self.atlas, statuses, judged, matrices, grid)
+        sections = sections_of(frames, self.atlas, statuses.tolist(), judged, matrices, grid)
         transforms = Lazy(count, store.transform if template.deforming else linear)
         motion = "deforming" if template.deforming else "shaking"
         return Registered(motion, frames, plain_atlas(frames, self.atlas, {}), sections, transforms)

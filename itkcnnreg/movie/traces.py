@@ -7,7 +7,7 @@ from scipy import ndimage as ndi
 
 from ..io.movies import Movie
 from ..io.regions import Regions
-from .frames import Frames
+from .frames import Frames, evenly
 from .marker import camera_level, is_dense, level_and_noise
 
 _SAMPLES, _SUGGESTED = 16, 5  # frames
@@ -73,7 +73,7 @@ def measure(
 
 def dark_level(frames: Frames) -> np.ndarray | None:
     """Each channel's darkest values, if tissue fills the view and leaves no background."""
-    chosen = np.unique(np.linspace(0, len(frames) - 1, _SAMPLES).astype(int)).tolist()
+    chosen = evenly(len(frames), _SAMPLES)
     mean, lows = np.zeros(frames.movie.grid.size[::-1], np.float32), []
     for pixels in map(frames.movie.read, chosen):
         mean += np.nan_to_num(pixels[..., frames.channel].astype(np.float32)) / len(chosen)

@@ -9,6 +9,7 @@ from ..core.displacement import Warp
 from ..core.geometry import Grid, move
 from ..core.similarity import ncc
 from ..io.regions import Regions
+from .atlas import Atlas
 from .marker import Marker
 
 STAGES = "recorded", "rigid", "tracked"
@@ -23,9 +24,10 @@ class Comparison(NamedTuple):
     ncc: list[float]
 
 
-def hold_out(labelled: list[int], atlas: int) -> set[int]:
-    """A fifth of the other labelled frames, evenly spread, and at least one."""
-    others = sorted(set(labelled) - {atlas})
+def hold_out(labelled: dict[int, Regions], atlas: Atlas) -> set[int]:
+    """A fifth of the other frames that have most of the labels, evenly spread, and at least one."""
+    whole = {k for k, own in labelled.items() if 2 * len(own) > len(atlas.regions)}
+    others = sorted(whole - {atlas.index})
     count = -(-len(others) // _HELD_OUT)
     return {others[(2 * k + 1) * len(others) // (2 * count)] for k in range(count)}
 

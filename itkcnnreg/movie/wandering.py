@@ -17,12 +17,11 @@ from ..stages.agreement import PIXELS
 from ..stages.evidence import measure_laid
 from ..stages.verifier import weigh
 from .atlas import Atlas
-from .averaging import as_tensor
+from .features import as_tensor, reduced
 from .inspection import Inspected
 from .judging import Judged, sections_of
 from .registered import Registered
 from .spots import Links
-from .template import reduced
 
 _FEW = 0.3  # the share of a frame's light that is linked, at which its place is a toss-up
 

@@ -12,7 +12,7 @@ from scipy.linalg import expm
 from torch import Tensor
 
 from ..core.fields import sample
-from ..core.geometry import Grid, affine
+from ..core.geometry import Grid, about
 from ..core.image import MaskedImage, points_on, working_grid
 from ..core.resample import resample
 from ..errors import InputError
@@ -182,6 +182,6 @@ def _window(grid: Grid, rng: np.random.Generator) -> Grid:
 def _jitter(grid: Grid, rng: np.random.Generator) -> np.ndarray:
     """A small rotation and shift, as the rigid stage leaves between any two images."""
     spin = rng.normal(0, 0.012, (len(grid.size),) * 2)
-    rotation = expm(spin - spin.T)
-    shift = rng.normal(0, 0.6 * np.array(grid.spacing))
-    return affine(rotation, grid.centre - rotation @ grid.centre + shift)
+    matrix = about(expm(spin - spin.T), grid.centre)
+    matrix[:-1, -1] += rng.normal(0, 0.6 * np.array(grid.spacing))
+    return matrix

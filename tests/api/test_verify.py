@@ -128,7 +128,7 @@ def test_a_joint_where_the_outline_jumps_is_flagged(specimen):
 def test_a_still_movie_that_was_turned_is_flagged(monkeypatch):
     frame, turn = texture((56, 64)), rigid(np.radians(68), (32, 28)) @ rigid(0, (-32, -28))
     poses = [Pose(np.eye(3), 1.0), Pose(np.eye(3), 1.0), Pose(turn, 0.9999)]
-    monkeypatch.setattr("itkcnnreg.tracking.by_images", lambda *_: poses)
+    monkeypatch.setattr("itkcnnreg.movie.registering.by_images", lambda *_: poses)
     result = track([frame] * 3, atlas=0, motion="bending", spots=False, steps=0)
     assert result.flagged == [2]
     assert "label this frame" in result.sections[2].reason

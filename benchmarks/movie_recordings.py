@@ -28,9 +28,10 @@ def shaking(options: argparse.Namespace) -> list[dict]:
     so ours is timed with that too."""
     rows, raw = [], tifffile.imread(options.data / "movies" / "two_photon.tif")
     still = tifffile.imread(options.data / "movies" / "still.tif").astype(np.uint16)
+    count = options.frames or 200
     cases = {
-        "256×128": _shaken(raw, raw.shape[1:], 200),
-        "512×512": _shaken(raw, (512, 512), 200),
+        "256×128": _shaken(raw, raw.shape[1:], count),
+        "512×512": _shaken(raw, (512, 512), count),
         "still, 64×64": (still, np.zeros((len(still), 3))),
     }
     itkcnnreg.track(still[:4])  # to load the libraries
@@ -47,7 +48,9 @@ def shaking(options: argparse.Namespace) -> list[dict]:
         methods = {"itkcnnreg": (moves, *seconds)}
         for block in (None, 64, 128):
             if min(frames.shape[1:]) > (block or 0):  # it needs two blocks along each side
-                methods[f"suite2p, {block or 'rigid'}"] = _suite2p(frames, points, block)
+                methods[f"suite2p, {f'blocks of {block}' if block else 'rigid'}"] = _suite2p(
+                    frames, points, block
+                )
         for method, (moves, *seconds) in methods.items():
             errors = np.linalg.norm(moves - true - np.median(moves - true, 0), axis=2).mean(1)
             row = {"movie": name, "method": method, "px": errors.mean(), "worst": errors.max()}
@@ -203,7 +206,7 @@ def identity(options: argparse.Namespace) -> list[dict]:
 
 def command(options: argparse.Namespace) -> list[dict]:
     """Sixty drawn neurons from the command to the result folder, and again with two swapped."""
-    made, rows = worm(options.data, options.frames, 60), []
+    made, rows = worm(options.data, options.frames or 300, 60), []
     atlas, spacing = len(made) // 2, ",".join(map(str, made.grid.spacing)) + "um"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -232,7 +235,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path, help="the public data")
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--frames", type=int, default=300, help="of the command's movie")
+    parser.add_argument("--frames", type=int, help="of a shaken movie (200) or the command's (300)")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     run_part(parts[options.part], options, in_process=options.part == "memory")

@@ -18,7 +18,7 @@ import deformable
 import poses
 from matplotlib import ticker
 from matplotlib.figure import Figure
-from tables import markdown
+from tables import cell, markdown
 
 from itkcnnreg.cli.terminal import progress_bar
 from itkcnnreg.progress import Progress
@@ -170,6 +170,23 @@ class Tables:
             table.append([title, *(over(fmean, "dice", rows, method=method) for method in both)])
         return table
 
+    def movie_shaking(self) -> Table:
+        rows = self._recordings("shaking")
+        methods, figures = each(rows, "method"), ("px", "with pixels")
+        table = [["Frames", *methods]]
+        for movie in each(rows, "movie"):
+            runs = (where(rows, movie=movie, method=method) for method in methods)
+            table.append([movie, *(tuple(over(sum, f, run) for f in figures) for run in runs)])
+        return table
+
+    def movie_activity(self) -> Table:
+        table = [["Movie", "Motion", "Kept: mean / least", "Match: before / after"]]
+        for row in self._recordings("activity"):
+            channels = map(cell, zip(row["before"], row["after"], strict=True))
+            kept, match = (row["kept"], row["least kept"]), "; other channel ".join(channels)
+            table.append([f"`{row['movie']}.tif`", f"`{row['motion']}`", kept, match])
+        return table
+
     def movie_peers(self) -> Table:
         rows, names = self._movies("peers"), ("default", "no-spots", "syn", "greedy")
         cells = {(row["movie"], row["method"]): (row["dice"], row["seconds"]) for row in rows}
@@ -239,6 +256,10 @@ class Tables:
     def _movies(self, part: str) -> list[dict]:
         words = ["--frames", 3, "--long", 3, "--steps", 1, "--scored", 1] * self.tiny
         return self._script(f"movie-{part}", "movies.py", part, self.data, "--scored", 4, *words)
+
+    def _recordings(self, part: str) -> list[dict]:
+        words = ["--frames", 8] * self.tiny
+        return self._script(f"movie-{part}", "movie_recordings.py", part, self.data, *words)
 
     def _script(self, name: str, script: str, *words: object) -> list[dict]:
         folder = self.output / name

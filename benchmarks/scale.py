@@ -16,7 +16,7 @@ from tables import write_results
 import itkcnnreg
 from itkcnnreg.core.geometry import move
 from itkcnnreg.core.models import to_matrix
-from itkcnnreg.libraries import load_monai
+from itkcnnreg.libraries import load_quickly
 
 _KINDS = 25  # different files; a longer series links to them in turn
 _TILE = 512
@@ -50,7 +50,7 @@ def write_series(folder: Path, count: int, side: int) -> list[np.ndarray]:
 
 def measure(folder: Path, poses: list[np.ndarray], side: int, format: str, cap: float) -> dict:
     resource.setrlimit(resource.RLIMIT_DATA, (int(cap * 2**30),) * 2)
-    load_monai()  # as the command does
+    load_quickly()  # as the command does
     align, start = itkcnnreg.align_stack, time.perf_counter()  # loading is not timed
     stack = align(folder)
     middle = time.perf_counter()

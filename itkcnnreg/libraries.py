@@ -1,34 +1,104 @@
 """Loading the libraries quickly in a process that is ours: a command's, or a worker's."""
 
+import ast
 import gc
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 _POOLS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"
-# MONAI loads whichever of these are installed, which takes seconds, and we use none through it.
+# These run only once something in them is used. The first serves only torch's compiler.
+_DEFERRED = "torch._meta_registrations", "numpy.f2py", "numpy.testing"
+# MONAI and nibabel load whichever of these are installed, and we use none through them.
 _UNUSED = (
     *("cv2", "itk", "matplotlib", "pandas", "requests", "sklearn", "zarr", "yaml", "psutil"),
     *("ignite", "mlflow", "tensorboard", "torchvision", "transformers", "onnx", "pydicom"),
     *("scipy.signal", "scipy.stats", "scipy.interpolate", "scipy.optimize", "skimage"),
 )
+_hidden = ContextVar[tuple[str, ...]]("hidden", default=())
 
 
 def thread_settings(threads: int) -> dict[str, str]:
-    """For the environment, which some libraries read only as they load."""
-    return dict.fromkeys(_POOLS, str(threads))
+    """For the environment, which the libraries read as they load."""
+    return dict.fromkeys((*_POOLS, "OPENCV_FOR_THREADS_NUM"), str(threads))
 
 
-def load_monai() -> None:
-    """MONAI takes those packages for absent."""
-    if "monai" in sys.modules:
-        return
-    hidden: dict[str, Any] = {name: None for name in _UNUSED if name not in sys.modules}
-    sys.modules.update(hidden)
-    gc.disable()  # modules make no garbage, and searching them for it is slow
-    try:
-        import monai  # noqa: F401
-    finally:
-        gc.freeze()
-        gc.enable()
-        for name in hidden:
-            del sys.modules[name]
+def load_quickly() -> None:
+    """From now on, run only those modules of MONAI that are used, and none of the `_DEFERRED`."""
+    if "monai" not in sys.modules and _Loader not in sys.meta_path:
+        sys.meta_path.insert(0, _Loader)
+
+
+class _Loader(SourceFileLoader):
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in _hidden.get():
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        if name not in _DEFERRED and name.partition(".")[0] not in (
+            __package__,
+            "monai",
+            "nibabel",
+        ):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec and type(spec.loader) is SourceFileLoader:
+            spec.loader = cls(name, spec.loader.path)
+            return spec
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = vars(module)
+        if self.name in _DEFERRED:
+            names["__getattr__"] = partial(_after, self._run, module)
+        elif self.name.startswith("monai") and "__path__" in names:
+            names["__getattr__"] = partial(self._exported, module, _exports(self.path))
+        else:
+            self._run(module)
+
+    def _run(self, module: ModuleType) -> None:
+        collecting = gc.isenabled()
+        earlier = _hidden.set(_UNUSED if self.name.startswith(("monai", "nibabel")) else ())
+        gc.disable()  # modules make no garbage, and searching them for it is slow
+        try:
+            super().exec_module(module)
+        finally:
+            _hidden.reset(earlier)
+            if collecting:
+                gc.freeze()
+                gc.enable()
+
+    def _exported(self, package: ModuleType, exports: dict[str, tuple[str, str]], name: str) -> Any:
+        """A name in one of MONAI's packages, each of which would import all that it holds."""
+        if name in exports:
+            home, own = exports[name]
+            return getattr(import_module(home, self.name), own)
+        if name == "__version__":
+            return import_module("importlib.metadata").version("monai")
+        if PathFinder.find_spec(name, package.__path__):
+            return import_module(f"{self.name}.{name}")
+        return _after(self._run, package, name)
+
+
+def _after(run: Callable[[ModuleType], None], module: ModuleType, name: str) -> Any:
+    """A name in a module that has yet to run. Looking any module over does not run it."""
+    if name.startswith("__") and name != "__all__":
+        raise AttributeError(name)
+    del vars(module)["__getattr__"]
+    run(module)
+    return getattr(module, name)
+
+
+def _exports(file: str) -> dict[str, tuple[str, str]]:
+    """The module and the own name of all that a file takes `from` elsewhere."""
+    return {
+        each.asname or each.name: ("." * line.level + line.module, each.name)
+        for line in ast.parse(Path(file).read_bytes()).body
+        if isinstance(line, ast.ImportFrom) and line.module
+        for each in line.names
+    }

@@ -12,7 +12,7 @@ from PIL import Image
 from support import Scene, bent_pair, oblique_volume, small_worm, tilted_grid, turn_about_slices
 
 import itkcnnreg
-from itkcnnreg.cli.main import main
+from itkcnnreg.cli import main
 from itkcnnreg.synthetic.sectioning import mount
 from itkcnnreg.synthetic.specimen import larva
 
@@ -31,7 +31,7 @@ def run_command(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["itkcnnreg", *map(str, words)])
         monkeypatch.setattr("signal.signal", lambda *_: None)
         try:
-            main()
+            main.run()
         except SystemExit as stop:
             if stop.code:
                 raise

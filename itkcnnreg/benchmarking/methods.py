@@ -20,7 +20,7 @@ from ..core.grey import to_grey
 from ..core.models import TransformModel, to_linear, to_matrix
 from ..errors import InputError
 from ..io.interop import checked_transform
-from ..libraries import load_monai
+from ..libraries import load_quickly
 from .linear_peers import Match
 from .starts import TURNS, cleaned, matched, pair_matcher
 
@@ -78,7 +78,7 @@ class Ours(Method):
         return None
 
     def load(self) -> None:
-        load_monai()
+        load_quickly()
         import_module("..alignment", __package__)
         import_module("..registration", __package__)
 

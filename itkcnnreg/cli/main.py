@@ -1,12 +1,15 @@
 """The `itkcnnreg` program. Commands import their work only when they run, so help is quick."""
 
+import atexit
 import io
+import os
 import signal
 import sys
 
 import typer
 
 from ..errors import InputError
+from ..libraries import load_quickly
 from . import demo, measuring, registration, results, training
 from .start import started
 
@@ -35,6 +38,26 @@ app.add_typer(train, name="train")
 
 
 def main() -> None:
+    """As a process of its own."""
+    load_quickly()
+    status: list[object] = []
+    atexit.register(_leave, status)  # which is called after all that the libraries register
+    try:
+        run()
+    except SystemExit as stop:
+        status.append(stop.code)
+        raise
+
+
+def _leave(status: list[object]) -> None:
+    """Without taking the libraries apart, which takes as long as registering a pair."""
+    if status and isinstance(status[0], int):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status[0])
+
+
+def run() -> None:
     # Let a scheduler's request to stop clear away partial output, as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may not hold a file's name

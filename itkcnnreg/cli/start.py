@@ -1,4 +1,4 @@
-"""What every command does first: take the options that all share, and load MONAI without delay."""
+"""What every command does first: take the options that all share."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 import itkcnnreg
 
-from ..libraries import load_monai, thread_settings
+from ..libraries import thread_settings
 from ..options import Device
 from .arguments import DeviceChoice, Threads
 
@@ -24,9 +24,9 @@ def started(command: Callable[..., bool | None], *, networks: bool = True) -> Ca
     def run(*, device: Device, threads: int | None, strict: bool = False, **options: Any) -> None:
         if threads:
             os.environ.update(thread_settings(threads))
-        if networks:
-            load_monai()
-        if networks or threads or device != "auto":
+        if device == "cpu":  # for a torch that is loaded only if it turns out to be needed
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if networks or device not in ("auto", "cpu"):
             itkcnnreg.configure(device=device, threads=threads)
         if command(**options) and strict:
             raise Exit(3)

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import h5py
 import numpy as np
 import SimpleITK as sitk
 
@@ -72,21 +71,27 @@ class Hdf5Movie(NamedTuple):
         return self._read(index, "mask")
 
     def _read(self, index: int, name: str) -> np.ndarray:
-        with reading(self.path), h5py.File(self.path, locking=False) as file:
+        with reading(self.path), _h5py().File(self.path, locking=False) as file:
             return np.ascontiguousarray(file[f"{self.keys[index]}/{name}"][()].T)
+
+
+def _h5py() -> Any:
+    import h5py  # which is slow to load
+
+    return h5py
 
 
 def is_hdf5(path: Path) -> bool:
     return format_of(path) is None and (
-        path.suffix.lower() in (".h5", ".hdf5") or h5py.is_hdf5(path)
+        path.suffix.lower() in (".h5", ".hdf5") or _h5py().is_hdf5(path)
     )
 
 
 def open_hdf5(path: Path) -> Hdf5Movie:
-    with reading(path), h5py.File(path, locking=False) as file:
+    with reading(path), _h5py().File(path, locking=False) as file:
 
         def holds(name: str) -> bool:
-            return isinstance(file.get(name), h5py.Dataset)
+            return isinstance(file.get(name), _h5py().Dataset)
 
         keys = sorted((key for key in file if key.isdecimal() and holds(f"{key}/frame")), key=int)
         if not keys:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import h5py
 import SimpleITK as sitk
 
 from ..core.geometry import Grid, to_image
@@ -83,6 +82,8 @@ def write_transform(path: Path, transform: sitk.Transform) -> None:
         raise OSError(
             errno.ENOSPC, "a transform could not be written; is the disk full?"
         ) from error
+    import h5py  # which is slow to load
+
     with h5py.File(path) as old, h5py.File(packed := io.BytesIO(), "w") as new:
         names: list[str] = []
         old.visit(names.append)

@@ -3,8 +3,8 @@
 import math
 
 import torch
+from monai.networks import nets
 from monai.networks.blocks import Convolution
-from monai.networks.nets import ResNet
 from torch import Tensor, nn
 
 _VGG_DEPTHS = {"vgg16": (2, 2, 3, 3, 3), "vgg19": (2, 2, 4, 4, 4)}
@@ -51,7 +51,7 @@ def _vgg(depths: tuple[int, ...], side: int) -> tuple[nn.Module, nn.Module]:
 
 
 def _resnet50() -> tuple[nn.Module, nn.Module]:
-    body = ResNet(
+    body = nets.ResNet(
         "bottleneck",
         [3, 4, 6, 3],
         [16, 32, 64, 128],

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from monai.networks import nets
 from monai.networks.layers import Conv
-from monai.networks.nets import LocalNet, VoxelMorphUNet
 from torch import Tensor, nn
 
 from ..core.fields import compose, integrate, pixel
@@ -60,7 +60,7 @@ class FieldNetwork(nn.Module):
             self.unet, self.multiple = _localnet(dimension, width, dimension + memory), 4
         else:
             pairs, last = _COMPACT[dimension] if architecture == "voxelmorph" else _CLASSIC
-            unet: Any = VoxelMorphUNet(dimension, width, last[0], pairs, last[1:])
+            unet: Any = nets.VoxelMorphUNet(dimension, width, last[0], pairs, last[1:])
             head = unet.net[-1].final_conv_out.conv = conv(last[-1], dimension + memory, 3, 1, 1)
             self.unet, self.multiple = unet, 2 ** (len(pairs) // 2)
             for layer in self.modules():
@@ -139,7 +139,7 @@ class _Conv3d(nn.Conv3d):
 
 
 def _localnet(dimension: int, width: int, outputs: int) -> nn.Module:
-    network: Any = LocalNet(
+    network: Any = nets.LocalNet(
         dimension,
         width,
         num_channel_initial=16 if dimension == 2 else 8,

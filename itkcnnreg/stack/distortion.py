@@ -13,11 +13,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import SimpleITK as sitk
 import torch
 from scipy.fft import dst, idct
 from scipy.ndimage import gaussian_filter1d
-from scipy.optimize import nnls
 from torch import Tensor
 
 from ..core.displacement import chain
@@ -185,7 +185,7 @@ def _shares(steps: Tensor) -> np.ndarray:
     power = np.square(dst(steps.numpy(), 1, axis=0)).sum((1, 2, 3), dtype=float)
     fitted = power = power / (power.max() + 1e-30) + 1e-9
     for _ in range(4):  # least squares on relative errors, which tends to maximum likelihood
-        strengths = nnls(shapes / fitted[:, None], power / fitted)[0]
+        strengths = scipy.optimize.nnls(shapes / fitted[:, None], power / fitted)[0]
         fitted = shapes @ strengths
     # Wiener's filter, and again on what it leaves: the network has already erred towards zero.
     return 1 - (1 - strengths[0] * gains / fitted) ** 2

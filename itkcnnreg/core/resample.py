@@ -23,25 +23,35 @@ def resample(
     Intensities are interpolated linearly; labels take the nearest pixel. `background`, one value
     a component, fills what the image does not reach.
     """
-    source, count = Grid.of(image), image.GetNumberOfComponentsPerPixel()
-    pixels = sitk.GetArrayViewFromImage(image).reshape(*source.size[::-1], count)
+    source = Grid.of(image)
+    pixels = sitk.GetArrayViewFromImage(image).reshape(*source.size[::-1], -1)
+    return to_image(resample_pixels(pixels, source, grid, transform, background, labels), grid)
+
+
+def resample_pixels(
+    pixels: np.ndarray,
+    source: Grid,
+    grid: Grid,
+    transform: sitk.Transform,
+    background: Sequence[float] | None = None,
+    labels: bool = False,
+) -> np.ndarray:
+    """As `resample`, for arrays ([z,] y, x, component), which saves copying them into images."""
+    count = pixels.shape[-1]
     fill = np.broadcast_to(np.asarray(0 if background is None else background, float), count)
-    if labels or _keeps_lattice(source, grid, transform):
-        moved = _nearest(pixels, source, grid, transform, cast(fill, pixels.dtype))
-    elif _suits_opencv(pixels, grid, transform):
-        moved = _linear_bytes(pixels, source, grid, transform, cast(fill, pixels.dtype))
-    else:
-        moved = np.empty((*grid.size[::-1], count), pixels.dtype)
-        for c in range(count):
-            moved[..., c] = _linear(pixels[..., c], source, grid, transform, fill[c])
-    return to_image(moved, grid)
+    indices = _indices(source, grid, transform) if transform.IsLinear() else None
+    if labels or (indices is not None and _keeps_lattice(indices, grid)):
+        return _nearest(pixels, source, grid, transform, cast(fill, pixels.dtype))
+    if indices is not None and _suits_opencv(pixels, grid):
+        return _linear_bytes(pixels, indices[:2], grid.size, cast(fill, pixels.dtype))
+    moved = np.empty((*grid.size[::-1], count), pixels.dtype)
+    for c in range(count):
+        moved[..., c] = _linear(pixels[..., c], source, grid, transform, fill[c])
+    return moved
 
 
-def _keeps_lattice(source: Grid, grid: Grid, transform: sitk.Transform) -> bool:
+def _keeps_lattice(indices: np.ndarray, grid: Grid) -> bool:
     """Whether every output pixel lands on the centre of an input pixel."""
-    if not transform.IsLinear():
-        return False
-    indices = _indices(source, grid, transform)
     return bool((np.abs(indices - np.rint(indices)) @ (*grid.size, 1)).max() < 1e-6)
 
 
@@ -50,26 +60,39 @@ def _indices(source: Grid, grid: Grid, transform: sitk.Transform) -> np.ndarray:
     return np.linalg.inv(source.matrix) @ to_matrix(transform) @ grid.matrix
 
 
-def _suits_opencv(pixels: np.ndarray, grid: Grid, transform: sitk.Transform) -> bool:
+def _suits_opencv(pixels: np.ndarray, grid: Grid) -> bool:
     """It is ten times as quick as ITK, and its single precision is exact enough for bytes."""
     picture = pixels.ndim == 3 and pixels.dtype == np.uint8 and pixels.shape[-1] in (1, 3)
-    return picture and transform.IsLinear() and max(*pixels.shape, *grid.size) <= 8192
+    return picture and max(*pixels.shape, *grid.size) <= 8192
 
 
 def _linear_bytes(
-    pixels: np.ndarray, source: Grid, grid: Grid, transform: sitk.Transform, fill: np.ndarray
+    pixels: np.ndarray, matrix: np.ndarray, size: tuple[int, ...], fill: np.ndarray
 ) -> np.ndarray:
     """As in ITK, an image reaches half a pixel past its outer centres."""
-    matrix, flags = _indices(source, grid, transform), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    moved = cv2.warpAffine(pixels, matrix[:2], grid.size, None, flags, cv2.BORDER_REPLICATE)
-    moved, (x, y) = np.atleast_3d(moved), map(np.arange, grid.size)
-    for (along, down, start), side in zip(matrix[:2], source.size, strict=True):
-        across, rows = along * x, (down * y + start + 0.5)[:, None]
-        if across.min() + rows.min() < 0 or across.max() + rows.max() >= side:
-            outside = (across < -rows) | (across >= side - rows)
-            for channel, value in enumerate(fill):
-                np.copyto(moved[..., channel], value, where=outside)
-    return moved
+    first, last = _spans(matrix, size, pixels.shape[1::-1])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    if not first.any() and last.min() == size[0]:
+        return np.atleast_3d(
+            cv2.warpAffine(pixels, matrix, size, None, flags, cv2.BORDER_REPLICATE)
+        )
+    # OpenCV is four times as slow wherever it replicates the border by itself.
+    padded = cv2.copyMakeBorder(pixels, 1, 1, 1, 1, cv2.BORDER_REPLICATE)
+    moved = np.atleast_3d(cv2.warpAffine(padded, matrix + np.eye(3)[2], size, None, flags))
+    x, background = np.arange(size[0], dtype=np.int16), np.empty_like(moved)
+    background[:] = np.tile(fill, (size[0], 1))
+    return cv2.copyTo(moved, ((x >= first) & (x < last)).view(np.uint8), background)
+
+
+def _spans(matrix: np.ndarray, size: tuple[int, ...], sides: tuple[int, ...]) -> np.ndarray:
+    """(2, rows, 1): where each row of `size` enters an image of these `sides`, and leaves it."""
+    (x, y), spans = map(np.arange, size), []
+    for (along, down, start), side in zip(matrix, sides, strict=True):
+        ends = np.subtract.outer((0, side), down * y + start + 0.5)
+        found = np.searchsorted(np.sort(along * x), ends)
+        spans.append(found if along >= 0 else len(x) - found[::-1])
+    first, last = np.moveaxis(np.array(spans, np.int16), 1, 0)
+    return np.array([first.max(0), last.min(0)])[..., None]
 
 
 def _nearest(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .stored import Level, Stored
+from .stored import Stored
 
 _PLANES, _SIDE, _WINDOW = 8, 512, 4096  # of an image, how much is looked at
 
@@ -42,7 +42,7 @@ def without_alpha(image: Stored) -> Stored:
 
     if not image.alpha:
         return image
-    levels = tuple(Level(level.size, trimmed(level.read)) for level in image.levels)
+    levels = tuple(level._replace(read=trimmed(level.read)) for level in image.levels)
     components = image.components - len(image.alpha)
     names = tuple(name for c, name in enumerate(image.channels) if c not in image.alpha)
     rest = replace(image, components=components, channels=names, alpha=())
@@ -54,7 +54,7 @@ def _glimpses(image: Stored) -> Iterator[np.ndarray]:
     count = image.depth * image.frames
     for index in np.linspace(0, count - 1, min(count, _PLANES), dtype=int).tolist():
         if image.levels:
-            (width, height), read = image.levels[-1]
+            (width, height), read, _ = image.levels[-1]
             left, top = (max(side - _WINDOW, 0) // 2 for side in (width, height))
             plane = read(index, (left, top, width - left, height - top))
         else:

@@ -204,5 +204,5 @@ def _checked(stored: Stored, name: Path | str) -> Stored:
             pixels = level.read(index, box).reshape(box[3] - box[1], box[2] - box[0], -1)
             return pixels.astype(stored.dtype, copy=False)
 
-    levels = tuple(Level(level.size, partial(window, level)) for level in stored.levels)
+    levels = tuple(level._replace(read=partial(window, level)) for level in stored.levels)
     return replace(stored, read=read, levels=levels)

@@ -27,17 +27,19 @@ def open_picture(path: Path, labels: bool) -> list[Stored]:
         orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)
         size, mode = picture.size, _mode(picture, labels)
     deep = head[24:25] == b"\x10"  # 16 bits a sample, which Pillow cuts to 8 in colour
+    plain = head[24:26] in (b"\x08\0", b"\x08\2", b"\x08\6")  # grey, RGB or RGBA bytes
     components = {0: 1, 2: 3, 4: 2, 6: 4}[head[25]] if deep else Image.getmodebands(mode)
     dtype = np.dtype(np.uint16 if deep else np.uint8)
     # ITK writes and reads a PNG's sCAL chunk as millimetres.
     spacing = ItkFile(path, "PNGImageIO").grid.spacing if b"sCAL\x01" in head else (1.0, 1.0)
 
     def read(_: int) -> np.ndarray:
-        with _open(path) as picture:
-            picture.load()  # refuses a truncated file
-            if deep:
-                pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))[..., :components]
-            else:
+        if deep or plain:  # the latter in half of Pillow's time, and without libpng's warnings
+            decode = imagecodecs.png_decode if deep else imagecodecs.spng_decode
+            pixels = np.atleast_3d(decode(path.read_bytes()))[..., :components]
+        else:
+            with _open(path) as picture:
+                picture.load()  # refuses a truncated file
                 picture.info.pop("transparency", None)
                 pixels = np.asarray(picture.convert(mode), dtype)
         return upright(np.minimum(pixels, 1) if mode == "1" else pixels, orientation)

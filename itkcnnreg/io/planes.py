@@ -3,7 +3,8 @@
 import uuid
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
 from threading import Lock, RLock
 from typing import Any
@@ -13,17 +14,20 @@ import numpy as np
 from ..core.resample import block_means
 from .alpha import without_alpha
 from .images import flattened, read_header
-from .stored import Box, Level, Stored
+from .stored import Box, Level, Stored, paste
 
 _KEPT, _KEPT_BYTES = 3, 400e6
+_BLOCK, _BLOCK_BYTES = 512, 192e6  # a side; and what a band of 20,000 pixels, turned, reaches
 _BAND = 2**23  # pixels that are reduced at a time
 
 
 class Recent:
-    """The last few planes that were read, or the last one if they are large."""
+    """The last few planes that were read, or the last one if they are large, or its last blocks."""
 
     def __init__(self) -> None:
         self._planes: dict[Hashable, np.ndarray] = {}
+        self._blocks: dict[Box, np.ndarray] = {}
+        self._owner: Hashable = None  # of the blocks
         self.lock = Lock()  # readers keep their place in a file
 
     def get(self, key: Hashable, read: Callable[[], np.ndarray]) -> np.ndarray:
@@ -34,6 +38,15 @@ class Recent:
                     del kept[next(iter(kept))]
                 kept[key] = read()
             return kept[key]
+
+    def block(self, key: Hashable, box: Box, read: Callable[[Box], np.ndarray]) -> np.ndarray:
+        with self.lock:
+            kept = self._blocks = self._blocks if key == self._owner else {}
+            self._owner = key
+            block = kept[box] = kept.pop(box) if box in kept else read(box)
+            while len(kept) * block.nbytes > _BLOCK_BYTES:
+                del kept[next(iter(kept))]
+            return block
 
 
 class Kept:
@@ -126,8 +139,21 @@ class StoredPlane(Plane):
     def window(self, box: Box, level: int = 0) -> np.ndarray:
         if not self.levels:
             return super().window(box)
-        with self.recent.lock:
-            return self.levels[level].read(self.index, box)
+        (width, height), read, tile = self.levels[level]
+        left, top, right, bottom = box
+        if not tile or right - left == width:
+            with self.recent.lock:
+                return read(self.index, box)
+        # The windows for a turned section's output overlap, so each tile is needed three times.
+        across, down = (side * max(round(_BLOCK / side), 1) for side in tile)
+        pixels = np.empty((bottom - top, right - left, self.stored.components), self.stored.dtype)
+        key, rows = (id(self.stored), self.index, level), range(top // down * down, bottom, down)
+        for y, x in product(rows, range(left // across * across, right, across)):
+            whole = x, y, min(x + across, width), min(y + down, height)
+            paste(
+                pixels, self.recent.block(key, whole, partial(read, self.index)), x - left, y - top
+            )
+        return pixels
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file for itself."""

@@ -91,12 +91,22 @@ class Series(Sequence[sitk.Image]):
     def __getitem__(self, index: int | slice) -> sitk.Image | list[sitk.Image]:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        return self._image(self._planes[index].whole(), self.grids[index])
+        return to_image(*self.pixels(index))
 
     def region(self, index: int, box: Box) -> sitk.Image:
         """Part of a section. Of one that is stored in tiles, no more is read."""
-        grid = self.grids[index].window(box[:2], (box[2] - box[0], box[3] - box[1]))
-        return self._image(self._planes[index].window(box), grid)
+        return to_image(*self.pixels(index, box))
+
+    def pixels(self, index: int, box: Box | None = None) -> tuple[np.ndarray, Grid]:
+        """A section or its `box` as ([z,] y, x, component), not to be changed; and its grid."""
+        plane, grid = self._planes[index], self.grids[index]
+        pixels = plane.window(box) if box else plane.whole()
+        if self.fewest:
+            pixels = np.pad(pixels, [(0, 0), (0, 0), (0, self.components - pixels.shape[-1])])
+        elif pixels.shape[-1] != self.components:
+            pixels = pixels.repeat(self.components, axis=-1)
+        grid = grid.window(box[:2], (box[2] - box[0], box[3] - box[1])) if box else grid
+        return pixels.astype(self.dtype, copy=False), grid
 
     def overview(self, side: int = OVERVIEW) -> "Series":
         """Each section halved until it is no larger than `side`, in the same physical space."""
@@ -193,13 +203,6 @@ class Series(Sequence[sitk.Image]):
         read = partial(self.kept.get, "volume", read) if self.kept else read
         sources = [Source(source.path, None)]
         return replace(self, sources=sources, grids=[grid], planes=[0], _planes=[Plane(read)])
-
-    def _image(self, pixels: np.ndarray, grid: Grid) -> sitk.Image:
-        if self.fewest:
-            pixels = np.pad(pixels, [(0, 0), (0, 0), (0, self.components - pixels.shape[-1])])
-        elif pixels.shape[-1] != self.components:
-            pixels = pixels.repeat(self.components, axis=-1)
-        return to_image(pixels.astype(self.dtype, copy=False), grid)
 
 
 def _stacked(planes: list[Plane], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Keeping reduced copies of sections in a temporary file, so that each is decoded only once."""
 
+import math
 import operator
 import os
 import shutil
@@ -9,21 +10,24 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import Lock
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from .planes import Plane
-from .series import Series
+from .series import OVERVIEW, Series
 from .stored import Box
 
 _SPARE = 2**26  # bytes. A spool takes at most half of the room that is left beyond these.
 
 
-def read_once(series: Series, side: int) -> Series:
-    """The same sections, whose overviews up to `side` come from a temporary file once read."""
+def read_once(series: Series, side: int = OVERVIEW, most: float = math.inf) -> Series:
+    """The same sections, whose overviews up to `side` come from a temporary file once read.
+
+    That holds the first of them, up to `most` bytes.
+    """
     rows = zip(series._planes, series.grids, series.overview(side).grids, strict=True)
-    spool, planes = _Spool(), list[Plane]()
+    spool, planes = _Spool(most), list[Plane]()
     for (plane, grid, small), source in zip(rows, series.sources, strict=True):
         factor = round(small.spacing[0] / grid.spacing[0])
         has = not source.path or (isinstance(plane, _Spooled) and plane.factor <= factor)
@@ -32,11 +36,11 @@ def read_once(series: Series, side: int) -> Series:
 
 
 class _Spool:
-    def __init__(self) -> None:
-        self.lock = Lock()
+    def __init__(self, most: float) -> None:
+        self.lock, self.most = Lock(), most
 
     @cached_property
-    def file(self) -> IO[bytes]:
+    def file(self) -> Any:
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
@@ -48,7 +52,7 @@ class _Spooled(Plane):
     size: tuple[int, ...]
     factor: int  # by which the copy is reduced
     spool: _Spool
-    start: int | None = None  # of the copy in the spool
+    place: tuple[int, tuple[int, ...], np.dtype] | None = None  # the copy's start, shape and type
 
     def whole(self) -> np.ndarray:
         return self._copy() if self.factor == 1 else self.plane.whole()
@@ -65,16 +69,18 @@ class _Spooled(Plane):
     def _copy(self) -> np.ndarray:
         spool = self.spool
         with spool.lock:
-            if self.start is not None:
-                spool.file.seek(self.start)
-                return np.load(spool.file)
+            if self.place:
+                spool.file.seek(self.place[0])
+                spool.file.readinto(pixels := np.empty(*self.place[1:]))
+                return pixels
             plane = self.plane
             pixels = plane.reduced(self.size, self.factor) if self.factor > 1 else plane.whole()
             with suppress(OSError):  # with no room for it, the section is read again
                 start = spool.file.seek(0, os.SEEK_END)
-                if shutil.disk_usage(tempfile.gettempdir()).free > start + _SPARE:
-                    np.save(spool.file, pixels)
-                    self.start = start
+                free = shutil.disk_usage(tempfile.gettempdir()).free
+                room = start < min(free - _SPARE, spool.most)
+                if room and spool.file.write(np.ascontiguousarray(pixels)) == pixels.nbytes:
+                    self.place = start, pixels.shape, pixels.dtype
             return pixels
 
     def __reduce__(self) -> Any:

@@ -54,6 +54,7 @@ class Level(NamedTuple):
 
     size: tuple[int, int]
     read: Callable[[int, Box], np.ndarray]
+    tile: tuple[int, int] | None = None  # the size of what is decoded at a time, if known
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,12 @@ def upright(plane: np.ndarray, orientation: int) -> np.ndarray:
         plane = plane.swapaxes(0, 1)
     rows, columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
     return plane[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+def paste(pixels: np.ndarray, tile: np.ndarray, x: int, y: int) -> None:
+    """Copy in as much as fits of a tile whose first pixel lies at (x, y)."""
+    part = tile[max(-y, 0) : len(pixels) - y, max(-x, 0) : pixels.shape[1] - x]
+    pixels[max(y, 0) :, max(x, 0) :][: len(part), : part.shape[1]] = part
 
 
 @contextmanager

@@ -18,15 +18,7 @@ from ..errors import InputError
 from .formats import head_of
 from .hyperstack import Choice, Metadata, choose, hyperstack
 from .raw import RawPlanes
-from .stored import (
-    Box,
-    Level,
-    Stored,
-    check_count,
-    check_plane,
-    itk_dtype,
-    upright,
-)
+from .stored import Box, Level, Stored, check_count, check_plane, itk_dtype, paste, upright
 from .tiffmeta import metadata, scans
 
 
@@ -143,7 +135,8 @@ def _describe(
         sizes |= {"X": sides["Y"], "Y": sides["X"]}
         notes = notes._replace(spacing=[notes.spacing[k] for k in (1, 0, 2)])
     tiled = first.is_tiled and first.imagedepth == 1 and orientation == 1
-    levels = (Level((sides["X"], sides["Y"]), read),) if tiled else ()
+    tile = first.tilewidth, first.tilelength
+    levels = (Level((sides["X"], sides["Y"]), read, tile),) if tiled else ()
     return replace(hyperstack(path, sizes, dtype, read, notes), levels=levels, alpha=alpha)
 
 
@@ -187,9 +180,7 @@ def _read_tiles(page: Any, box: Box) -> np.ndarray:
             if length := lengths[number]:
                 file.seek(offsets[number])
                 tile = decode(file.read(length), number, **tables)[0][0]
-                y, x = row * down - top, column * across - left
-                tile = tile[max(-y, 0) : bottom - top - y, max(-x, 0) : right - left - x]
-                pixels[plane, max(y, 0) :, max(x, 0) :][: len(tile), : tile.shape[1]] = tile
+                paste(pixels[plane], tile, column * across - left, row * down - top)
     return pixels
 
 

@@ -48,7 +48,8 @@ def open_zarr(path: Path, labels: bool, image: Choice) -> list[Stored]:
             pixels = array[tuple(at[name] for name in names)]
             return pixels.transpose([kept.index(name) for name in "yxc" if name in kept])
 
-        return Level((array.shape[names.index("x")], array.shape[names.index("y")]), read)
+        x, y = names.index("x"), names.index("y")
+        return Level((array.shape[x], array.shape[y]), read, (array.chunks[x], array.chunks[y]))
 
     others = [(k, sides[name]) for k, name in enumerate(names) if name in "tcz"]
     levels = tuple(level(a) for a in arrays if all(a.shape[k] == side for k, side in others))

@@ -1,10 +1,9 @@
 """Arrays as the pictures of a page."""
 
 import base64
-import io
 
+import imagecodecs
 import numpy as np
-from PIL import Image
 
 GAP = 6  # pixels between the cuts of a volume
 _LINES = 22  # of a field's mesh, across the longer side
@@ -60,12 +59,14 @@ def ramped(jacobians: np.ndarray) -> np.ndarray:
 
 def display(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """Grey or RGB bytes. Two channels become magenta and green; beyond three are left out."""
+    if values.dtype == np.uint8 and values.shape[-1] == 3 and (limits.T == (0, 255)).all():
+        return values
     low, high = limits.astype(np.float32)
     scaled = ((values[..., :3] - low) * (255 / (high - low)) + 0.5).clip(0, 255).astype(np.uint8)
     return scaled[..., [0, 1, 0]] if scaled.shape[-1] == 2 else scaled
 
 
 def encoded(pixels: np.ndarray, kind: str = "jpeg") -> str:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, kind, quality=80)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+    pixels = np.ascontiguousarray(pixels)
+    data = imagecodecs.png_encode(pixels) if kind == "png" else imagecodecs.jpeg8_encode(pixels, 80)
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

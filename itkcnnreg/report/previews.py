@@ -4,18 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import dropwhile
 
+import cv2
 import numpy as np
 import SimpleITK as sitk
 
 from ..core.displacement import chain, displacements, jacobian, linear_part, parts_of
-from ..core.geometry import Grid, affine, move, to_image, to_pixels
-from ..core.grey import resize
-from ..core.resample import resample
+from ..core.geometry import Grid, affine, move, to_pixels
+from ..core.resample import resample_pixels
 from ..io.record import Record
 from ..io.series import Series
 from .drawing import GAP, checked, display, encoded, meshed, overlaid, ramped, side_by_side, tinted
 
 _PIXELS = 30_000_000  # in all pictures, which keeps the page to some megabytes
+_Placed = tuple[np.ndarray, Grid]  # pixels ([z,] y, x, component), and where they lie
 
 
 class Previews:
@@ -34,7 +35,8 @@ class Previews:
         self.fixed, self._fixed = None, list[np.ndarray]()
         self._unmoved = sitk.Transform(record.dimension, sitk.sitkIdentity)
         if fixed is not None:
-            shown = _shrunk(_laid(fixed[0], record.canvas), _limits(fixed), self.grid.spacing[0])
+            laid = _laid(fixed.pixels(0)[0], record.canvas)
+            shown = _shrunk(*laid, _limits(fixed), self.grid.spacing[0])
             self._fixed = self._drawn(shown, self._unmoved, None)
             self.fixed = side_by_side(self._fixed)
 
@@ -44,25 +46,26 @@ class Previews:
         widths, heights = zip(*(plane.size[:2] for plane in self.planes), strict=True)
         return sum(widths) + GAP * (len(widths) - 1), max(heights)
 
-    def add(self, image: sitk.Image) -> None:
+    def add(self, pixels: np.ndarray) -> None:
         """Take the next section."""
         record, index = self.record, len(self.fills)
         section, transform, limits = record.sections[index], record.transforms[index], self.limits
         if section.stain:  # shown as it is written
             gains, offsets = np.array(section.stain)[:, :3]
             limits = (limits - offsets) / gains
-        image, pose = _laid(image, section.grid), linear_part(transform)
+        (pixels, grid), pose = _laid(pixels, section.grid), linear_part(transform)
         pixel = self.grid.spacing[0] * abs(np.linalg.det(pose)) ** 0.5
         if record.kind == "stack" and not section.flagged:  # which may have to go anywhere
             around = move(pose, self.grid.padded(max(self.size) // 5).corners)
-            if box := Grid.of(image).box_around(around):
-                image = image[box[0] : box[2], box[1] : box[3]]
-        shown = _shrunk(image, limits, max(pixel, Grid.of(image).half_width / max(self.size) / 1.5))
+            if box := grid.box_around(around):
+                pixels = pixels[box[1] : box[3], box[0] : box[2]]
+                grid = grid.window(box[:2], pixels.shape[1::-1])
+        shown = _shrunk(pixels, grid, limits, max(pixel, grid.half_width / max(self.size) / 1.5))
         fill = display(np.array(section.background, np.float32)[None, None], limits).ravel()
         self.fills.append(fill.tolist())
         if record.dimension == 2:
-            self.frames.append(Grid.of(shown))
-            self.pictures["own"].append(encoded(sitk.GetArrayViewFromImage(shown)))
+            self.frames.append(shown[1])
+            self.pictures["own"].append(encoded(_plain(shown[0])))
         if not (self.warped or self._fixed):
             return
         drawn = self._drawn(shown, transform, fill.tolist())
@@ -78,7 +81,8 @@ class Previews:
         if parts and (record.deformable or record.kind == "pair"):
             self._add_field(chain(*parts), drawn)
         if record.support:
-            maps = self._drawn(record.support, self._unmoved, [0])
+            support = sitk.GetArrayFromImage(record.support)[..., None], Grid.of(record.support)
+            maps = self._drawn(support, self._unmoved, [0])
             self._add("support", map(tinted, self._fixed or drawn, maps))
 
     def _add(self, name: str, planes: Iterable[np.ndarray]) -> None:
@@ -98,31 +102,28 @@ class Previews:
         self.fields.append((max(moves), min(extremes), max(extremes)))
 
     def _drawn(
-        self, shown: sitk.Image, transform: sitk.Transform, fill: list[float] | None
+        self, shown: _Placed, transform: sitk.Transform, fill: list[float] | None
     ) -> list[np.ndarray]:
-        moved = (resample(shown, plane, transform, background=fill) for plane in self.planes)
-        arrays = [sitk.GetArrayFromImage(image) for image in moved]
+        arrays = [_plain(resample_pixels(*shown, plane, transform, fill)) for plane in self.planes]
         return arrays if self.record.dimension == 2 else [array[0] for array in arrays]
 
 
-def _shrunk(image: sitk.Image, limits: np.ndarray, pixel: float) -> sitk.Image:
+def _shrunk(pixels: np.ndarray, grid: Grid, limits: np.ndarray, pixel: float) -> _Placed:
     """In 8 bits and, if 2D, no finer than `pixel`."""
-    grid, channels = Grid.of(image), _channels(image)
     if len(grid.size) == 3:
-        finite = (np.nan_to_num(plane, posinf=0, neginf=0) for plane in channels)
-        return to_image(np.stack([display(plane, limits) for plane in finite]), grid)
-    wanted = grid.extent / pixel
-    small = grid.resized(tuple(np.clip(wanted, 1, grid.size).round().astype(int).tolist()))
-    planes = [
-        resize(np.nan_to_num(channel.astype(np.float32)), small.size)
-        for channel in np.moveaxis(channels, 2, 0)
-    ]
-    return to_image(display(np.stack(planes, -1), limits), small)
+        finite = (np.nan_to_num(plane, posinf=0, neginf=0) for plane in pixels)
+        return np.stack([display(plane, limits) for plane in finite]), grid
+    size = tuple(np.clip(grid.extent / pixel, 1, grid.size).round().astype(int).tolist())
+    pixels = pixels if pixels.dtype == np.uint8 else np.nan_to_num(pixels.astype(np.float32))
+    if size != grid.size:  # Means are quick only over whole numbers of pixels.
+        between = np.rint(np.divide(grid.size, size)).astype(int) * size
+        pixels = cv2.resize(cv2.resize(pixels, between), size, interpolation=cv2.INTER_AREA)
+    return display(np.atleast_3d(pixels), limits), grid.resized(size)
 
 
-def _laid(image: sitk.Image, grid: Grid) -> sitk.Image:
+def _laid(pixels: np.ndarray, grid: Grid) -> _Placed:
     """Where the image that was registered lay, of which this may be a reduced copy."""
-    return grid.resized(image.GetSize()).place(image)
+    return pixels[..., :3], grid.resized(pixels.shape[-2::-1])
 
 
 def middle_cuts(volume: Grid) -> list[Grid]:
@@ -154,8 +155,8 @@ def _preview_grid(record: Record, warped: bool) -> Grid:
     return Grid(tuple(size.tolist()), (float(pixel),) * 2, tuple(origin.tolist()), canvas.direction)
 
 
-def _channels(image: sitk.Image) -> np.ndarray:
-    return sitk.GetArrayViewFromImage(image).reshape(*image.GetSize()[::-1], -1)[..., :3]
+def _plain(pixels: np.ndarray) -> np.ndarray:
+    return pixels[..., 0] if pixels.shape[-1] == 1 else pixels
 
 
 def _limits(series: Series) -> np.ndarray:
@@ -164,9 +165,8 @@ def _limits(series: Series) -> np.ndarray:
         return np.array([[0.0], [255.0]])
     samples = []
     for index in sorted({len(series) * k // 6 for k in range(1, 6)}):
-        image = series[index]
-        step = max(image.GetSize()) // 256 + 1
-        some = _channels(image)[(slice(None, None, step),) * image.GetDimension()]
+        pixels, grid = series.pixels(index)
+        some = pixels[..., :3][(slice(None, None, max(grid.size) // 256 + 1),) * len(grid.size)]
         samples.append(some.reshape(-1, some.shape[-1]).astype(float))
     values = np.nan_to_num(np.concatenate(samples), posinf=0, neginf=0)
     low, high = np.quantile(values, [0.0005, 0.9995], axis=0)

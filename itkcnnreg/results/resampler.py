@@ -15,7 +15,7 @@ from ..core.foreground import find_foreground
 from ..core.geometry import Grid, to_image
 from ..core.labels import Tally, holds_labels
 from ..core.models import to_linear
-from ..core.resample import cast, resample
+from ..core.resample import cast, resample_pixels
 from ..errors import InputError
 from ..io.movies import Movie
 from ..io.opening import SeriesLike, open_series
@@ -174,8 +174,9 @@ def resample_frame(
     record: Record, index: int, pixels: np.ndarray, background: tuple[float, ...], labels: bool
 ) -> np.ndarray:
     """A frame of a movie, on the canvas."""
-    image = to_image(pixels, record.sections[index].grid)
-    return _moved(image, record.canvas, _transform(record, index), background, labels)
+    own, transform = record.sections[index].grid, _transform(record, index)
+    pixels = pixels.reshape(*own.size[::-1], -1)
+    return resample_pixels(pixels, own, record.canvas, transform, background, labels)
 
 
 def resample_movie(record: Record, movie: Movie, labels: bool) -> Iterator[np.ndarray]:
@@ -241,12 +242,12 @@ def _draw(layers: list[_Layer], grid: Grid, labels: bool) -> np.ndarray:
     """One tile ([z,] y, x, component) in the sections' type, from no more of them than it shows."""
     parts = []
     for section, transform, background, stain, weight in layers:
-        image = None if transform is None else _needed(section, grid, transform)
-        if image is None:
+        part = None if transform is None else _needed(section, grid, transform)
+        if part is None:
             fill = cast(np.array(background, float), section.dtype)
             pixels = np.full((*grid.size[::-1], section.components), fill)
         else:
-            pixels = _moved(image, grid, transform, background, labels)
+            pixels = resample_pixels(*part, grid, transform, background, labels)
         if stain:
             pixels = cast(pixels * np.array(stain[0]) + stain[1], section.dtype)
         parts.append((pixels, weight))
@@ -262,7 +263,7 @@ def _cut_out(layers: list[_Layer], grid: Grid, labels: bool) -> tuple[list[_Laye
             layer = (
                 layer._replace(transform=None)
                 if part is None
-                else layer._replace(section=open_series(part))
+                else layer._replace(section=open_series(to_image(*part)))
             )
         if not layer.transform:
             layer = layer._replace(section=replace(layer.section, _planes=[]))
@@ -270,22 +271,17 @@ def _cut_out(layers: list[_Layer], grid: Grid, labels: bool) -> tuple[list[_Laye
     return cut, grid, labels
 
 
-def _moved(
-    image: sitk.Image, grid: Grid, transform: sitk.Transform, fill: tuple[float, ...], labels: bool
-) -> np.ndarray:
-    moved = resample(image, grid, transform, background=fill, labels=labels)
-    return sitk.GetArrayFromImage(moved).reshape(*grid.size[::-1], -1)
-
-
-def _needed(section: Series, grid: Grid, transform: sitk.Transform) -> sitk.Image | None:
+def _needed(
+    section: Series, grid: Grid, transform: sitk.Transform
+) -> tuple[np.ndarray, Grid] | None:
     own = section.grids[0]
     if len(own.size) == 3 or max(own.size) <= OVERVIEW:
-        return section[0]
+        return section.pixels(0)
     # Probes reach past the tile, by more than a one-to-one field can bulge between two of them.
     probes = grid.resized((_PROBES, _PROBES)).padded(1 if transform.IsLinear() else 2)
     points = probes.points + sitk.GetArrayFromImage(displacements(transform, probes))
     box = own.box_around(points.reshape(-1, 2))
-    return section.region(0, box) if box else None
+    return section.pixels(0, box) if box else None
 
 
 def _boxes(grid: Grid) -> Iterator[Box]:
@@ -297,7 +293,5 @@ def _boxes(grid: Grid) -> Iterator[Box]:
 def _pieces(series: Series, index: int) -> Iterator[np.ndarray]:
     """All pixels of an image as (..., component), and of a large one a tile at a time."""
     grid = series.grids[index]
-    tiles = (series.region(index, box) for box in _boxes(grid))
-    for image in tiles if len(grid.size) == 2 else [series[index]]:
-        pixels = sitk.GetArrayFromImage(image)
-        yield from pixels.reshape(image.GetDepth() or 1, -1, series.components)
+    for box in _boxes(grid) if len(grid.size) == 2 else [None]:
+        yield from series.pixels(index, box)[0].reshape((*grid.size, 1)[2], -1, series.components)

@@ -163,9 +163,9 @@ class Result:
                 for number, band in enumerate(resampler.bands(workers), 1):
                     yield band
                     while waiting and waiting[0][1].plane < number // each:
-                        start(previews.add, small[waiting.popleft()[0]])
+                        start(previews.add, small.pixels(waiting.popleft()[0])[0])
                 for index, _ in waiting:
-                    start(previews.add, small[index])
+                    start(previews.add, small.pixels(index)[0])
 
         path, pixel = folder / f"aligned{suffix}", (moving.dtype, moving.components)
         written = counted(bands(), "Writing", count, progress)
@@ -245,8 +245,8 @@ class Result:
         for band in Resampler(record, moving).bands():
             (plane, top), row = divmod(row, height), row + len(band)
             if len(plan[plane]) == 1:
-                part = saved.region(plane, (0, top, width, top + len(band)))
-                yield plan[plane][0][0], band, np.atleast_3d(sitk.GetArrayFromImage(part))
+                part, _ = saved.pixels(plane, (0, top, width, top + len(band)))
+                yield plan[plane][0][0], band, part
 
 
 def check_sizes(sources: Sequence[Source], grids: Sequence[Grid], wanted: list[Grid]) -> None:

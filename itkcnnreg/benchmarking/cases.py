@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..io.batches import names_of, separate
+from ..io.listing import beside, is_listing
 from ..io.opening import Spacing, open_series
-from ..io.ordering import beside, is_listing
 from ..io.paths import as_items
 from ..io.table import READ, read_table
 from .journal import fingerprint

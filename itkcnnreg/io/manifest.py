@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import InputError
 from .columns import UNITS, has_points, key
 from .images import is_image_file
-from .ordering import beside
+from .listing import beside
 from .table import READ, Table, read_table
 from .text import read_sheet
 

@@ -16,8 +16,9 @@ from ..errors import InputError
 from .formats import format_of
 from .images import ImageLike, is_image_file, open_file, open_together, read_header
 from .interop import as_image
+from .listing import files_in, is_listing, list_items
 from .opening import Spacing, channel_names, check_spacing, common_pixel
-from .ordering import files_in, find_gaps, is_listing, list_items, order_files
+from .ordering import find_gaps, order_files
 from .paths import as_items, is_folder
 from .series import Source, section_grid
 from .stored import Stored, check_count, check_whole, itk_dtype, reading, stated_calibration

@@ -13,14 +13,9 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from .dicom import layout_of
 from .images import ImageLike, is_image_file, open_together
+from .listing import list_items
 from .manifest import even_planes, is_table, read_manifest
-from .ordering import (
-    Gaps,
-    find_gaps,
-    list_items,
-    listed_gaps,
-    order_files,
-)
+from .ordering import Gaps, find_gaps, listed_gaps, order_files
 from .paths import as_items, is_folder
 from .planes import Recent, StoredPlane
 from .series import Series, Source, section_grid

@@ -11,10 +11,10 @@ from ..core.geometry import Grid
 from ..errors import InputError
 from ..io import geojson
 from ..io.images import is_image_file
+from ..io.listing import is_listing
 from ..io.manifest import is_manifest
 from ..io.markups import Markups, of_fcsv, of_json, of_table
 from ..io.opening import open_series
-from ..io.ordering import is_listing
 from ..io.paths import as_items, is_folder
 from ..io.record import Record
 from ..io.table import READ, SUFFIXES, Table, read_table, write_table

@@ -13,7 +13,7 @@ from .io.matches import MatchBook
 from .io.opening import SeriesLike, Spacing, check_scales, open_series, recorded
 from .io.record import Record, Section
 from .io.series import Series
-from .io.spool import read_once
+from .io.spool import AHEAD, read_once
 from .options import Drift, MethodName, SectionTransform, Strategy, check_choices
 from .progress import Progress, silent
 from .report.wording import NO_MATCH
@@ -99,7 +99,7 @@ def align_stack(
         raise InputError("slides that are to be split can have no masks, and no z of their own")
     slides = [grid.size for grid in series.grids]
     series = split_slides(series, channel, progress) if split else series
-    series = read_once(series, most=2**30)
+    series = read_once(series, most=AHEAD)
     if len(series) < 2 and reference_volume is None:
         hint = f" with {series.components} channels" if series.components > 1 else ""
         raise InputError(f"{name}: is a single image{hint}; a stack needs at least two sections")

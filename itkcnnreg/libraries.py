@@ -12,7 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_POOLS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"
+_POOLS = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS", "OPENCV_FOR_THREADS_NUM"),
+)
 # These run only once something in them is used. The first serves only torch's compiler.
 _DEFERRED = "torch._meta_registrations", "numpy.f2py", "numpy.testing"
 # MONAI and nibabel load whichever of these are installed, and we use none through them.
@@ -26,7 +29,7 @@ _hidden = ContextVar[tuple[str, ...]]("hidden", default=())
 
 def thread_settings(threads: int) -> dict[str, str]:
     """For the environment, which the libraries read as they load."""
-    return dict.fromkeys((*_POOLS, "OPENCV_FOR_THREADS_NUM"), str(threads))
+    return dict.fromkeys(_POOLS, str(threads))
 
 
 def load_quickly() -> None:
@@ -62,9 +65,9 @@ class _Loader(SourceFileLoader):
             self._run(module)
 
     def _run(self, module: ModuleType) -> None:
-        collecting = gc.isenabled()
+        if collecting := gc.isenabled():
+            gc.disable()  # modules make no garbage, and searching them for it is slow
         earlier = _hidden.set(_UNUSED if self.name.startswith(("monai", "nibabel")) else ())
-        gc.disable()  # modules make no garbage, and searching them for it is slow
         try:
             super().exec_module(module)
         finally:

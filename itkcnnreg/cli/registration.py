@@ -71,14 +71,18 @@ def align(
 ) -> bool:
     """Align serial sections into a volume."""
     options, saving = shared.keywords(locals(), "inputs")
+    from ..io.opening import open_series
+    from ..io.spool import reading_ahead
     from ..io.volume import check_writable
 
     given = [*inputs, *filter(None, [mask, reference_volume])]
     check_target(output, overwrite=overwrite, inputs=given, folder=True)
     check_writable(f"aligned.{format}")
+    with reading_ahead(open_series(shared.sections_in(inputs), spacing=options["spacing"])) as read:
+        align_stack = itkcnnreg.align_stack  # which loads torch
     # The summary says it.
     with progress_bar() as progress, catch_warnings(action="ignore", category=NoMatchWarning):
-        stack = itkcnnreg.align_stack(shared.sections_in(inputs), **options, progress=progress)
+        stack = align_stack(read, **options, progress=progress)
         stack.save(output, **saving, progress=progress)
     unmatched = bool(reference_volume) and not stack.record.guided
     return summarise(stack.record, output, format) or unmatched

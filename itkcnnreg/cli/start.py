@@ -17,17 +17,18 @@ from .arguments import DeviceChoice, Threads
 _STRICT = Annotated[bool, Option("--strict", help="Exit with status 3 if anything is flagged.")]
 
 
-def started(command: Callable[..., bool | None], *, networks: bool = True) -> Callable[..., None]:
+def started(command: Callable[..., bool | None]) -> Callable[..., None]:
     """A `command` that returns whether anything is flagged gets --strict."""
 
     @functools.wraps(command)
     def run(*, device: Device, threads: int | None, strict: bool = False, **options: Any) -> None:
+        # Through the environment, so that torch is loaded only if and when it is needed.
         if threads:
             os.environ.update(thread_settings(threads))
-        if device == "cpu":  # for a torch that is loaded only if it turns out to be needed
+        if device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        if networks or device not in ("auto", "cpu"):
-            itkcnnreg.configure(device=device, threads=threads)
+        elif device != "auto":
+            itkcnnreg.configure(device=device)
         if command(**options) and strict:
             raise Exit(3)
 

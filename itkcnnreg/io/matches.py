@@ -61,8 +61,11 @@ class MatchBook:
         stretches = {
             k: changes[k][:2, :2] @ s @ backs[k, :2, :2] for k, s in self.stretches.items()
         }
-        sides = dict(self.sides)
-        return replace(self, proposals=proposals, refined=refined, sides=sides, stretches=stretches)
+        return replace(self.copy(), proposals=proposals, refined=refined, stretches=stretches)
+
+    def copy(self) -> Self:
+        """One whose entries can be replaced."""
+        return replace(self, **{name: dict(entries) for name, entries in vars(self).items()})
 
     def emptied(self) -> Self:
         """For matching the same sections again."""

@@ -4,6 +4,7 @@ import struct
 import warnings
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import imagecodecs
@@ -33,16 +34,19 @@ def open_picture(path: Path, labels: bool) -> list[Stored]:
     # ITK writes and reads a PNG's sCAL chunk as millimetres.
     spacing = ItkFile(path, "PNGImageIO").grid.spacing if b"sCAL\x01" in head else (1.0, 1.0)
 
+    def decoded() -> np.ndarray:
+        if plain:  # in half the time of Pillow, which says better what is wrong with a file
+            with suppress(imagecodecs.SpngError):
+                return np.atleast_3d(imagecodecs.spng_decode(path.read_bytes()))[..., :components]
+        with _open(path) as picture:
+            picture.load()  # refuses a truncated file
+            if deep:
+                return np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))[..., :components]
+            picture.info.pop("transparency", None)
+            return np.asarray(picture.convert(mode), dtype)
+
     def read(_: int) -> np.ndarray:
-        if deep or plain:  # the latter in half of Pillow's time, and without libpng's warnings
-            decode = imagecodecs.png_decode if deep else imagecodecs.spng_decode
-            pixels = np.atleast_3d(decode(path.read_bytes()))[..., :components]
-        else:
-            with _open(path) as picture:
-                picture.load()  # refuses a truncated file
-                picture.info.pop("transparency", None)
-                pixels = np.asarray(picture.convert(mode), dtype)
-        return upright(np.minimum(pixels, 1) if mode == "1" else pixels, orientation)
+        return upright(np.minimum(decoded(), 1) if mode == "1" else decoded(), orientation)
 
     order = -1 if 5 <= orientation <= 8 else 1
     grid = Grid.plain(size[::order], spacing[::order])

@@ -4,20 +4,25 @@ import math
 import operator
 import os
 import shutil
+import sys
 import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from threading import Lock
+from itertools import takewhile
+from threading import Event, Lock
 from typing import Any
 
 import numpy as np
 
+from ..workers import background
 from .planes import Plane
 from .series import OVERVIEW, Series
 from .stored import Box
 
+AHEAD = 2**30  # bytes that are kept only to save decoding them again
 _SPARE = 2**26  # bytes. A spool takes at most half of the room that is left beyond these.
 
 
@@ -33,6 +38,25 @@ def read_once(series: Series, side: int = OVERVIEW, most: float = math.inf) -> S
         has = not source.path or (isinstance(plane, _Spooled) and plane.factor <= factor)
         planes.append(plane if has else _Spooled(plane, grid.size, factor, spool))
     return replace(series, _planes=planes)
+
+
+@contextmanager
+def reading_ahead(series: Series) -> Iterator[Series]:
+    """As `read_once`, while another thread reads as many sections as it can meanwhile."""
+    series, ended, interval = read_once(series, most=AHEAD), Event(), sys.getswitchinterval()
+
+    def read(small: Series) -> None:
+        for index in takewhile(lambda _: not ended.is_set(), range(len(small))):
+            small.pixels(index)
+
+    with background() as start:
+        try:
+            sys.setswitchinterval(2e-4)  # or it would wait 5 ms for Python after each decoding
+            start(read, series.overview())
+            yield series
+        finally:
+            ended.set()
+            sys.setswitchinterval(interval)
 
 
 class _Spool:

@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from ..io.matches import MATCHES, MatchBook
@@ -14,9 +13,6 @@ from .counterparts import cut_alike, in_order_of
 from .movie import Tracking
 from .pair import Registration
 from .stack import AlignedStack
-
-if TYPE_CHECKING:
-    from ..networks.model import Model
 
 
 def load(
@@ -40,15 +36,11 @@ def load(
     if record.kind == "pair":
         return Registration(record)
     if record.kind == "movie":
-        return Tracking.stored(record, _load_model(model), Path(folder))
+        from ..networks.model import load_model  # torch is slow to load, and no other needs it
+
+        return Tracking.stored(record, load_model(model), Path(folder))
     book = MatchBook.read(Path(folder, MATCHES))
-    return AlignedStack(record, None, book, _load_model(model) if model.exists() else None)
-
-
-def _load_model(path: Path) -> "Model":
-    from ..networks.model import load_model  # torch is slow to load, and most results need none
-
-    return load_model(path)
+    return AlignedStack(record, None, book, model.read_bytes() if model.exists() else None)
 
 
 def _with_source(record: Record, source: Path) -> Record:

@@ -38,8 +38,13 @@ class AlignedStack(Result):
     """Aligned sections, with their matches and any model of the user's, to solve them again."""
 
     def __init__(
-        self, record: Record, series: Series | None, matches: MatchBook, model: "Model | None"
+        self,
+        record: Record,
+        series: Series | None,
+        matches: MatchBook,
+        model: "Model | bytes | None",
     ) -> None:
+        """A `model` that was stored stays its file's bytes, since loading it would need torch."""
         super().__init__(record, series)
         self._matches, self._model = matches, model
 
@@ -120,7 +125,7 @@ class AlignedStack(Result):
         """
         fine = isinstance(crop, str) or (self.record.settings.get("grey") if grey is None else grey)
         series = read_once(self._input(), GREY_SIDE if fine else OVERVIEW)
-        record, book = self.record, self._matches.scaled([np.eye(3)] * len(series))  # a copy
+        record, book = self.record, self._matches.copy()
         if record.guided and (spacing is not None or rotate or orientation is not None):
             raise InputError(
                 "this stack lies in the space of its reference volume, which gives its spacing, "
@@ -134,20 +139,25 @@ class AlignedStack(Result):
             raise InputError(f"section {min(both)}: cannot be both excluded and kept")
         if reorder and len(order):
             raise InputError("give order or reorder, not both")
+        found = cache(partial(self._located, series, progress))  # if a change needs it
+
+        def located() -> tuple[Series, list[Foreground]]:
+            """The clean sections, on the planes that they have by now, and their tissue."""
+            clean, foregrounds = found()
+            planes = [section.plane for section in record.sections]
+            return replace(clean, planes=planes).in_usual_steps(), foregrounds
+
         if corrections is not None:
             rulings = read_rulings(corrections, record)
             from ..stack.correction import corrected
 
-            record = corrected(
-                record, book, *rulings, series, self._located(record, series, progress)
-            )
+            record = corrected(record, book, *rulings, series, located())
         order = (record.settings.get("better_order") or ()) if reorder else _listed(order)
         if order:
             from ..stack.revision import reordered  # only a new solve needs torch, which is slow
 
             record = reordered(record, [*map(self._index, order)])
         moved = {*record.settings.get("held", ())} - {*self.record.settings.get("held", ())}
-        located = cache(partial(self._located, record, series, progress))  # if a change needs it
         needless = {k for k in back if record.sections[k].usable}
         record = replace(record, settings=record.settings | {"never_left_out": sorted(needless)})
         if out or back - needless or placed or over or order:
@@ -189,7 +199,9 @@ class AlignedStack(Result):
         series = read_once(series, GREY_SIDE) if with_grey else series
         super()._write(folder, suffix, series, workers, progress)
         self._matches.write(folder / MATCHES)
-        if self._model:
+        if isinstance(self._model, bytes):
+            (folder / MODEL).write_bytes(self._model)
+        elif self._model:
             self._model.save(folder / MODEL)
         if not with_grey:
             return
@@ -211,14 +223,13 @@ class AlignedStack(Result):
         return runners_up(self.record, self._matches)
 
     def _grey(self, series: Series, record: Record, progress: Progress = silent) -> GreyVolume:
-        located = self._located(record, read_once(series, GREY_SIDE), progress, GREY_SIDE)
+        located = self._located(read_once(series, GREY_SIDE), progress, GREY_SIDE)
         return GreyVolume(record, *located)
 
     def _located(
-        self, record: Record, series: Series, progress: Progress, side: int = OVERVIEW
+        self, series: Series, progress: Progress, side: int = OVERVIEW
     ) -> tuple[Series, list[Foreground]]:
         channel, marked = self.record.settings["channel"], bool(self.record.settings.get("marks"))
-        series = replace(series, planes=[section.plane for section in record.sections])
         masks = self._matches.masks if side == OVERVIEW else {}
         return locate_tissue(series.overview(side), channel, marked, masks, progress)[:2]
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ from ..core.models import TransformModel, is_rigid, to_linear
 from ..errors import InputError
 from ..io.interop import as_transform
 from ..io.record import MODEL, Record
-from ..networks.model import Model
+from ..networks.model import Model, load_model
 from ..stages.matcher import Matcher
 from ..stages.pipeline import make_stages
 from .chaining import FAR, SURE
@@ -35,9 +37,13 @@ from .sorting import best_order, out_of_order
 _REFUTED = 5 * SURE  # log-odds against a joint, beyond which no section follows across it
 
 
-def matcher_of(settings: dict[str, Any], model: Model | None) -> Matcher:
+def matcher_of(settings: dict[str, Any], model: Model | bytes | None) -> Matcher:
     """The one that made a result."""
     try:
+        if isinstance(model, bytes):
+            with TemporaryDirectory() as folder:
+                Path(folder, MODEL).write_bytes(model)
+                model = load_model(Path(folder, MODEL))
         stages: list[Any] = make_stages(settings["method"], 2, models=model or settings["model"])
         return stages[0].matcher(2)
     except InputError as error:

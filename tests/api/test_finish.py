@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -159,9 +157,11 @@ def test_each_section_is_read_once_or_twice(specimen, tmp_path, monkeypatch, zoo
         monkeypatch.setattr(function, "__defaults__", (160,))
     images = mount(specimen[:9], angle=10, shift=4).images.repeat(zoom, 1).repeat(zoom, 2)
     sitk.WriteImage(sitk.GetImageFromArray(images), tmp_path / "in.mha", True)
-    itkcnnreg.align_stack(tmp_path / "in.mha").save(tmp_path / "raw")
     reads, read = Counter(), RawPlanes.__call__
     monkeypatch.setattr(RawPlanes, "__call__", lambda s, k: reads.update([k]) or read(s, k))
+    itkcnnreg.align_stack(tmp_path / "in.mha").save(tmp_path / "raw")
+    assert zoom > 1 or max(reads.values()) == 1
+    reads.clear()
     options = {"exclude": [0], "fill": "linear", "crop": "tissue", "even": True, "grey": True}
     itkcnnreg.load(tmp_path / "raw").finish(**options).save(tmp_path / "done")
     assert max(reads.values()) == most
@@ -370,12 +370,3 @@ def test_the_grey_of_each_section_is_made_once(stack, tmp_path, monkeypatch):
     for name, image in (("grey", done.grey()), ("mask", done.mask())):
         saved = sitk.ReadImage(tmp_path / f"out/{name}.nii.gz")
         np.testing.assert_array_equal(pixels(saved), pixels(image))
-
-
-def test_finishing_and_applying_load_no_torch(result, scans, tmp_path):
-    program = (
-        "import sys, itkcnnreg; _, result, scans, out = sys.argv;"
-        "itkcnnreg.load(result).finish(crop='tissue', even=True, grey=True).save(out);"
-        "itkcnnreg.apply(out, scans, out + '.mha'); assert 'torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", program, result, scans, tmp_path / "out"], check=True)

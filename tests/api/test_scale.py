@@ -17,6 +17,7 @@ from support import assert_grid, awkward_grid, image_on, noise, pixels, refused
 import itkcnnreg
 from itkcnnreg.core.geometry import Grid, move
 from itkcnnreg.core.models import to_matrix
+from itkcnnreg.io import tiff
 from itkcnnreg.io.opening import open_series
 from itkcnnreg.results.resampler import Resampler
 from itkcnnreg.synthetic.sectioning import mount
@@ -69,6 +70,20 @@ def test_part_of_a_tiled_section_equals_that_part_of_the_whole(tmp_path, shape, 
         part = series.region(len(series) - 1, (left, top, right, bottom))
         np.testing.assert_array_equal(pixels(part), whole[top:bottom, left:right])
         assert part.GetOrigin() == (left, top)
+
+
+def test_windows_that_overlap_decode_each_tile_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("itkcnnreg.io.planes._BLOCK", 64)
+    tifffile.imwrite(tmp_path / "a.tif", noise((301, 415)), tile=(64, 64))
+    series, boxes, read = open_series(tmp_path / "a.tif"), [], tiff._read_tiles
+    monkeypatch.setattr(tiff, "_read_tiles", lambda page, box: boxes.append(box) or read(page, box))
+    for step in (0, 30, 60, 0):
+        series.region(0, (step, step, step + 100, step + 100))
+    assert len(boxes) == len(set(boxes)) == 9
+    monkeypatch.setattr("itkcnnreg.io.planes._BLOCK_BYTES", 1)
+    for _ in range(2):
+        series.region(0, (0, 0, 10, 10))
+    assert len(boxes) == 10  # what does not fit is let go
 
 
 @pytest.mark.parametrize("pyramid", [False, True])

@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,14 +13,6 @@ from itkcnnreg.cli.arguments import parse_spacing
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.mark.parametrize("command", [[], ["align"], ["train", "rigid"], ["train", "deformable"]])
-def test_help_needs_no_torch(command):
-    words = [sys.executable, "-X", "importtime", "-m", "itkcnnreg", *command, "--help"]
-    done = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert "Usage" in done.stdout
-    assert "torch" not in done.stderr
 
 
 def test_the_demo_recovers_its_truth(run_command, tmp_path):

@@ -16,8 +16,8 @@ _POOLS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS", "OPENCV_FOR_THREADS_NUM"),
 )
-# These run only once something in them is used. The first serves only torch's compiler.
-_DEFERRED = "torch._meta_registrations", "numpy.f2py", "numpy.testing"
+_COMPILER, _ITS_KERNELS = "torch._dynamo", "torch._meta_registrations"  # which optimisers load
+_DEFERRED = _ITS_KERNELS, "numpy.f2py", "numpy.testing"  # until something in them is used
 # MONAI and nibabel load whichever of these are installed, and we use none through them.
 _UNUSED = (
     *("cv2", "itk", "matplotlib", "pandas", "requests", "sklearn", "zarr", "yaml", "psutil"),
@@ -43,6 +43,8 @@ class _Loader(SourceFileLoader):
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name in _hidden.get():
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        if name == _COMPILER:
+            hasattr(sys.modules.get(_ITS_KERNELS), "anything")  # They must have run by then.
         if name not in _DEFERRED and name.partition(".")[0] not in (
             __package__,
             "monai",

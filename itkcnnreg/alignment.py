@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from .compute import spread
 from .core.displacement import chain
 from .core.models import TransformModel, to_linear
 from .errors import InputError, NoMatchWarning
@@ -19,16 +20,17 @@ from .progress import Progress, silent
 from .report.wording import NO_MATCH
 from .results.stack import AlignedStack
 from .stack.distortion import FEWEST, find_corrections
+from .stack.encoding import as_they_come, encode
 from .stack.filling import made_up
 from .stack.framing import find_focus, output_grids, respaced, with_tissue_box
 from .stack.guiding import Guide, Reference, follow_reference
 from .stack.placement import looks_symmetric, place_sections, tidied, with_tissue
 from .stack.sections import Sections
 from .stack.splitting import split_slides
-from .stack.tissue import locate_tissue
+from .stack.tissue import Locator
 from .stages.learned import Correlation
 from .stages.pipeline import Models, make_stages, settings_of
-from .workers import Scheduler, workers_of
+from .workers import Scheduler
 
 
 @check_choices
@@ -139,13 +141,15 @@ def align_stack(
     book = MatchBook(masks=read_masks(mask, series))
     volume = None if reference_volume is None else Reference.read(reference_volume)
 
-    with workers_of(scheduler) as workers:
-        clean, foregrounds, settings["marks"] = locate_tissue(
-            series.overview(), channel, ignore_marks, book.masks, progress, workers
-        )
+    with spread(scheduler, len(series)) as workers:
+        locator = Locator(series.overview(), channel, ignore_marks)
+        located = locator.run(book.masks, progress, workers)
+        encoded = [*encode(as_they_come(located), matcher, workers)]
+        foregrounds, settings["marks"] = locator.foregrounds, locator.had_marks
         matching = Sections(
-            clean, foregrounds, lambda: matcher, search, progress, book, series, workers
+            locator.clean, foregrounds, lambda: matcher, search, progress, book, series, workers
         )
+        matching.keep(matching.chosen, encoded)
         matching, faint = with_tissue(matching)
         matching = tidied(matching, settings)
         settings["symmetric"] = settings["flip"] and len(matching) > 1 and looks_symmetric(matching)

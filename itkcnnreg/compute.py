@@ -1,16 +1,24 @@
 """Where the networks run, and on how many threads."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import cv2
 import SimpleITK as sitk
 import torch
+from threadpoolctl import ThreadpoolController
 
 from .errors import InputError
 from .options import Device, check_choices
+from .workers import Scheduler, Workers, in_threads, workers_of
 
+_AT_ONCE = 4  # threads; more would mostly wait for Python, and each needs memory
+_ITK = sitk.ProcessObject
 _Tensors = TypeVar("_Tensors")
+_Network = TypeVar("_Network", bound=torch.nn.Module)
 _chosen: dict[str, torch.device] = {}
 
 
@@ -32,7 +40,42 @@ def configure(*, device: Device | None = None, threads: int | None = None) -> No
     if threads is not None:
         torch.set_num_threads(threads)
         cv2.setNumThreads(threads)
-        sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(threads)
+        _ITK.SetGlobalDefaultNumberOfThreads(threads)
+
+
+@contextmanager
+def spread(scheduler: Scheduler, tasks: int) -> Iterator[Workers]:
+    """Dask's workers or else threads that share out this process's cores.
+
+    Images of the sizes that we work on are too small for one operation to keep two cores busy.
+    """
+    threads, itk_threads = torch.get_num_threads(), _ITK.GetGlobalDefaultNumberOfThreads()
+    if scheduler is not None or (at_once := min(threads, tasks, _AT_ONCE)) < 2:
+        with workers_of(scheduler) as workers:
+            yield workers
+        return
+
+    def start() -> None:
+        torch.get_num_threads()  # A thread's first call into torch sets its count.
+        torch.set_num_threads(threads // at_once)
+
+    try:
+        _ITK.SetGlobalDefaultNumberOfThreads(max(itk_threads // at_once, 1))
+        with one_blas_thread(), in_threads(at_once, start) as workers:
+            yield workers
+    finally:
+        torch.set_num_threads(threads)
+        _ITK.SetGlobalDefaultNumberOfThreads(itk_threads)
+
+
+def one_blas_thread() -> AbstractContextManager:
+    """For NumPy's small products, after each of which its other threads would spin on our cores."""
+    return _blas().limit(limits=1)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")
 
 
 def device() -> torch.device:
@@ -57,6 +100,13 @@ def _usable(wanted: Device) -> torch.device:
         logging.getLogger("itkcnnreg").warning("%s; using the CPU", fault)
         return torch.device("cpu")
     return torch.device(name)
+
+
+def ready(network: _Network) -> _Network:
+    """To predict on the chosen device. Going through its layers takes as long as a small image."""
+    if network.training or device_of(network).type != device().type:
+        network.eval().to(device())
+    return network
 
 
 def device_of(network: torch.nn.Module) -> torch.device:

@@ -3,15 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import SimpleITK as sitk
-import torch
-
+from .compute import spread
 from .errors import InputError, one_line
 from .io.ants import read_chain
 from .io.batches import names_of, separate
@@ -26,10 +23,9 @@ from .networks.model import load_model
 from .progress import Progress, counted, silent
 from .registration import register
 from .results.pair import Registration
-from .workers import Scheduler, Workers, in_threads, workers_of
+from .workers import Scheduler
 
 SUMMARY = "summary.csv"
-_AT_ONCE = 4  # in one process; more would mostly wait for Python, and each needs memory
 _Result = TypeVar("_Result")
 Images = Sequence[ImageLike] | PathLike
 
@@ -142,7 +138,7 @@ class Group(NamedTuple):
         stages = self.options.get("stages") or ()
         # A user's own method, function or network may not bear two calls at once.
         ours = all(isinstance(s, str) or getattr(s, "automatic", False) for s in stages)
-        with _spread(scheduler, len(self.images) if ours else 1) as workers:
+        with spread(scheduler, len(self.images) if ours else 1) as workers:
             done = workers(task, zip(self._each()))
             return [*counted(done, title, len(self.images), progress)]
 
@@ -156,24 +152,6 @@ def listed(images: Any) -> list[Any]:
     if twice := [path for path, count in paths.items() if count > 1]:
         raise InputError(f"{twice[0]}: is given twice")
     return found
-
-
-@contextmanager
-def _spread(scheduler: Scheduler, count: int) -> Iterator[Workers]:
-    """Dask's workers or else, for `count` tasks, threads that share out this process's cores."""
-    threads = torch.get_num_threads(), sitk.ProcessObject.GetGlobalDefaultNumberOfThreads()
-    if scheduler is not None or (at_once := min(threads[0], count, _AT_ONCE)) == 1:
-        with workers_of(scheduler) as workers:
-            yield workers
-        return
-    try:
-        torch.set_num_threads(threads[0] // at_once)
-        sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(max(threads[1] // at_once, 1))
-        with in_threads(at_once) as workers:
-            yield workers
-    finally:
-        torch.set_num_threads(threads[0])
-        sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(threads[1])
 
 
 def check_folders(folder: Path, names: list[str], overwrite: bool, inputs: Iterable[Any]) -> None:

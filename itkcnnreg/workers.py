@@ -1,17 +1,20 @@
 """Where tasks run: in this process, in a thread of it, or on a Dask cluster."""
 
 import itertools
+import math
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from .errors import InputError, extra
 
 _Result = TypeVar("_Result")
+_FEWEST = 4  # in a batch that is worth a task of its own
 _PATIENCE = 15  # seconds
 _RETRIES = 2  # of a task that fails, as it may on a shared disk
 
@@ -44,22 +47,46 @@ def background() -> Iterator[Callable[..., None]]:
             running.pop().result()
 
 
-@contextmanager
-def in_threads(count: int) -> Iterator[Workers]:
-    def run(task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
+@dataclass
+class Threads:
+    """Workers that share this process's readers, which are quickest when asked in order."""
+
+    pool: ThreadPoolExecutor
+    count: int
+
+    def __call__(self, task: Callable[..., _Result], calls: Iterable[Any], /) -> Iterator[_Result]:
         running = deque[Future[_Result]]()
         for arguments in calls:
-            running.append(threads.submit(task, *arguments))
-            if len(running) >= 2 * count:
+            running.append(self.pool.submit(task, *arguments))
+            if len(running) >= 2 * self.count:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
 
-    threads = ThreadPoolExecutor(count)
+
+@contextmanager
+def in_threads(count: int, start: Callable[[], Any] | None = None) -> Iterator[Workers]:
+    """Each thread calls `start` first."""
+    pool = ThreadPoolExecutor(count, initializer=start)
     try:
-        yield run
+        yield Threads(pool, count)
     finally:
-        threads.shutdown(cancel_futures=True)
+        pool.shutdown(cancel_futures=True)
+
+
+def readers(workers: Workers) -> Workers:
+    """For tasks that mostly read, which threads would do out of order."""
+    return here if isinstance(workers, Threads) else workers
+
+
+def batches(count: int, most: int) -> list[slice]:
+    """Of equal length, and even in number so that two workers end together.
+
+    They do not depend on the workers, so neither do the results.
+    """
+    parts = min(2 * math.ceil(count / (2 * most)), max(count // min(most, _FEWEST), 1))
+    ends = [count * k // parts for k in range(parts + 1)] if count else []
+    return [*itertools.starmap(slice, itertools.pairwise(ends))]
 
 
 @contextmanager

@@ -112,6 +112,8 @@ def extended(part: sitk.Transform) -> sitk.Transform:
 
 def linear_part(transform: sitk.Transform) -> np.ndarray:
     """The matrix of a transform without its fields."""
+    if transform.IsLinear():
+        return to_matrix(transform)
     parts = [to_matrix(part) for part in parts_of(transform) if part.IsLinear()]
     return reduce(np.matmul, parts, np.eye(transform.GetDimension() + 1))
 

@@ -1,10 +1,12 @@
 """A first look at a 2D or 3D image: its background, its padding and where its tissue lies."""
 
 import itertools
+import math
 import zlib
 from base64 import b64decode, b64encode
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, reduce
+from operator import truediv
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ from .padding import Scan, find_fill, find_scan
 
 SMALLEST_SIDE = 8
 _THUMBNAIL = {2: 96, 3: 40}  # pixels along the longest side
+# The powers of each coordinate in the terms of the shading. A volume is not lit.
+_ORDERS = {2: ([0, 0, 0, 1, 1, 2], [0, 1, 2, 0, 1, 0]), 3: ([0], [0], [0])}
 _MARGIN = 1.22  # a view's half-width over the tissue's radius, as the networks were trained
 
 
@@ -88,7 +92,7 @@ class Foreground:
 
     def background_at(self, *indices: np.ndarray) -> np.ndarray:
         """The grey background at these pixels along each axis, x first."""
-        return _polynomial(self.shading, [*map(_powers, indices, self.grid.size)][::-1])
+        return _along_each(self.shading, [*map(_powers, indices, self.grid.size)][::-1])
 
     def counts(self, image: sitk.Image) -> Any:
         """False off the mask, and where the image is not finite. It may be just True."""
@@ -108,14 +112,11 @@ def find_foreground(
 ) -> Foreground:
     """The background is taken from the rim of the scan, and the tissue from within the `mask`."""
     grid, grey = Grid.of(image), to_grey(image, channel)
-    extent, n = grid.extent, grey.ndim
-    size = np.clip(np.round(extent / extent.max() * _THUMBNAIL[n]), SMALLEST_SIDE, None)
-    small = grid.resized(tuple(int(side) for side in np.minimum(size, grid.size)))
-    thumbnail, ratio = resize(grey, small.size), np.divide(grid.size, small.size)
-    indices = [(np.arange(side) + 0.5) * r - 0.5 for side, r in zip(small.size, ratio, strict=True)]
+    (small, indices, powers), n = _thumbnail_of(grid), grey.ndim
+    thumbnail = resize(grey, small.size)
 
     scan, valid = find_scan(grey) if n == 2 else None, np.ones(thumbnail.shape, bool)
-    margin = ratio.max() + 1.5
+    margin = max(map(truediv, grid.size, small.size)) + 1.5
     if scan and (scanned := scan.holds(*indices, margin=margin)).sum() >= SMALLEST_SIDE**2:
         valid = scanned
     else:
@@ -124,26 +125,24 @@ def find_foreground(
     finite = finite if fill is None else finite & _unfilled(grey, fill)
     known = valid if finite is True else valid & (_shares(finite, small.size) > 0.5)
     valid = valid if finite is True or not known.any() else ndi.binary_fill_holes(known)
-    rim = _rim(valid.tobytes(), valid.shape)
-
-    powers = [*map(_powers, indices, grid.size)][::-1]
-    shading = _fit_shading(thumbnail, rim, powers, order=2 if n == 2 else 0)  # a volume is not lit
+    rim = _rim(valid.tobytes(), grid)
+    shading = _fit_shading(thumbnail[rim.flags], rim.terms, n)
     known = known & mask.pixels(small.size) if mask else known
-    signal = (thumbnail - _polynomial(shading, powers)) * known
+    signal = (thumbnail - _along_each(shading, powers)) * known
     flat = np.abs(signal).max() <= 1e-5 * np.abs(thumbnail[valid]).max()
     weights = np.zeros_like(signal) if flat else _tissue(signal)
 
-    tissue = np.nonzero(weights)
+    tissue, pixel = np.flatnonzero(weights > 0), math.prod(small.spacing)
     centre, radius, outline = grid.centre, 0.0, np.zeros((0, n))
     if not flat:
-        points, mass = small.to_physical(np.transpose(tissue[::-1])), weights[tissue]
-        centre, outline = mass @ points / mass.sum(), points[(points @ _compass(n)).argmax(0)]
-        reach = np.linalg.norm(points - centre, axis=1)
+        points, mass = _points(small).take(tissue, 1), weights.take(tissue)
+        centre, outline = points @ mass / mass.sum(), points.T[(_compass(n) @ points).argmax(1)]
+        reach = np.square(points - centre[:, None]).sum(0)
         outward = reach.argsort()
-        radius = float(reach[outward[mass[outward].cumsum().searchsorted(0.985 * mass.sum())]])
-        radius = max(radius + max(small.spacing), extent.max() / 40, 8 * min(grid.spacing))
+        radius = math.sqrt(reach[outward[mass[outward].cumsum().searchsorted(0.985 * mass.sum())]])
+        radius = max(radius + max(small.spacing), grid.half_width / 20, 8 * min(grid.spacing))
 
-    edge = (np.rint(i[k]).astype(int) for i, k in zip(indices[::-1], np.nonzero(rim), strict=True))
+    contrasts = signal.take(tissue).astype(float)
     return Foreground(
         grid=grid,
         channel=channel,
@@ -151,20 +150,20 @@ def find_foreground(
         fill=fill,
         mask=mask,
         shading=shading,
-        background=middle_of(sitk.GetArrayViewFromImage(image)[tuple(edge)]),
+        background=middle_of(sitk.GetArrayViewFromImage(image)[rim.pixels]),
         centre=centre,
         radius=radius,
-        area=len(tissue[0]) * float(np.prod(small.spacing)),
-        mass=float(np.abs(signal[tissue]).sum(dtype=float) * np.prod(small.spacing)),
-        fills_frame=bool((weights[rim] > 0).mean() > 0.25),
-        dark=bool(signal[tissue].sum(dtype=float) < 0),
+        area=len(tissue) * pixel,
+        mass=float(np.abs(contrasts).sum() * pixel),
+        fills_frame=bool(np.count_nonzero(weights[rim.flags]) > 0.25 * len(rim.terms.T)),
+        dark=bool(contrasts.sum() < 0),
         outline=outline,
     )
 
 
 def middle_of(edge: np.ndarray) -> tuple[float, ...]:
     """Each channel's middle value among some pixels (n[, channels])."""
-    edge = np.nan_to_num(edge.reshape(len(edge), -1), posinf=0, neginf=0)
+    edge = np.where(np.isfinite(edge), edge, 0).reshape(len(edge), -1)
     return tuple(np.sort(edge, 0)[len(edge) // 2].tolist())
 
 
@@ -184,63 +183,100 @@ def _shares(flags: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     return resize(flags.astype(np.float32), size)
 
 
-@lru_cache(4)  # most sections have no padding
-def _rim(flags: bytes, shape: tuple[int, ...]) -> np.ndarray:
-    """The faces of a volume often cut the specimen, so only their edges count."""
-    valid, axes = np.frombuffer(flags, bool).reshape(shape), range(len(shape))
-    outer = sum(~ndi.minimum_filter1d(valid, 5, axis, mode="constant") for axis in axes)
-    return valid & (outer >= len(shape) - 1)
+@lru_cache(4)  # as with the next two, the sections of a stack mostly share these
+def _thumbnail_of(grid: Grid) -> tuple[Grid, list[np.ndarray], list[np.ndarray]]:
+    """Its grid; where its pixels lie among the image's, x first; and their powers, x last."""
+    size = np.round(grid.extent / grid.extent.max() * _THUMBNAIL[len(grid.size)])
+    small = grid.resized(
+        tuple(np.minimum(size.clip(SMALLEST_SIDE), grid.size).astype(int).tolist())
+    )
+    sides = zip(small.size, grid.size, strict=True)
+    indices = [(np.arange(new) + 0.5) * (old / new) - 0.5 for new, old in sides]
+    return small, indices, [*map(_powers, indices, grid.size)][::-1]
+
+
+@lru_cache(4)
+def _points(grid: Grid) -> np.ndarray:
+    """(dimension, pixels)"""
+    return np.ascontiguousarray(grid.points.reshape(-1, len(grid.size)).T)
+
+
+class _Rim(NamedTuple):
+    flags: np.ndarray  # on the thumbnail
+    pixels: tuple[np.ndarray, ...]  # the nearest of the image
+    terms: np.ndarray  # (terms, pixels): of the shading
+
+
+@lru_cache(4)
+def _rim(flags: bytes, grid: Grid) -> _Rim:
+    """Of the valid pixels. The faces of a volume often cut the specimen, so only edges count."""
+    small, indices, powers = _thumbnail_of(grid)
+    valid, n = np.frombuffer(flags, bool).reshape(small.size[::-1]), len(grid.size)
+    outer = sum(~ndi.minimum_filter1d(valid, 5, axis, mode="constant") for axis in range(n))
+    places = np.nonzero(rim := valid & (outer >= n - 1))
+    pixels = (np.rint(i[k]).astype(int) for i, k in zip(indices[::-1], places, strict=True))
+    axes = zip(powers, places, _ORDERS[n], strict=True)
+    terms = reduce(np.multiply, [line.T[k].take(at, 1) for line, at, k in axes])
+    return _Rim(rim, tuple(pixels), terms.astype(float))
 
 
 @cache
 def _compass(dimension: int) -> np.ndarray:
-    """(dimension, n): directions all round."""
+    """(n, dimension): directions all round."""
     along = range(-3, 4) if dimension == 2 else (-1, 0, 1)
     steps = np.array([*itertools.product(along, repeat=dimension)])
-    return steps[np.abs(steps).max(1) == steps.max()].T
+    return steps[np.abs(steps).max(1) == steps.max()].astype(float)
 
 
 def _powers(indices: np.ndarray, length: int) -> np.ndarray:
-    return np.vander((2 * indices + 1) / length - 1, 3, increasing=True).astype(np.float32)
+    x = (2 * indices + 1) / length - 1
+    return np.array([np.ones_like(x), x, x * x], np.float32).T
 
 
-def _polynomial(shading: np.ndarray, powers: list[np.ndarray]) -> np.ndarray:
-    for line in powers:  # each turns the first axis into the last
-        shading = (shading.reshape(3, -1).T @ line.T).reshape(*shading.shape[1:], -1)
-    return shading
+def _along_each(values: np.ndarray, matrices: list[np.ndarray]) -> np.ndarray:
+    """Multiply the lines along each axis by its matrix."""
+    for matrix in matrices:  # each turns the first axis into the last
+        values = (values.reshape(len(values), -1).T @ matrix.T).reshape(*values.shape[1:], -1)
+    return values
 
 
-def _fit_shading(
-    thumbnail: np.ndarray, rim: np.ndarray, powers: list[np.ndarray], order: int
-) -> np.ndarray:
-    """A polynomial through the pixels that look like the rim, which is taken to be background."""
-    orders = np.nonzero(np.indices((3,) * rim.ndim).sum(0) <= order)
-    axes = zip(powers, np.nonzero(rim), orders, strict=True)
-    factors = [line[:, k].take(at, 0) for line, at, k in axes]
-    terms, values = reduce(np.multiply, factors).astype(float), thumbnail[rim]
-    level = float(median(values))
-    values = values.astype(float) - level
-    fitted = np.zeros(terms.shape[1])
+@lru_cache(64)
+def _blur(length: int) -> np.ndarray:
+    return ndi.gaussian_filter1d(np.eye(length, dtype=np.float32), 0.8, 0, truncate=2.5)
+
+
+@cache
+def _neighbours(dimension: int) -> np.ndarray:
+    return ndi.generate_binary_structure(dimension, 1)
+
+
+def _fit_shading(rim: np.ndarray, terms: np.ndarray, dimension: int) -> np.ndarray:
+    """A polynomial through the rim's values, which are taken to be mostly background."""
+    level = float(median(rim))
+    values, ridge = rim.astype(float) - level, 0.3 * np.eye(len(terms))
+    residuals = np.abs(values)
+    before = after = median(residuals)
     for _ in range(3):
-        residual = np.abs(values - terms @ fitted)
-        near = residual <= 3 * median(residual)
-        kept = terms.T * near
-        fitted = np.linalg.solve(kept @ terms + 0.3 * np.eye(len(fitted)), kept @ values)
+        kept = terms * (residuals <= 3 * after)
+        fitted = np.linalg.solve(kept @ terms.T + ridge, kept @ values)
+        after = median(residuals := np.abs(values - fitted @ terms))
     # Texture along the rim says little about the light, so trust the fit as far as it explains.
-    before, after = median(np.abs(values)), median(np.abs(values - terms @ fitted))
-    shading = np.zeros((3,) * rim.ndim, np.float32)
-    shading[orders] = fitted * np.clip(3 * (1 - after / (before + 1e-30)), 0, 1)
+    shading = np.zeros((3,) * dimension, np.float32)
+    shading[_ORDERS[dimension]] = fitted * min(max(3 * (1 - after / (before + 1e-30)), 0), 1)
     shading.flat[0] += level
     return shading
 
 
 def _tissue(signal: np.ndarray) -> np.ndarray:
     """Weights up to 1 on the tissue, and 0 on the background and on specks of dust."""
-    strength = np.abs(ndi.gaussian_filter(signal / np.abs(signal).max(), 0.8, truncate=2.5))
+    blurs = [*map(_blur, signal.shape)]
+    strength = np.abs(_along_each(signal / np.abs(signal).max(), blurs))
     power = strength**2
     strength *= power.sum() / (power * strength).sum()
-    parts, _ = ndi.label(strength > 0.2)
-    weights = np.minimum(2 * strength, 1) * (parts > 0)
+    parts, count = ndi.label(solid := strength > 0.2, _neighbours(signal.ndim))
+    weights = np.minimum(2 * strength, 1) * solid
+    if count == 1:
+        return weights
     masses = np.bincount(parts.ravel(), weights.ravel())
     large = masses >= 0.1 * masses.max()
-    return weights * large[parts] if masses[large].sum() > 0.6 * masses.sum() else weights
+    return weights * large.take(parts) if masses[large].sum() > 0.6 * masses.sum() else weights

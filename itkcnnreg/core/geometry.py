@@ -5,6 +5,7 @@ homogeneous and act on column vectors.
 """
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Self
@@ -119,7 +120,7 @@ class Grid:
 
         If the grid has fewer, they are as many as it has or, without `coarser`, as its finest.
         """
-        if not coarser and np.prod(self.size) <= count:
+        if not coarser and math.prod(self.size) <= count:
             return min(self.spacing)
         sides, count = np.sort(self.extent)[::-1], min(count, int(np.prod(self.size)))
         return max(float(sides[:k].prod() / count) ** (1 / k) for k in range(2, len(sides) + 1))

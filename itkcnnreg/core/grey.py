@@ -39,7 +39,7 @@ def without_hot_pixels(image: sitk.Image) -> sitk.Image:
 
 def median(values: np.ndarray) -> np.ndarray:
     """Along the first axis. Where that is short, NumPy's own takes several times as long."""
-    ordered = np.sort(values, 0)
+    ordered = np.sort(values, 0) if len(values) > 2 else values
     return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 

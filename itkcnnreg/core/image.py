@@ -1,6 +1,6 @@
 """The masked image: the grey copy of a 2D or 3D image that every stage works on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -26,6 +26,7 @@ class MaskedImage:
     maps: Tensor  # (1, channels + 1, *shape): the image, and then 1 where it counts
     grid: Grid
     found: Foreground | None = None
+    _views: dict[tuple[float, int], Tensor] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def read(cls, image: sitk.Image, channel: int | None = None, mask: Mask | None = None) -> Self:
@@ -82,6 +83,13 @@ class MaskedImage:
     def negated(self) -> Self:
         return replace(self, maps=torch.cat([-self.maps[:, :-1], self.maps[:, -1:]], 1))
 
+    def view(self, half_width: float, side: int) -> Tensor:
+        """The maps of a square around the tissue of a 2D image. They must not be changed."""
+        if (half_width, side) not in self._views:
+            grid = self.foreground.view(half_width).resized((side, side))
+            self._views[half_width, side] = self.cut(grid)
+        return self._views[half_width, side]
+
     def cut(self, view: Grid) -> Tensor:
         """The maps on a 2D grid along the same axes, antialiased, and zero where masked."""
         step, size = np.divide(view.spacing, self.grid.spacing), self.grid.size
@@ -102,6 +110,8 @@ class MaskedImage:
 
     def reduced(self, pixel: float) -> Self:
         """No finer than `pixel`, in the same field of view."""
+        if pixel <= min(self.grid.spacing):
+            return self
         sides = zip(self.grid.size, self.grid.with_pixel(pixel).size, strict=True)
         size = tuple(new if new < 0.9 * old else old for old, new in sides)
         if size == self.grid.size:

@@ -1,5 +1,6 @@
 """Lettering that outshines the tissue, and so would be taken for it."""
 
+import cv2
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
@@ -40,13 +41,13 @@ def with_ink_dimmed(image: sitk.Image) -> sitk.Image:
 
 def _lines_of_letters(ink: np.ndarray) -> np.ndarray:
     """The boxes around three or more thin shapes that stand side by side."""
-    shapes, _ = ndi.label(ink, np.ones((3, 3)))
+    _, shapes, boxes, _ = cv2.connectedComponentsWithStats(ink.view(np.uint8))
     strokes, heights = np.zeros_like(shapes), []
-    for number, box in enumerate(ndi.find_objects(shapes), 1):
-        own = shapes[box] == number
-        if own.sum() > _STROKE and own.sum() > _STROKE * _half_thickness(own) ** 2:
+    for number, (x, y, width, height, area) in enumerate(boxes[1:].tolist(), 1):
+        box = np.s_[y : y + height, x : x + width]
+        if area > _STROKE and area > _STROKE * _half_thickness(own := shapes[box] == number) ** 2:
             strokes[box][own] = number
-            heights.append(len(own))
+            heights.append(height)
     lettered = np.zeros_like(ink)
     if len(heights) < 3:
         return lettered
@@ -60,4 +61,8 @@ def _lines_of_letters(ink: np.ndarray) -> np.ndarray:
 
 
 def _half_thickness(shape: np.ndarray) -> float:
-    return float(ndi.distance_transform_edt(np.pad(shape, 1)).max())
+    return float(
+        cv2.distanceTransform(
+            np.pad(shape, 1).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE
+        ).max()
+    )

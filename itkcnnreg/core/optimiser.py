@@ -18,6 +18,7 @@ from torch import Tensor
 from .fields import lattice, resampled
 from .filters import along, resize
 from .models import RIGID, TransformModel
+from .similarity import dot
 
 _LONGEST_STEP = 2.0  # pixels; a gradient says nothing of what lies further off
 _THINNEST = 8  # pixels along an axis, of which the two outer ones have no gradient
@@ -120,10 +121,10 @@ def _differences(matrices: Tensor, fixed: Tensor, moving: Tensor) -> tuple[Tenso
     residual = shifted(fixed[:, :-1]) - shifted(warped[:, :-1])
     gradients = [shifted(both, stride) - shifted(both, -stride) for stride in strides]
     factors = [*itertools.combinations_with_replacement(gradients, 2)]
-    products = [_dot(a, b) for a, b in factors + [(each, residual) for each in gradients]]
+    products = [dot(a, b) for a, b in factors + [(each, residual) for each in gradients]]
     edges = sum(p for p, (a, b) in zip(products, factors, strict=False) if a is b) * overlap
-    squares = _dot(residual, residual)
-    agreed = (_dot(shifted(both), shifted(both)) * overlap).sum(1, keepdim=True)
+    squares = dot(residual, residual)
+    agreed = (dot(shifted(both), shifted(both)) * overlap).sum(1, keepdim=True)
     disagreed = (squares * overlap).sum(1, keepdim=True)
     similarity = (agreed - disagreed) / (agreed + disagreed + 1e-20)
     typical = (squares * edges).sum(1, keepdim=True) / (edges.sum(1, keepdim=True) + 1e-20)
@@ -137,15 +138,6 @@ def _differences(matrices: Tensor, fixed: Tensor, moving: Tensor) -> tuple[Tenso
     # What the maps do not share inflates the curvature, so weak matches take longer steps.
     shared = similarity.detach().clamp(0.3, 1)
     return system[..., :-1], system[..., -1] * (1 + shared) / (2 * shared), similarity[:, 0]
-
-
-def _dot(first: Tensor, second: Tensor) -> Tensor:
-    """Over the channels, which are few, without holding the products of them all."""
-    (a, b), *others = zip(first.unbind(1), second.unbind(1), strict=True)
-    total = a * b
-    for a, b in others:
-        total.addcmul_(a, b)
-    return total
 
 
 @lru_cache(8)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import cv2
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
@@ -35,15 +36,16 @@ class Overlays:
         return with_ink_dimmed(without_hot_pixels(image))
 
     def _patch(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        if shape not in self._patches:
+        if not (patch := self._patches.get(shape)):
             mask = np.zeros(shape, bool)
             for corner, part in self.masks.items():
                 shared = np.minimum(shape, part.shape)
                 _at(mask, corner, shared)[:] |= _at(part, corner, shared)
             nearest = ndi.distance_transform_edt(mask, return_distances=False, return_indices=True)
             sources = np.ravel_multi_index(nearest, shape)[mask]
-            self._patches = {shape: (np.flatnonzero(mask), sources)}
-        return self._patches[shape]
+            patch = np.flatnonzero(mask), sources
+            self._patches = {shape: patch}
+        return patch
 
 
 def find_overlays(images: Sequence[sitk.Image], channel: int | None) -> Overlays:
@@ -51,7 +53,11 @@ def find_overlays(images: Sequence[sitk.Image], channel: int | None) -> Overlays
     greys = [grey for image in images if np.ptp(grey := to_grey(image, channel))]
     if len(greys) < 2:
         return Overlays({})
-    details = [grey - ndi.uniform_filter(grey, max(7, max(grey.shape) // 80 | 1)) for grey in greys]
+    details = [
+        grey
+        - cv2.blur(grey, (max(7, max(grey.shape) // 80 | 1),) * 2, borderType=cv2.BORDER_REFLECT)
+        for grey in greys
+    ]
     shapes = np.array([grey.shape for grey in greys])
     masks, shared = {}, shapes.min(0)
     for corner in itertools.product(*(range(1 + bool(spread)) for spread in np.ptp(shapes, 0))):

@@ -8,6 +8,15 @@ from .filters import blur, halved, resize
 _GREYS = 24  # knots of the curve that matches intensities, from -2 to 2
 
 
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    """At each pixel, over the channels, which are few, without holding the products of them all."""
+    (a, b), *others = zip(first.unbind(1), second.unbind(1), strict=True)
+    total = a * b
+    for a, b in others:
+        total.addcmul_(a, b)
+    return total
+
+
 def mse(first: Tensor, second: Tensor) -> Tensor:
     return (first - second).square().flatten(1).mean(1)
 

@@ -13,6 +13,7 @@ import SimpleITK as sitk
 from ..core.foreground import SMALLEST_SIDE
 from ..core.geometry import Grid, to_image
 from ..errors import InputError
+from ..workers import Workers, here, readers
 from .planes import Kept, Part, Plane
 from .stored import Box, check_whole
 
@@ -155,12 +156,21 @@ class Series(Sequence[sitk.Image]):
         return replace(self, planes=np.r_[0, steps.cumsum()][ranks].astype(int).tolist())
 
     def mapped(
-        self, changes: Iterable[Callable[[sitk.Image], sitk.Image]], dtype: Any = None
+        self, changes: Iterable[Callable[[sitk.Image], sitk.Image] | None], dtype: Any = None
     ) -> "Series":
-        """Each section through its own change, which keeps its size and, by default, its type."""
-        rows = zip(range(len(self)), changes, strict=False)
-        planes = [Plane(partial(_changed, self.take([k]), change)) for k, change in rows]
+        """Each section through any change of its own, which keeps its size."""
+        planes = [
+            Plane(partial(_changed, self.take([k]), change)) if change else plane
+            for k, (plane, change) in enumerate(zip(self._planes, changes, strict=False))
+        ]
         return replace(self, dtype=np.dtype(dtype or self.dtype), _planes=planes)
+
+    def handed(self, indices: Sequence[int], workers: Workers) -> "Series":
+        """These sections for a task: read now and in order, unless it runs in another process."""
+        part = self.take(indices)
+        if readers(workers) is not here:
+            return part
+        return replace(part, _planes=[Plane(plane.whole().view) for plane in part._planes])
 
     def check(self, channel: int | None) -> None:
         """Refuse images that are too small to register, or lack this channel."""

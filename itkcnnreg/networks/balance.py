@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.fields import lattice, resampled
 from ..core.filters import blur
+from ..core.similarity import dot
 from .poses import as_matrices, as_poses, distance
 
 _REACH, _BLOCK, _SPREAD = 4, 4, 2.0  # the search and a block in map pixels; the pooling in blocks
@@ -17,13 +18,13 @@ _LEAST_GAIN = 0.8  # map pixels: local matches are too rough to justify a smalle
 
 def balance(fixed: Tensor, moving: Tensor, matrices: Tensor) -> Tensor:
     """Match each region of maps (n, channels, side, side) alone, and fit a pose to all of them."""
-    n, channels, side, _ = fixed.shape
+    side = fixed.shape[-1]
     width, blocks, found = 2 * _REACH + 1, side // _BLOCK, matrices
     here = torch.complex(*lattice((blocks, blocks), fixed)[0].flatten(1))
     for _ in range(2):
         seen = resampled(moving, found)
-        shifted = F.unfold(seen, width, padding=_REACH).view(n, channels, -1, side, side)
-        products = F.avg_pool2d((fixed[:, :, None] * shifted).sum(1), _BLOCK)
+        shifted = F.pad(seen, (_REACH,) * 4).unfold(2, side, 1).unfold(3, side, 1)
+        products = F.avg_pool2d(dot(fixed[:, :, None, None], shifted).flatten(1, 2), _BLOCK)
         local = blur(products, _SPREAD).flatten(2)
         fits, best = local.max(1)
         there = here + (best % width - _REACH + 1j * (best // width - _REACH)) * (2 / side)

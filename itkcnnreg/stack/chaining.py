@@ -1,6 +1,5 @@
 """Laying sections on one another as closely as they match: jointly, or from the middle out."""
 
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +8,8 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 from ..core.geometry import TISSUE, Grid, affine, angle_of, gap, rigid
-from ..stages.matcher import Matches, apart
-from .graph import AGREEMENT, Graph, margins, most_consistent
+from ..stages.matcher import RIVAL, Matches
+from .graph import AGREEMENT, Graph, crossings, margins, most_consistent
 from .sections import NEAR, Sections, near_pairs, shares_of_usual
 from .shape import Joints
 
@@ -35,9 +34,10 @@ class Chain(NamedTuple):
 def align_jointly(sections: Sections, refine: bool) -> Chain:
     """Match near sections, choose among the candidates, and solve for all poses at once."""
     count = len(sections)
+    pairs = near_pairs(count)
     if refine and sections.search and not sections.settled:
-        infer_across_joints(sections)
-    pairs = sections.worth_matching(near_pairs(count))
+        pairs = skip_clear_joints(sections)
+    pairs = sections.worth_matching(pairs)
     graph, poses, own, cuts = _choose(sections, pairs)
     if len(far := sections.worth_matching(_bridges(own, cuts))):
         bridged = _choose(sections, np.r_[pairs, far])
@@ -64,7 +64,7 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
 
     # A weak cut counts against the placed section that follows it.
     order = np.flatnonzero(placed)
-    linked = _crossings(pairs, count)[order[:-1]] > 0
+    linked = crossings(pairs, count)[order[:-1]] > 0
     across = np.minimum.reduceat(cuts[: order[-1]], order[:-1]) * linked
     margin = np.where(placed, own, 0)
     margin[order[1:]] = np.minimum(margin[order[1:]], across)
@@ -76,32 +76,41 @@ def align_jointly(sections: Sections, refine: bool) -> Chain:
     return Chain(poses, placed, 1 - 0.5 ** (margin.clip(0) / SURE), similarity, joints)
 
 
-def infer_across_joints(sections: Sections) -> None:
-    """Answer the pairs that span only clear joints by refining the product of those joints.
+def skip_clear_joints(sections: Sections) -> np.ndarray:
+    """The near pairs that are needed. One across two clear joints is given their product.
 
-    A pair is left to be searched if it then strays, or scores less than the product of their
-    scores, which is what unrelated changes at each joint would leave.
+    It is left to be searched if that scores less than the product of their scores, which is what
+    unrelated changes at each joint would leave. Otherwise it stands for the longer pairs too.
+    Matching either would add nothing to the joints' precision.
     """
     joints, views = near_pairs(len(sections), 1), sections.views
-    centres, widths = np.array([v.centre for v in views]), np.array([v.half_width for v in views])
+    centres, widths = _places(views)
     matrices, scores = sections.propose(joints)
     best, score = sections.best(joints)
     gaps = gap(matrices, best[:, None], centres[:-1, None], TISSUE * widths[:-1, None])
     leads = score - (scores * (gaps > AGREEMENT * widths[:-1, None])).max(1)
     clear = (leads > _CLEAR) & (shares_of_usual(score) > _USUAL)
-    spanning = [(i, j) for i, j in near_pairs(len(sections)) if j - i > 1 and clear[i:j].all()]
-    pairs = np.array([pair for pair in spanning if not sections.knows(pair)])
-    if not len(pairs):
-        return
-    best[clear] = sections.refine(joints[clear], best[clear]).matrices
-    starts = np.array([reduce(np.matmul, best[i:j][::-1]) for i, j in pairs])
-    found, first = sections.refine(pairs, starts), pairs[:, 0]
-    strayed = gap(found.matrices, starts, centres[first], TISSUE * widths[first]) / widths[first]
-    for k, (i, j) in enumerate(pairs):
-        if strayed[k] < AGREEMENT and found.scores[k] > score[i:j].prod():
-            # It is as sure as its weakest joint, less so the more joints it spans.
-            behind = np.sign(np.arange(scores.shape[1])) * leads[i:j].min() / np.sqrt(j - i)
-            sections.accept((i, j), starts[k], found.scores[k] - behind)
+    first = np.array(
+        [k for k in np.flatnonzero(clear[1:] & clear[:-1]) if not sections.knows((k, k + 2))], int
+    )
+    confirmed = np.zeros(len(sections), bool)
+    if len(first):
+        variances = np.zeros_like(best)
+        best[clear], _, information = sections.refine(joints[clear], best[clear])
+        variances[clear] = np.linalg.inv(information)
+        products = best[first + 1] @ best[first]
+        found = sections.scores(np.c_[first, first + 2], products)
+        information = np.linalg.inv(variances[first] + variances[first + 1])
+        confirmed[first] = good = found > score[first] * score[first + 1]
+        # It is as sure as its weaker joint, and counts for the pairs that it stands for.
+        behind = np.minimum(leads[first], leads[first + 1]) * np.sqrt(2)
+        rivals = np.arange(scores.shape[1]) > 0
+        for k in np.flatnonzero(good):
+            match = Matches(products[k], found[k], information[k])
+            sections.accept((first[k], first[k] + 2), match, found[k] - behind[k] * rivals)
+    pairs = near_pairs(len(sections))
+    spared = [j - i > 2 and confirmed[i : j - 1].all() for i, j in pairs.tolist()]
+    return pairs[[not s or sections.knows(p) for p, s in zip(pairs, spared, strict=True)]]
 
 
 def _choose(
@@ -115,8 +124,13 @@ def _choose(
 
 def _differ(poses: np.ndarray, others: np.ndarray, views: list[Grid]) -> np.ndarray:
     """Whether two solutions give each joint different answers."""
-    joints = (each[1:] @ np.linalg.inv(each[:-1]) for each in (poses, others))
-    return np.array([apart(*row) for row in zip(*joints, views, strict=False)])
+    first, second = (each[1:] @ np.linalg.inv(each[:-1]) for each in (poses, others))
+    centres, widths = _places(views[:-1])
+    return gap(first, second, centres, TISSUE * widths) > RIVAL * widths
+
+
+def _places(views: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([view.centre for view in views]), np.array([view.half_width for view in views])
 
 
 def _bridges(own: np.ndarray, cuts: np.ndarray) -> list[tuple[int, int]]:
@@ -168,11 +182,6 @@ def solve(poses: np.ndarray, pairs: np.ndarray, matches: Matches, views: list[Gr
         step = spsolve(normal + 1e-9 * sparse.eye_array(size), gradient).reshape(-1, 3)
         local = rigid(step[:, 0], step[:, 1:] * widths[:, None]) @ local
     return frames @ local
-
-
-def _crossings(pairs: np.ndarray, count: int) -> np.ndarray:
-    """How many pairs span the cut after each section."""
-    return np.cumsum(np.bincount(pairs[:, 0], None, count) - np.bincount(pairs[:, 1], None, count))
 
 
 def _variances(pairs: np.ndarray, matches: Matches, order: np.ndarray) -> np.ndarray:

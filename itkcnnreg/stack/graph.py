@@ -5,9 +5,11 @@ A pose maps the common space to a section's own, so a pair (i, j) should match b
 """
 
 from dataclasses import dataclass, fields, replace
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
+from scipy import ndimage as ndi
 
 from ..core.geometry import TISSUE, Grid, angle_of, footprint, wrap
 from ..stages.matcher import Proposals
@@ -16,7 +18,6 @@ AGREEMENT = 0.15  # maps agree within this share of the view's half-width
 _ODDS = 40.0  # log-odds for each unit of score
 _DEEPEST = 0.3  # a match counts against rivals that score at most this much lower
 _BEAM = 8  # hypotheses that the search along z carries on
-_AT_ONCE = 200_000  # comparisons of one candidate with another
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,13 @@ def most_consistent(graph: Graph, count: int) -> np.ndarray:
     """
     reach = int((graph.second - graph.first).max(initial=1))
     recent, totals = np.tile(np.eye(3), (1, reach, 1, 1)), np.zeros(1)  # the latest pose is last
-    steps = [(np.zeros(1, int), recent[:, -1])]
+    steps, (joints, disputed) = [(np.zeros(1, int), recent[:, -1])], _best_joints(graph, count)
+    disputed = ndi.maximum_filter1d(disputed, 2 * reach + 1)
     for section in range(1, count):
-        pairs = graph.take(np.flatnonzero(graph.second == section))
-        if not len(pairs.first):
-            parents, poses = np.arange(len(totals)), recent[:, -1]
+        if not disputed[section - 1] or not len(rows := np.flatnonzero(graph.second == section)):
+            parents, poses = np.arange(len(totals)), joints[section - 1] @ recent[:, -1]
         else:
+            pairs = graph.take(rows)
             earlier = recent[:, pairs.first - section]
             useful = (pairs.gains > 0) | (pairs.gains == pairs.gains.max())
             options = (pairs.matrices @ earlier[:, :, None])[:, useful]
@@ -124,6 +126,22 @@ def most_consistent(graph: Graph, count: int) -> np.ndarray:
         chosen.append(poses[state])
         state = parents[state]
     return np.stack(chosen[::-1])
+
+
+def _best_joints(graph: Graph, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each joint's best candidate, and whether that of any pair across it disagrees."""
+    joints, best = np.tile(np.eye(3), (count - 1, 1, 1)), graph.gains.argmax(1)
+    rows = np.flatnonzero(graph.second - graph.first == 1)
+    joints[graph.first[rows]] = graph.matrices[rows, best[rows]]
+    poses = np.array([*accumulate(joints, lambda pose, joint: joint @ pose, initial=np.eye(3))])
+    maps = graph.measure(poses[graph.second] @ np.linalg.inv(poses[graph.first]))
+    apart = np.linalg.norm(maps - graph.footprints[np.arange(len(best)), best], axis=1) > 0.5
+    return joints, crossings(np.c_[graph.first, graph.second][apart], count)[:-1] > 0
+
+
+def crossings(pairs: np.ndarray, count: int) -> np.ndarray:
+    """How many pairs span the cut after each section."""
+    return np.cumsum(np.bincount(pairs[:, 0], None, count) - np.bincount(pairs[:, 1], None, count))
 
 
 def _distinct(measured: np.ndarray) -> list[int]:
@@ -152,32 +170,29 @@ def _margins(
     """Log-odds of `poses` against the best other place for each group of sections.
 
     Each of `pairs` has one section in the group at the same place in `groups`, and `seconds` says
-    which. Groups with equally many pairs are weighed together.
+    which.
     """
-    found, order = np.zeros(len(poses)), np.argsort(groups, kind="stable")
-    sizes = np.bincount(groups)
-    starts = sizes.cumsum() - sizes
-    for size in np.unique(sizes[sizes > 0]):
-        alike = np.flatnonzero(sizes == size)
-        step = _AT_ONCE // (size * graph.scores.shape[1]) ** 2 + 1
-        for some in np.split(alike, range(step, len(alike), step)):
-            rows = order[starts[some, None] + np.arange(size)]
-            found[some] = _weigh(graph.take(pairs[rows]), poses, seconds[rows])
-    return found
+    order = np.argsort(groups, kind="stable")
+    groups, graph, seconds = groups[order], graph.take(pairs[order]), seconds[order]
+    first, second = poses[graph.first], poses[graph.second]
+    back, sizes = np.linalg.inv(first), np.bincount(groups, minlength=len(poses))
+    now = graph.measure(second @ back)
+    held = np.bincount(groups, graph.support(now).max(-1), len(poses))
 
-
-def _weigh(pairs: Graph, poses: np.ndarray, moves_second: np.ndarray) -> np.ndarray:
-    """The margins of g groups, whose `pairs` and `moves_second` are (g, n)."""
-    first, second = poses[pairs.first], poses[pairs.second]
-    # Each candidate asks for a correction in the common space, of second relative to first.
-    asked = np.linalg.inv(second)[:, :, None] @ pairs.matrices @ first[:, :, None]
-    asked = np.moveaxis(asked, 0, 2)[:, :, :, None]  # (n, k, g, 1, 3, 3)
-    # A pair in which the other section moves sees that correction reversed.
-    alike = (moves_second.T[:, None, :, None] == moves_second)[..., None, None]
-    corrections = np.where(alike, asked, np.linalg.inv(asked)).reshape(-1, *first.shape)
-    back = np.linalg.inv(first)
-    now, others = pairs.measure(second @ back), pairs.measure(second @ corrections @ back)
-    elsewhere = np.linalg.norm(others - now, axis=-1).mean(-1) > 1.5
-    rivals = elsewhere & (pairs.gains > 0).reshape(len(first), -1).T
-    held, offered = (pairs.support(maps).max(-1).sum(-1) for maps in (now, others))
-    return held - (offered * rivals).max(0)
+    # Each candidate that is not met asks for a correction, of second relative to first.
+    unmet = np.linalg.norm(graph.footprints - now[:, None], axis=-1) > 0.5
+    rows, candidates = np.nonzero(unmet & (graph.gains > 0))
+    asked = np.linalg.inv(second[rows]) @ graph.matrices[rows, candidates] @ first[rows]
+    # Every pair of its group weighs it; reversed, if there the other section moves.
+    counts = sizes[groups[rows]]
+    asking = np.arange(len(rows)).repeat(counts)
+    judges = (sizes.cumsum()[groups[rows]] - counts.cumsum())[asking] + np.arange(len(asking))
+    both = np.stack([np.linalg.inv(asked), asked])
+    corrections = both[(seconds[judges] == seconds[rows[asking]]).astype(int), asking]
+    judging = graph.take(judges)
+    others = judging.measure(second[judges] @ corrections @ back[judges])
+    moved = np.bincount(asking, np.linalg.norm(others - now[judges], axis=-1)) / counts
+    offers = np.bincount(asking, judging.support(others).max(-1)) * (moved > 1.5)
+    offered = np.zeros(len(poses))
+    np.maximum.at(offered, groups[rows], offers)
+    return held - offered

@@ -1,9 +1,11 @@
 """The verifier's verdict on each section of a stack, from its joints with those around it."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..core.fields import resampled
 from ..core.models import to_linear
@@ -11,6 +13,7 @@ from ..stages.evidence import Measures, measure, measure_laid
 from ..stages.matcher import to_tensor
 from ..stages.stage import Pair
 from ..stages.verifier import Verdict, weigh
+from ..workers import batches
 from .sections import NEAR, Sections
 
 REASONS = {
@@ -28,7 +31,7 @@ REASONS = {
     "torn": "lies in two pieces that moved apart, and was placed by the larger; exclude it with "
     "finish, or mend the image",
 }
-_BATCH = 16
+_BATCH = 24
 _CLOSE = 0.2  # the confidence from which a joint that shares too little is looked at more closely
 _ENOUGH = 0.9  # the confidence of a joint from which no longer one is tried
 
@@ -67,14 +70,20 @@ def _joints(
     sections: Sections, poses: np.ndarray, firsts: list[int], step: int
 ) -> Iterator[Verdict]:
     views, thumbnails = sections.views, sections.thumbnails()
-    for start in range(0, len(firsts), _BATCH):
-        first = np.array(firsts[start : start + _BATCH])
-        fixed, moving = (
-            torch.stack([thumbnails[k] for k in each]).float() for each in (first, first + step)
-        )
-        matrices = poses[first + step] @ np.linalg.inv(poses[first])
-        matrices = to_tensor(matrices, [(views[k], views[k + step]) for k in first], fixed)
-        yield from map(weigh, measure_laid(fixed, resampled(moving, matrices)))
+
+    def laid(some: list[int]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        matrices = poses[np.add(some, step)] @ np.linalg.inv(poses[some])
+        between = to_tensor(matrices, [(views[k], views[k + step]) for k in some], torch.zeros(()))
+        return [thumbnails[k] for k in some], [thumbnails[k + step] for k in some], between
+
+    calls = (laid(firsts[part]) for part in batches(len(firsts), _BATCH))
+    return map(weigh, chain.from_iterable(sections.workers(_measure, calls)))
+
+
+def _measure(fixed: list[Tensor], moving: list[Tensor], matrices: Tensor) -> list[Measures]:
+    return measure_laid(
+        torch.stack(fixed).float(), resampled(torch.stack(moving).float(), matrices)
+    )
 
 
 def _closely(sections: Sections, poses: np.ndarray, second: int) -> Measures:

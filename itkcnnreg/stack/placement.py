@@ -110,10 +110,16 @@ def looks_symmetric(sections: Sections) -> bool:
     both = sections.showing(sections.chosen + [(k, int(not side)) for k, side in sections.chosen])
 
     def losses(some: np.ndarray) -> np.ndarray:
-        return np.abs(both.similarity(some) - both.similarity(some + np.array([0, len(sections)])))
+        return np.abs(_mirror_gains(both, some))
 
     (middle,) = losses(pairs[[len(pairs) // 2]])  # which mostly settles it
     return bool((middle if abs(middle / _SWITCH - 1) > 0.5 else np.median(losses(pairs))) < _SWITCH)
+
+
+def _mirror_gains(both: Sections, pairs: np.ndarray) -> np.ndarray:
+    """In similarity, if the second of each pair is turned over. `both` shows all and then those."""
+    crossed = pairs + np.array([0, len(both) // 2])
+    return np.subtract(*both.similarity(np.r_[crossed, pairs]).reshape(2, -1))
 
 
 def place_sections(sections: Sections, faint: np.ndarray, settings: dict[str, Any]) -> Placement:
@@ -221,7 +227,7 @@ def _turn_face_up(sections: Sections) -> Sections:
     def advantages(pairs: np.ndarray) -> np.ndarray:
         """Of mirroring one of each pair. Only a mirror image that matches well counts."""
         crossed = pairs + np.array([0, count])
-        gain = both.similarity(crossed) - both.similarity(pairs)
+        gain = _mirror_gains(both, pairs)
         gain = np.sign(gain) * (np.abs(gain) - _NOISE).clip(0)
         gain = np.minimum(gain, 0.9 * _SWITCH)  # two distortions can mirror each other by chance
         share = both.propose(crossed).scores.max(1) / np.quantile(scores, 0.75)

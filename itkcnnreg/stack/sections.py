@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from math import isqrt
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,10 +16,10 @@ from ..core.models import RIGID, TransformModel
 from ..io.matches import Key, MatchBook, Refined, Side
 from ..io.series import Series
 from ..progress import Progress, counted
-from ..stages.agreement import PIXELS
 from ..stages.matcher import Matcher, Matches, Prepared, Proposals, centred_starts, to_tensor
 from ..stages.patches import LARGE, Sheet, refine_on_patches
-from ..workers import Workers, here
+from ..workers import Workers, batches, here, readers
+from .encoding import Encoded, Showing, encode, half_widths
 
 Pair: TypeAlias = tuple[int, int] | np.ndarray
 
@@ -151,9 +149,11 @@ class Sections:
     def knows(self, pair: Pair) -> bool:
         return self._key(pair) in self.book.proposals
 
-    def accept(self, pair: Pair, matrix: np.ndarray, scores: np.ndarray) -> None:
-        """Take `matrix` for every candidate of a pair, in place of a search."""
-        self.book.proposals[self._key(pair)] = np.tile(matrix, (len(scores), 1, 1)), scores
+    def accept(self, pair: Pair, match: Matches, scores: np.ndarray) -> None:
+        """Take one match for every candidate of a pair, in place of searching and refining."""
+        key, matrix = self._key(pair), match.matrices
+        self.book.proposals[key] = np.tile(matrix, (len(scores), 1, 1)), scores
+        self.book.refined[key] = Refined(matrix, matrix, float(match.scores), match.information)
 
     def worth_matching(self, pairs: Iterable[Pair]) -> np.ndarray:
         kept = [p for p in pairs if not self.settled or p[1] - p[0] == 1 or self.knows(p)]
@@ -163,7 +163,7 @@ class Sections:
         """Candidates for each pair. Those near given `starts` stay out of the book."""
         keys = [self._key(pair) for pair in pairs]
         book = self.book.proposals if starts is None else {}
-        if new := [key for key in keys if key not in book]:
+        if new := [key for key in dict.fromkeys(keys) if key not in book]:
             starts = self._as_laid(new) if starts is None and not self.search else starts
             rows = self._rows("Matching", self.matcher().propose, new, starts)
             book |= zip(new, rows, strict=True)
@@ -193,6 +193,10 @@ class Sections:
         matrices, scores = self.propose(pairs)
         return matrices[np.arange(len(pairs)), scores.argmax(1)], scores.max(1)
 
+    def scores(self, pairs: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+        keys = [*map(self._key, pairs)]
+        return np.concatenate([*self._batches(self.matcher().scores, keys, matrices)])
+
     def similarity(self, pairs: np.ndarray) -> np.ndarray:
         """Of each pair's finest detail, at its best proposal."""
         best, keys = self.best(pairs)[0], [*map(self._key, pairs)]
@@ -212,25 +216,24 @@ class Sections:
     def prepare(self, sides: Iterable[Side], *, matching: bool = True) -> None:
         """Encode those that are new, a few at a time."""
         new = sorted(set(sides) - (self._prepared if matching else self._thumbnails).keys())
-        if not new:
-            return
-        step = int(np.clip(4e6 / np.prod(self.series.grids[new[0][0]].size), 1, 16))
-        rows = [*map(self._source, new)]
-        matcher = self.matcher() if matching else None
-        calls = ((matcher, rows[start : start + step]) for start in range(0, len(new), step))
-        found = chain.from_iterable(self.workers(_encode, calls))
-        encoded = counted(found, "Encoding", len(new), self.progress)
-        for side, (thumbnail, *prepared) in zip(new, encoded, strict=True):
+        if new:
+            found = encode(
+                map(self._showing, new), self.matcher() if matching else None, self.workers
+            )
+            self.keep(new, counted(found, "Encoding", len(new), self.progress))
+
+    def keep(self, sides: Iterable[Side], encoded: Iterable[Encoded]) -> None:
+        for side, (thumbnail, prepared) in zip(sides, encoded, strict=True):
             self._thumbnails[side] = thumbnail
-            self._prepared |= zip([side], prepared, strict=False)
+            self._prepared |= {side: prepared} if prepared else {}
 
     def image(self, place: int) -> MaskedImage:
         """One section as it is shown, read again."""
-        return _shown(*self._source(self.chosen[place]))
+        return self._showing(self.chosen[place]).image()
 
-    def _source(self, side: Side) -> tuple[Series, Foreground, np.ndarray | None, float]:
-        one, width = self.series.take([side[0]]), self._widths[side[0]]
-        return one, self.foreground(side), self._shear(side), width
+    def _showing(self, side: Side) -> Showing:
+        one, width = self.series.handed([side[0]], self.workers), self._widths[side[0]]
+        return Showing(one, self.foreground(side), self._shear(side), width)
 
     def _unsheared(self, side: Side) -> np.ndarray:
         growth = np.linalg.det(self.book.stretches.get(side[0], np.eye(2)))
@@ -245,7 +248,7 @@ class Sections:
 
     def _usual_widths(self) -> dict[int, float]:
         filled = [index for index, found in enumerate(self.foregrounds) if found.area]
-        widths = _half_widths([self.foreground((k, 0)) for k in filled]) if filled else []
+        widths = half_widths([self.foreground((k, 0)) for k in filled]) if filled else []
         return dict(zip(filled, widths, strict=True))
 
     def _forget(self, indices: Iterable[int]) -> None:
@@ -257,14 +260,14 @@ class Sections:
     def _batches(self, step: Callable, keys: list[Key], starts: np.ndarray | None) -> Iterable[Any]:
         """What one of the matcher's steps gives for each batch of these pairs."""
         items = self._items(keys)
-        parts = (slice(start, start + _BATCH) for start in range(0, len(keys), _BATCH))
+        parts = batches(len(keys), _BATCH)
         calls = ((items[part], None if starts is None else starts[part]) for part in parts)
         return self.workers(step, calls)
 
     def _rows(self, doing: str, step: Callable, keys: list[Key], starts: np.ndarray | None) -> list:
         """The same, pair by pair."""
-        batches = self._batches(step, keys, starts)
-        rows = (row for batch in batches for row in zip(*batch, strict=True))
+        found = self._batches(step, keys, starts)
+        rows = (row for batch in found for row in zip(*batch, strict=True))
         return list(counted(rows, doing, len(keys), self.progress))
 
     def _sharpen(self, keys: list[Key]) -> None:
@@ -280,7 +283,7 @@ class Sections:
 
         starts = (to_scan(b) @ book[a, b].matrix @ np.linalg.inv(to_scan(a)) for a, b in keys)
         calls = ((sheet(a), sheet(b), start) for (a, b), start in zip(keys, starts, strict=True))
-        found = self.workers(refine_on_patches, calls)
+        found = readers(self.workers)(refine_on_patches, calls)
         for a, b in counted(keys, "Sharpening", len(keys), self.progress):
             matrix, pixel = next(found)
             book[a, b] = book[a, b]._replace(detail=1.0)
@@ -304,28 +307,6 @@ class Sections:
     def _items(self, keys: list[Key]) -> list[tuple[Prepared, Prepared]]:
         self.prepare(side for key in keys for side in key)
         return [(self._prepared[first], self._prepared[second]) for first, second in keys]
-
-
-def _encode(
-    matcher: Matcher | None, sections: list[tuple[Series, Foreground, np.ndarray | None, float]]
-) -> list:
-    """Each section's thumbnail, and what any matcher keeps of it."""
-    images = [_shown(*section) for section in sections]
-    widths, size, thumbnails = [width for *_, width in sections], (isqrt(PIXELS[2]),) * 2, []
-    for image, width in zip(images, widths, strict=True):
-        maps = image.cut(image.foreground.view(width).resized(size))[0]
-        maps[0] /= maps[0].abs().max().clamp_min(1e-30)
-        thumbnails.append(maps.half())
-    prepared = [matcher.prepare(images, widths)] if matcher else []
-    return [*zip(thumbnails, *prepared, strict=True)]
-
-
-def _shown(one: Series, found: Foreground, shear: np.ndarray | None, width: float) -> MaskedImage:
-    image = MaskedImage.of(found.grid.place(one[0]), found, flat=True)
-    if shear is None:
-        return image
-    image = image.reduced(width / 192)
-    return replace(image.resampled(image.grid, shear), found=found)
 
 
 def rigid_at(matrix: np.ndarray, point: np.ndarray) -> np.ndarray:
@@ -356,12 +337,3 @@ def dips(scores: np.ndarray) -> np.ndarray:
 def frames_of(grids: list[Grid]) -> np.ndarray:
     """(n, 3, 3): the centre and heading of each section's frame."""
     return rigid([angle_of(grid.matrix) for grid in grids], [grid.centre for grid in grids])
-
-
-def _half_widths(foregrounds: list[Foreground]) -> list[float]:
-    """Views that follow the tissue's size smoothly, unmoved by a torn or dirty section."""
-    wishes = np.log([found.half_width for found in foregrounds])
-    if len(wishes) < 5:
-        return [float(np.exp(wishes.max()))] * len(wishes)
-    usual = ndi.maximum_filter1d(ndi.median_filter(wishes, 5, mode="mirror"), 3)
-    return np.exp(ndi.gaussian_filter1d(usual, 2, mode="nearest")).tolist()

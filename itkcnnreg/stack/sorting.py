@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ _ALIKE = 3  # sections that are tried for their looks
 _WEAK, _WIDE = 0.8, 6  # at a joint below this share of the usual score, so are all this near
 _DEEP, _SPREAD = 0.7, 24  # and below this on both sides, this many from all over the stack
 _MOST_MOVES = 100
+_TOGETHER = 4  # weak joints whose partners are sought in one batch
 
 
 def best_order(sections: Sections, held: Collection[int] = ()) -> Sections:
@@ -60,6 +62,21 @@ def _rising(values: Sequence[int]) -> np.ndarray:
     return np.array(lengths, int)
 
 
+class _End(NamedTuple):
+    """A section beside a weak joint."""
+
+    place: int
+    away: int  # the step that leads from that joint
+    score: float  # of the joint
+    share: float  # of the usual score
+    alone: bool  # whether its other joint is weak too
+
+    @property
+    def across(self) -> int:
+        """The place beyond its neighbour at that joint."""
+        return self.place - 2 * self.away
+
+
 class _Search:
     """Sections count by their place in `sections`. Pairs are matched only when they are needed."""
 
@@ -73,14 +90,13 @@ class _Search:
         """All but those that fit nowhere, which would make any order that hides them look good."""
         order = list(range(len(self.sections)))
         scores, shares, usual = self._joints(order)
-        damaged = set()
-        for k in order:
-            if shares[sides := slice(max(k - 1, 0), k + 1)].max() < _DEEP:
-                others = self._partners(
-                    order, k, 1 if k else -1, scores[sides].max(), shares[sides].max(), True
-                )
-                if not any(self.scores([(k, j)]) > _GOOD * usual[max(j - 1, 0)] for j in others):
-                    damaged.add(k)
+        ends = [
+            _End(k, 1 if k else -1, scores[sides].max(), shares[sides].max(), True)
+            for k in order
+            if shares[sides := slice(max(k - 1, 0), k + 1)].max() < _DEEP
+        ]
+        partners = self._partners(order, ends, usual)
+        damaged = {end.place for end, found in zip(ends, partners, strict=True) if not found}
         return [k for k in order if k not in damaged]
 
     def _joints(self, order: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -93,18 +109,25 @@ class _Search:
         """Better orders, those that mend the weakest joint first."""
         scores, shares, usual = self._joints(order)
         weak = np.flatnonzero(shares < DIP)
-        for joint in weak[np.argsort(shares[weak])].tolist():
-            tried = []
-            for end, away in (joint, -1), (joint + 1, 1):
-                alone = shares[max(end - 1, 0) : end + 1].max() < _DEEP
-                weakness = scores[joint], shares[joint], alone
-                for partner in self._partners(order, end, away, *weakness):
-                    if (
-                        self.scores([(order[end], order[partner])])
-                        > _GOOD * usual[max(partner - 1, 0)]
-                    ):
-                        tried += _rearranged(order, end, away, partner, weak)
-            floor = _POOR * usual[joint]
+        weakest = weak[np.argsort(shares[weak])].tolist()
+        for start in range(0, len(weakest), _TOGETHER):
+            joints, ends = weakest[start : start + _TOGETHER], []
+            for joint in joints:
+                for end, away in (joint, -1), (joint + 1, 1):
+                    alone = shares[max(end - 1, 0) : end + 1].max() < _DEEP
+                    ends.append(_End(end, away, scores[joint], shares[joint], alone))
+            tried: list[list[list[int]]] = [[] for _ in joints]
+            for k, partners in enumerate(self._partners(order, ends, usual)):
+                for partner in partners:
+                    tried[k // 2] += _rearranged(order, *ends[k][:2], partner, weak)
+            for joint, orders in zip(joints, tried, strict=True):
+                yield from self._better(order, orders, usual, _POOR * usual[joint])
+
+    def _better(
+        self, order: list[int], tried: list[list[int]], usual: np.ndarray, floor: float
+    ) -> Iterator[list[int]]:
+        if joints := set().union(*map(_joints_of, tried)) - _joints_of(order):
+            self.scores(sorted(joints))  # in one batch
             gains = [_gain(self.scores, order, new, floor) for new in tried]
             for k in np.argsort(gains)[::-1][:3]:
                 if gains[k] > _GAIN / 2 and self._fits(order, tried[k], usual):
@@ -120,26 +143,45 @@ class _Search:
         near, far = (self.scores(np.c_[firsts, firsts + step]) for step in (1, 2))
         return bool(np.median(near / far) > 1.01)
 
-    def _partners(
-        self, order: list[int], end: int, away: int, score: float, share: float, alone: bool
-    ) -> list[int]:
-        """The places of up to two others that the one at `end` matches better than at its joint."""
-        looks = np.linalg.norm(self._looks[order] - self._looks[order[end]], axis=1)
+    def _partners(self, order: list[int], ends: list[_End], usual: np.ndarray) -> list[list[int]]:
+        """For each end, the places of up to two others that it matches well, and better."""
+        found: list[dict[int, float]] = [{} for _ in ends]
+
+        def match(wanted: list[set[int]]) -> bool:
+            rows = [
+                (n, k)
+                for n, (end, places) in enumerate(zip(ends, wanted, strict=True))
+                for k in sorted(places - found[n].keys())
+                if 0 <= k < len(order) and abs(k - end.place) > 1
+            ]
+            pairs = [(order[ends[n].place], order[k]) for n, k in rows]
+            for (n, k), score in zip(rows, self.scores(pairs) if rows else (), strict=True):
+                found[n][k] = score
+            return bool(rows)
+
+        def better(end: _End, scores: dict[int, float], most: int) -> list[int]:
+            ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+            return [k for k in ranked[:most] if scores[k] > _BETTER * end.score]
+
+        rows = [*zip(ends, found, strict=True)]
+        match([{end.across} for end in ends])
+        match([self._likely(order, end, scores.get(end.across, 0)) for end, scores in rows])
+        while match([{k + s for k in better(*row, 1) for s in (-1, 1)} for row in rows]):
+            pass
+        return [
+            [k for k in better(end, scores, 2) if scores[k] > _GOOD * usual[max(k - 1, 0)]]
+            for end, scores in rows
+        ]
+
+    def _likely(self, order: list[int], end: _End, across: float) -> set[int]:
+        """Where to look for partners. If it scores well `across`, its neighbour is to blame."""
+        looks = np.linalg.norm(self._looks[order] - self._looks[order[end.place]], axis=1)
         alike = np.argsort(looks)[: _ALIKE + 1].tolist()
-        places = {end - 2 * away, *(k for k in alike if looks[k] < 0.8 * looks[end - away])}
-        skips = [(order[end], order[k]) for k in [end - 2 * away] if 0 <= k < len(order)]
-        # If it matches across its neighbour, that one is to blame.
-        if share < _WEAK and not (skips and self.scores(skips) > score / share * _WEAK):
-            places |= {*np.flatnonzero(np.abs(np.subtract(order, order[end])) <= _WIDE)}
-        places |= {*range(0, len(order), len(order) // _SPREAD + 1)} if alone else set()
-        found: dict[int, float] = {}
-        beside = {end - 1, end, end + 1}
-        while new := sorted(places.intersection(range(len(order))) - beside - found.keys()):
-            found |= zip(new, self.scores([(order[end], order[k]) for k in new]), strict=True)
-            best = max(found, key=found.__getitem__)
-            places = {best - 1, best + 1} if found[best] > _BETTER * score else set()
-        ranked = sorted(found, key=found.__getitem__, reverse=True)
-        return [k for k in ranked[:2] if found[k] > _BETTER * score]
+        places = {k for k in alike if looks[k] < 0.8 * looks[end.place - end.away]}
+        if end.share < _WEAK and across <= end.score / end.share * _WEAK:
+            near = np.abs(np.subtract(order, order[end.place])) <= _WIDE
+            places |= {*np.flatnonzero(near).tolist()}
+        return places | ({*range(0, len(order), len(order) // _SPREAD + 1)} if end.alone else set())
 
     def _unstretched(self, pairs: np.ndarray) -> np.ndarray:
         """Scores that do not favour two sections for having shrunk alike."""
@@ -170,8 +212,12 @@ class _Search:
         return harmonics[..., :7].reshape(len(values), -1)
 
 
+def _joints_of(order: list[int]) -> set[tuple[int, int]]:
+    return {(a, b) if a < b else (b, a) for a, b in pairwise(order)}
+
+
 def _gain(score: Callable, order: list[int], new: list[int], floor: float) -> float:
-    before, after = ({(min(p), max(p)) for p in pairwise(each)} for each in (order, new))
+    before, after = _joints_of(order), _joints_of(new)
     if before == after:
         return 0.0
     logs = np.log(score(np.array([*after - before, *before - after])).clip(floor))

@@ -1,9 +1,10 @@
 """The tissue of each section: where it lies, where it ends, and how strongly it is stained."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, reduce
-from itertools import compress, repeat
+from itertools import compress
 from typing import Self
 
 import cv2
@@ -14,12 +15,12 @@ from scipy import ndimage as ndi
 from ..core.foreground import Foreground, Mask, find_foreground
 from ..core.geometry import to_image
 from ..core.grey import to_grey
-from ..core.overlays import find_overlays
+from ..core.overlays import Overlays, find_overlays
 from ..core.resample import cast, resample
 from ..io.record import Record
 from ..io.series import Series
 from ..progress import Progress, counted
-from ..workers import Workers, here
+from ..workers import Workers, here, readers
 from .filling import blend, sources_of
 
 _SAMPLES = 7  # sections in which marks are looked for
@@ -42,17 +43,51 @@ def locate_tissue(
     workers: Workers = here,
 ) -> tuple[Series, list[Foreground], bool]:
     """The sections without hot pixels or marks, their foregrounds, and whether they had marks."""
-    series, count = series.in_usual_steps(), len(series)
-    chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * count // 1)
-    overlays = find_overlays([series[int(index)] for index in chosen], channel)
-    series = series.mapped(repeat(overlays.removed))
-    calls = ((series.take([index]), channel, masks.get(index)) for index in range(count))
-    foregrounds = list(counted(workers(_foreground, calls), "Reading", count, progress))
-    return series, foregrounds, bool(overlays.masks)
+    locator = Locator(series, channel, ignore_marks)
+    for _ in locator.run(masks, progress, workers):
+        pass
+    return locator.clean, locator.foregrounds, locator.had_marks
 
 
-def _foreground(section: Series, channel: int | None, mask: Mask | None) -> Foreground:
-    return find_foreground(section[0], channel, mask)
+class Locator:
+    """Finds the tissue of one section after another, so that other work can follow closely."""
+
+    def __init__(self, series: Series, channel: int | None, ignore_marks: bool) -> None:
+        self._series, self._channel = series.in_usual_steps(), channel
+        chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * len(series) // 1)
+        self._overlays = find_overlays([series[int(index)] for index in chosen], channel)
+        self.had_marks = bool(self._overlays.masks)
+        self.foregrounds: list[Foreground] = []
+        self._changes: list[Callable | None] = []
+
+    @property
+    def clean(self) -> Series:
+        """All sections without hot pixels or marks, once they have been run through."""
+        return self._series.mapped(self._changes)
+
+    def run(
+        self, masks: Mapping[int, Mask], progress: Progress, workers: Workers
+    ) -> Iterator[tuple[Series, Foreground]]:
+        """Each clean section, which need not be read again, and its foreground."""
+        count, held = len(self._series), deque[Series]()
+
+        def call(index: int) -> tuple:
+            held.append(self._series.handed([index], workers))
+            return held[-1], self._overlays, self._channel, masks.get(index)
+
+        answers = readers(workers)(_foreground, map(call, range(count)))
+        for found, changed in counted(answers, "Reading", count, progress):
+            self.foregrounds.append(found)
+            self._changes.append(self._overlays.removed if changed else None)
+            yield held.popleft().mapped(self._changes[-1:]), found
+
+
+def _foreground(
+    section: Series, overlays: Overlays, channel: int | None, mask: Mask | None
+) -> tuple[Foreground, bool]:
+    """Also whether anything had to be removed from it."""
+    clean = overlays.removed(image := section[0])
+    return find_foreground(clean, channel, mask), clean is not image
 
 
 def scanned(found: Foreground) -> np.ndarray:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core.fields import resampled
 from ..core.filters import along, blur, gradient
-from ..core.similarity import average, standardise
+from ..core.similarity import average, dot, standardise
 
 PIXELS = {2: 64**2, 3: 32**3}  # that the lengths here suit
 _TILE = 8  # pixels a side
@@ -49,7 +49,7 @@ def described(maps: Tensor) -> Tensor:
     mask = mask * (slopes[:, 1::2].abs().sum(1, keepdim=True) == 0)  # its own edge is none
     slopes = slopes[:, ::2] * mask
     squares = _energy(slopes)
-    usual = average(squares.sqrt(), squares**0.25) + 1e-9
+    usual = average(lengths := squares.sqrt(), lengths.sqrt()) + 1e-9
     slopes = slopes * (squares + (usual / 2) ** 2).rsqrt()
     x, y, *z = slopes.square().unbind(1)
     parts = [x - y, *((x + y - 2 * each) / 3**0.5 for each in z)]
@@ -125,14 +125,18 @@ def _vote(odds: np.ndarray, weights: np.ndarray, places: np.ndarray) -> Tiles:
 
     def near(moves: np.ndarray, spread: float) -> np.ndarray:
         """The prior of each shift, about the move of its tile."""
-        distances = moments[:, -1] - 2 * moves @ shifts.T + np.square(moves).sum(-1)[..., None]
-        return np.exp(np.maximum(distances / (-2 * spread**2), -30)) / (2.507 * spread) ** n
+        logs = np.empty((*moves.shape[:2], n + 2), np.float32)
+        logs[..., 0] = np.square(moves).sum(-1) + 2 * n * spread**2 * np.log(2.507 * spread)
+        logs[..., 1:-1], logs[..., -1] = -2 * moves, 1
+        priors = logs @ (moments.T / np.float32(-2 * spread**2))
+        return np.exp(np.maximum(priors, -30, out=priors), out=priors)
 
     def evidence(moves: np.ndarray) -> np.ndarray:
         """What lies out of reach has even odds."""
-        ratios = 1 + ((odds - 1) * near(moves, 0.6 * reach**0.5)).sum(-1)
+        ratios = 1 + np.vecdot(beyond_even, near(moves, 0.6 * reach**0.5))
         return (weights * np.log(_STRAYS + (1 - _STRAYS) * ratios.clip(0))).sum(1)
 
+    beyond_even = odds - 1
     moves = unmoved = np.zeros_like(centres)
     for spread in np.geomspace(0.7 * reach, 0.6 * reach**0.5, 6).tolist():
         sums = (odds * near(moves, spread)) @ moments
@@ -193,7 +197,7 @@ def second_piece(fixed: Tensor, moving: Tensor) -> float:
 
 
 def _energy(features: Tensor) -> Tensor:
-    return features.square().sum(1, keepdim=True)
+    return dot(features, features)[:, None]
 
 
 def _tiled(maps: Tensor, margin: int = 0) -> Tensor:

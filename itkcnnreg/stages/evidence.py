@@ -45,15 +45,16 @@ def measure(pair: Pair, transform: sitk.Transform, rivals: Sequence[np.ndarray])
     # A field makes even unrelated images alike, so the pose under it is judged too.
     fixed, laid = _laid(pair, grid, poses if transform.IsLinear() else [transform, *poses])
     first, second = shared(fixed, laid)
-    if not (width := _tissue_width(first[0]) * pixel):
+    if not (width := float(_tissue_widths(first[:1])[0]) * pixel):
         return {}
-    width = min(width, _width(pair.fixed.foreground.outline) + pixel)
+    outline = pair.fixed.foreground.outline
+    width = min(width, float(_widths(outline, np.ones((1, len(outline)), bool))[0]) + pixel)
     tiles = match_tiles(first, second, followed=1)
-    found = _of_tiles(tiles, 0, width / pixel)
+    found = _of_tiles(tiles, width / pixel)[0]
     found["pieces"] = second_piece(fixed, laid[:1])
     best = int(tiles.fitted[-len(poses) :].argmax())
     if not transform.IsLinear():
-        found["related"] = _damped(tiles.fitted[best + 1])
+        found["related"] = float(_damped(tiles.fitted[best + 1]))
         moves = points_on(grid, grid, transform) - points_on(grid, grid, poses[best])
         lengths = np.linalg.norm(moves[0].movedim(0, -1).numpy() * grid.extent / 2, axis=-1) / width
         found |= _of_field(first[[0, best + 1]], second[[0, best + 1]], lengths)
@@ -103,20 +104,22 @@ def _strength(correlations: np.ndarray) -> np.ndarray:
 def measure_laid(fixed: Tensor, moving: Tensor) -> list[Measures]:
     """The tiles' measures alone, of many pairs of masked maps of about `PIXELS` square pixels."""
     first, second = shared(described(fixed), described(moving))
-    tiles, widths = match_tiles(first, second), map(_tissue_width, first)
-    return [_of_tiles(tiles, k, width) if width else {} for k, width in enumerate(widths)]
+    widths = _tissue_widths(first)
+    found = _of_tiles(match_tiles(first, second), widths.clip(1))
+    return [each if width else {} for each, width in zip(found, widths, strict=True)]
 
 
-def _of_tiles(tiles: Tiles, index: int, width: float) -> Measures:
-    """Of one pair, whose tissue is `width` pixels wide."""
-    strains = np.log(np.linalg.svdvals(tiles.motion[index, :-1, :-1]))
-    scale, strain = float(strains.mean()), float(abs(strains).max())
+def _of_tiles(tiles: Tiles, widths: np.ndarray | float) -> list[Measures]:
+    """Of each pair, whose tissue is this many pixels wide."""
+    strains = np.log(np.linalg.svdvals(tiles.motion[:, :-1, :-1]))
+    scale, strain = strains.mean(1), abs(strains).max(1)
     # A tenth of scale moves the tissue by 3% of its width, and along one axis by 2%.
-    offset = min(max(float(tiles.offset[index]) / width, 0.3 * abs(scale), 0.2 * strain), 0.08)
-    fitted = _damped(tiles.fitted[index])
-    found = {"fitted": fitted, "offset": offset, "sure_offset": offset * max(fitted, 0)}
-    found |= {"related": fitted, "evidence": _damped(tiles.evidence[index])}
-    return found | {"growth": scale, "uneven": float(np.ptp(strains))}
+    offset = np.max([tiles.offset / widths, 0.3 * abs(scale), 0.2 * strain], 0).clip(0, 0.08)
+    fitted = _damped(tiles.fitted)
+    found = {"fitted": fitted, "offset": offset, "sure_offset": offset * fitted.clip(0)}
+    found |= {"related": fitted, "evidence": _damped(tiles.evidence)}
+    found |= {"growth": scale, "uneven": np.ptp(strains, axis=1)}
+    return [dict(zip(found, row, strict=True)) for row in np.transpose([*found.values()]).tolist()]
 
 
 @torch.inference_mode()
@@ -211,18 +214,24 @@ def _laid(pair: Pair, grid: Grid, transforms: Sequence) -> tuple[Tensor, Tensor]
     return maps[:1], maps[1:]
 
 
-def _tissue_width(features: Tensor) -> float:
-    """In pixels, of where there are edges; 0 if too few."""
-    energy = features.square().sum(0).numpy()
-    tissue = np.argwhere(energy > energy.mean() / 4)
-    return _width(tissue) if len(tissue) >= _FEWEST else 0.0
+def _tissue_widths(features: Tensor) -> np.ndarray:
+    """In pixels, of where each has edges; 0 if too few."""
+    energy = features.square().sum(1).flatten(1).numpy()
+    tissue = energy > energy.mean(1, keepdims=True) / 4
+    points = np.indices(features.shape[2:], np.float32).reshape(features.ndim - 2, -1).T
+    return np.where(tissue.sum(1) >= _FEWEST, _widths(points, tissue), 0)
 
 
-def _width(points: np.ndarray) -> float:
-    """Along their longest axis."""
-    return float(np.ptp(points @ np.linalg.eigh(np.cov(points.T))[1][:, -1]))
+def _widths(points: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Of each choice (n, points) among some points, along its longest axis."""
+    points, shares = points - points.mean(0), chosen.astype(points.dtype)
+    shares /= shares.sum(1, keepdims=True).clip(1)
+    means, squares = shares @ points, (shares[:, None] * points.T) @ points
+    along = np.linalg.eigh(squares - means[:, None] * means[..., None])[1][..., -1] @ points.T
+    along -= np.vecdot(along, shares)[:, None]
+    return np.ptp(along * chosen, axis=1)
 
 
-def _damped(evidence: float) -> float:
+def _damped(evidence: np.ndarray) -> np.ndarray:
     """Tiles are not independent, so twice as many are far from twice the proof."""
-    return float(np.arcsinh(evidence / 5))
+    return np.arcsinh(evidence / 5)

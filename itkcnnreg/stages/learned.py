@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compute import beside, device, device_of
+from ..compute import beside, device_of, ready
 from ..core.fields import resampled
 from ..core.geometry import Grid
 from ..core.image import MaskedImage
@@ -39,6 +39,7 @@ from .patches import Sheet, refine_on_patches
 from .search import Gradients
 from .stage import Chain, Estimate, Pair
 
+_SEARCHED = 8  # pairs at a time, as many as a processor's cache holds
 _STRIP = 12  # an image this many times as long as wide is too thin for the networks' maps
 _FEATURES = 48**3  # the most voxels of the gradient features; intensities go on from there
 
@@ -72,7 +73,7 @@ class Learned(LinearStage):
         if dimension == 3:
             return Gradients.of(self.kind, dimension, _FEATURES if exact else 1)
         model = load_model(self.model) if self.model else shipped_model(DEFAULT)
-        model.network.eval().to(device())
+        ready(model.network)
         matcher = Correlation if model.architecture == "correlation" else Regression
         return matcher(self.kind, model)
 
@@ -80,7 +81,7 @@ class Learned(LinearStage):
         plain = super().searcher(dimension)
         if dimension == 2 or self.model is None:
             return plain
-        network = load_model(self.model).network.eval().to(device())
+        network = ready(load_model(self.model).network)
         return replace(plain, describe=lambda maps: network(beside(network, maps)).cpu())
 
     def match(
@@ -119,7 +120,7 @@ class _Network(Matcher):
     def _shown(self, images: Sequence[MaskedImage], widths: Sequence[float], side: int) -> tuple:
         """Each image's view, and its values and mask there, both (n, 1, side, side)."""
         views = [image.foreground.view(width) for image, width in zip(images, widths, strict=True)]
-        cuts = [i.cut(v.resized((side, side))) for i, v in zip(images, views, strict=True)]
+        cuts = [image.view(width, side) for image, width in zip(images, widths, strict=True)]
         return views, *torch.cat(cuts).to(device_of(self.network)).split(1, 1)
 
     def _tensor(self, matrices: np.ndarray, pairs: Pairs) -> Tensor:
@@ -156,10 +157,14 @@ class Correlation(_Network):
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
         both, matrices, steps = _features(pairs), self._tensor(starts, pairs), 5
         if self.model > RIGID:  # a change of scale moves the rim further than the fine maps reach
-            matrices = match_features(*both, matrices, 15, fine=False, model=self.model).matrices
-            steps = 15
+            rough = match_features(*both, matrices, 15, False, model=self.model, tolerance=0.02)
+            matrices, steps = rough.matrices, 15
         found = match_features(*both, matrices, steps, model=self.model, tolerance=0.1)
         return self._matches(pairs, found, _score(*both, found.matrices))
+
+    @torch.inference_mode()
+    def scores(self, pairs: Pairs, matrices: np.ndarray) -> np.ndarray:
+        return to_array(_score(*_features(pairs), self._tensor(matrices, pairs)))
 
     @torch.inference_mode()
     def similarity(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
@@ -184,8 +189,7 @@ class Correlation(_Network):
     def _search(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         network, (fixed, moving), found = self.network, _features(pairs), []
         zoom = fixed.coarse.new_tensor([a.half_width / b.half_width for a, b in _views(pairs)])
-        # As many at a time as a processor's cache holds.
-        batches = (each.split(8) for each in (fixed.coarse, moving.coarse, zoom))
+        batches = (each.split(_SEARCHED) for each in (fixed.coarse, moving.coarse, zoom))
         for first, second, scale in zip(*batches, strict=True):
             heights = network.correlate(first, network.spectra(second), scale)
             found.append(network.peaks(heights, CANDIDATES))

@@ -71,6 +71,10 @@ class Matcher(ABC):
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
         """Improve one proposal for each pair."""
 
+    def scores(self, pairs: Pairs, matrices: np.ndarray) -> np.ndarray:
+        """Of matrices that need no refining."""
+        return self.refine(pairs, matrices).scores
+
     def similarity(self, pairs: Pairs, starts: np.ndarray) -> np.ndarray:
         """How well each pair agrees near its start, in the finest detail that the method sees."""
         return self.refine(pairs, starts).scores
@@ -137,6 +141,10 @@ class Multiresolution(Matcher):
     def starts(self, pairs: Pairs) -> np.ndarray:
         """Of a search."""
         return centred_starts(pairs, self.angles)
+
+    def scores(self, pairs: Pairs, matrices: np.ndarray) -> np.ndarray:
+        rows = zip(pairs, matrices[:, None], strict=True)
+        return np.concatenate([self.score(a.levels[1], b.levels[1], m) for (a, b), m in rows])
 
     def refine(self, pairs: Pairs, starts: np.ndarray) -> Matches:
         found = []

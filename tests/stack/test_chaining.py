@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import itkcnnreg
+from itkcnnreg.stack.sections import near_pairs
 from itkcnnreg.stages.learned import Correlation
 from itkcnnreg.synthetic.sectioning import mount
 
@@ -17,7 +18,7 @@ def searched(monkeypatch):
 def test_clear_joints_spare_most_searches_and_change_nothing(specimen, searched, monkeypatch):
     slides = mount(specimen, angle=180, shift=8)
     quick, few = itkcnnreg.align_stack(slides.images, flip=False), sum(searched)
-    monkeypatch.setattr("itkcnnreg.stack.chaining.infer_across_joints", lambda sections: None)
+    monkeypatch.setattr("itkcnnreg.stack.chaining.skip_clear_joints", lambda s: near_pairs(len(s)))
     thorough = itkcnnreg.align_stack(slides.images, flip=False)
     assert few < 0.6 * (sum(searched) - few)
     assert not quick.flagged

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -36,20 +37,25 @@ class Isolated:
             return future.result(timeout)
         except BaseException as error:
             if not future.done() or isinstance(error, BrokenExecutor):
-                self._stop()
+                self._stop(kill=True)
             raise
 
-    def _stop(self) -> None:
-        """Without waiting for any thread or program that a method has left running."""
-        if self._pool:
-            self._pool.shutdown(kill_workers=True)
-        self._pool = None
+    def _stop(self, kill: bool) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.shutdown(kill_workers=kill)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stop()
+    def __exit__(self, error: type | None, *_: object) -> None:
+        with suppress(BrokenExecutor, TimeoutError):  # after which it has been stopped
+            self._stop(kill=bool(error) or (self.running and self.call(10, _lingers)))
+
+
+def _lingers() -> bool:
+    """Whether a method has left a thread running, for which its process would wait."""
+    return sum(not thread.daemon for thread in threading.enumerate()) > 1
 
 
 def _print_to_stderr() -> None:

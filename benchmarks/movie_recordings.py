@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ def shaking(options: argparse.Namespace) -> list[dict]:
         moves = [[t.TransformPoint(p) for p in points.tolist()] for t in found.transforms] - points
         methods = {"itkcnnreg": (moves, *seconds)}
         for block in (None, 64, 128):
-            if min(frames.shape[1:]) > (block or 0):  # it needs two blocks along each side
+            if find_spec("suite2p") and min(frames.shape[1:]) > (block or 0):  # two blocks a side
                 methods[f"suite2p, {f'blocks of {block}' if block else 'rigid'}"] = _suite2p(
                     frames, points, block
                 )

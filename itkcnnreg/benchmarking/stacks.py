@@ -69,4 +69,6 @@ def cut(series: Series, sections: int) -> np.ndarray:
     pad = int(half) + 1
     x, y = ((each.min() + each.max() + 1) / 2 + pad for each in (columns, rows))
     box = x - half, y - half, x + half, y + half
-    return np.stack([resize(np.pad(volume[k], pad), (SIDE, SIDE), box) for k in chosen])
+    return np.stack(
+        [resize(np.pad(volume[k], pad), (SIDE, SIDE), np.reshape(box, (2, 2))) for k in chosen]
+    )

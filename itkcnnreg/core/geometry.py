@@ -85,11 +85,12 @@ class Grid:
         return move(self.matrix, indices)
 
     def to_index(self, points: ArrayLike) -> np.ndarray:
-        return move(self._inverse, points)
+        return move(self.inverse, points)
 
     @property
     @lru_cache(64)  # noqa: B019
-    def _inverse(self) -> np.ndarray:
+    def inverse(self) -> np.ndarray:
+        """From physical point to index."""
         return np.linalg.inv(self.matrix)
 
     def holds(self, indices: ArrayLike) -> np.ndarray:

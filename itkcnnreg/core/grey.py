@@ -1,8 +1,10 @@
 """One float channel from any pixel type, and antialiased resizing of it."""
 
+from functools import lru_cache
+
 import numpy as np
 import SimpleITK as sitk
-from PIL import Image
+from scipy.sparse import csr_array
 
 from .geometry import Grid, to_image
 
@@ -43,12 +45,23 @@ def median(values: np.ndarray) -> np.ndarray:
     return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
-def resize(
-    grey: np.ndarray, size: tuple[int, ...], box: tuple[float, float, float, float] | None = None
-) -> np.ndarray:
-    """`grey`, or the `box` of it (left, top, right, bottom edges), in `size` pixels, x first."""
-    if grey.ndim == 3:
-        planes = np.stack([resize(plane, size[:2], box).ravel() for plane in grey])
-        return resize(planes, (planes.shape[1], size[2])).reshape(size[::-1])
-    picture = Image.fromarray(grey)
-    return np.asarray(picture.resize((size[0], size[1]), Image.Resampling.BILINEAR, box))
+def resize(grey: np.ndarray, size: tuple[int, ...], box: np.ndarray | None = None) -> np.ndarray:
+    """`grey`, or the `box` of it (first and last edges), in `size` pixels. Both are x first."""
+    edges = [(0, side) for side in grey.shape] if box is None else box.T[::-1].tolist()
+    for new, ends in zip(size[::-1], edges, strict=True):  # each turns the first axis into the last
+        lines = _weights(len(grey), new, *ends) @ grey.reshape(len(grey), -1)
+        grey = np.ascontiguousarray(lines.T).reshape(*grey.shape[1:], new)
+    return grey
+
+
+@lru_cache(16)
+def _weights(old: int, new: int, start: float, stop: float) -> csr_array:
+    """Triangles that reach to the next pixel of the coarser line."""
+    step = (stop - start) / new
+    centres, reach = start + step * (np.arange(new)[:, None] + 0.5) - 0.5, max(step, 1)
+    taps = np.ceil(centres - reach).astype(np.int32) + np.arange(int(2 * reach) + 1, dtype=np.int32)
+    within = np.minimum(np.maximum(taps, 0), old - 1)
+    weights = np.maximum(reach - np.abs(taps - centres), 0) * (within == taps)
+    weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+    rows = np.arange(new + 1, dtype=np.int32) * taps.shape[1]
+    return csr_array((weights.ravel(), within.ravel(), rows), (new, old))

@@ -98,7 +98,7 @@ class MaskedImage:
         start, stop = np.clip(ends, 0, view.size).astype(int)
         maps = np.zeros((1, 2, *view.size[::-1]), np.float32)
         if (stop > start).all():
-            box = tuple(np.clip(corner + step * [start, stop], 0, size).flat)
+            box = np.clip(corner + step * [start, stop], 0, size)
             values, mask = self.maps[0].numpy()
             whole = mask.min() == 1
             shares = 1.0 if whole else resize(mask, tuple(stop - start), box)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import cv2
 import numpy as np
@@ -86,17 +87,18 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     signs = np.sign(contrast) * still
     mask = (abs(signs.mean(0)) > 0.7) | (abs(signs.mean(1)) > 0.7)[:, None]
     mask = ndi.binary_dilation(mask & still)
-    usual, others = median(greys), np.zeros_like(mask)
+    others, usual = np.zeros_like(mask), cache(lambda: median(greys))  # which is seldom needed
     reach = max(max(still.shape) // 100, 2)
     groups, _ = ndi.label(ndi.maximum_filter(still & ~mask, (3, 2 * reach + 3)))
-    margin, scene, ends = np.multiply(still.shape, _MIDDLE), 0, (usual.min(), usual.max())
+    margin, scene = np.multiply(still.shape, _MIDDLE), 0
+    ends = cache(lambda: (usual().min(), usual().max()))
     for number, box in enumerate(ndi.find_objects(groups), 1):
         own = still[box] & (groups[box] == number)
         (height, width), area = own.shape, int(own.sum())
         spans = zip(box, margin, still.shape, strict=True)
         aside = any(s.stop < m or s.start > n - m for s, m, n in spans)
         thin = min(height, width) < min(still.shape) / 5
-        drawn = area > 12 and thin and _is_ink(usual[box], ends)
+        drawn = area > 12 and thin and _is_ink(usual()[box], ends())
         if area <= 2 and len(greys) > 4:  # a dead pixel, or else chance
             mask[box] |= own & (abs(contrast[box]) > strong)
         elif drawn and (aside or width > 4 * height):
@@ -128,7 +130,7 @@ def _printed_frame(
         angles = np.angle(places[abs(places) > 1 - 2 * _MIDDLE])
         return bool((np.histogram(angles, 16, (-np.pi, np.pi))[0] > side / 100).mean() > 0.7)
 
-    if not surrounds(common := busy.sum(0) >= len(greys) - spare):
+    if not surrounds(common := busy.sum(0, np.uint8) >= len(greys) - spare):
         return none
     outer = ~none
     outer[side // 8 : -side // 8, side // 8 : -side // 8] = False
@@ -169,7 +171,7 @@ def _still(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pixels that show the same detail in most images, and that detail."""
     spare = (len(greys) - 1) // 2 if len(greys) > 4 else 0
-    common = busy.sum(0) >= len(greys) - spare
+    common = busy.sum(0, np.uint8) >= len(greys) - spare
     still, contrast = np.zeros_like(common), np.zeros(common.shape)
     if not common.any():
         return still, contrast
@@ -182,9 +184,10 @@ def _still(
     varying = np.minimum(spread(greys), spread(details))
     still[common] = varying < _STILL / (1 if spare else 2) * abs(contrast[common])
     # An edge of tissue that happens to agree is part of a longer one that does not.
-    parts, _ = ndi.label(common, np.ones((3, 3)))
-    areas, agreeing = (np.bincount(parts.ravel(), w.ravel()) for w in (common, still))
-    return common & (agreeing > (0.4 if spare else 0.75) * areas)[parts], contrast
+    parts, count = ndi.label(common, np.ones((3, 3)))
+    areas, agreeing = (np.bincount(parts[w], minlength=count + 1) for w in (common, still))
+    still[common] = (agreeing > (0.4 if spare else 0.75) * areas)[parts[common]]
+    return still, contrast
 
 
 def _is_ink(patch: np.ndarray, ends: tuple[float, float]) -> bool:

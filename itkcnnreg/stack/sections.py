@@ -277,13 +277,20 @@ class Sections:
         book, to_scan, widths = self.book.refined, self.to_scan, self._widths
         keys = [(a, b) for a, b in keys if 2 * widths[a[0]] > LARGE * min(full.grids[a[0]].spacing)]
 
+        # Threads would ask for parts of sections out of order, so they get only whole ones.
+        whole = full.grids == self.series.grids
+        workers = self.workers if whole else readers(self.workers)
+
         def sheet(side: Side) -> Sheet:
-            index = side[0]
-            return Sheet(full.take([index]), self.series.take([index]), self.foregrounds[index])
+            both = (
+                s.handed(side[:1], workers) if whole else s.take(side[:1])
+                for s in (full, self.series)
+            )
+            return Sheet(next(both), next(both), self.foregrounds[side[0]])
 
         starts = (to_scan(b) @ book[a, b].matrix @ np.linalg.inv(to_scan(a)) for a, b in keys)
         calls = ((sheet(a), sheet(b), start) for (a, b), start in zip(keys, starts, strict=True))
-        found = readers(self.workers)(refine_on_patches, calls)
+        found = workers(refine_on_patches, calls)
         for a, b in counted(keys, "Sharpening", len(keys), self.progress):
             matrix, pixel = next(found)
             book[a, b] = book[a, b]._replace(detail=1.0)

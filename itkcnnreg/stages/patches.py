@@ -1,8 +1,8 @@
 """Taking a linear match on to full resolution, on a few small patches of two large images."""
 
-import itertools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import cv2
 import numpy as np
 import SimpleITK as sitk
 import torch
@@ -10,9 +10,9 @@ from scipy import ndimage as ndi
 from scipy.linalg import expm
 
 from ..core.foreground import Foreground
-from ..core.geometry import Grid, move, rigid, to_image
+from ..core.geometry import Grid, move, rigid
 from ..core.grey import resize, to_grey
-from ..core.models import RIGID, TransformModel, to_linear
+from ..core.models import RIGID, TransformModel
 from ..io.series import Series
 from .intensities import ALIKE, refine_laid
 
@@ -40,14 +40,14 @@ def refine_on_patches(
     channel = fixed.foreground.channel
     coarsest = 2 * fixed.foreground.half_width / _SIDE / _CELLS
     rounds = max(int(np.ceil(np.log(coarsest / finest) / np.log(_STEP) - 0.2)), 0) + 1
-    small = _grey(fixed.small[0], channel)
+    small = _Grey.of(fixed.small[0], channel)
     centres = _places(small, fixed.foreground, moving.foreground, matrix)
     if len(centres) < _FEWEST:
         return matrix, np.inf
     # All of the first image is cut before the second is read, so that only one is ever held.
     sizes = np.geomspace(finest, coarsest, rounds)[::-1].tolist()
     firsts = [_patches(fixed.full, small, channel, centres, size, np.eye(3)) for size in sizes]
-    small, reached = _grey(moving.small[0], moving.foreground.channel), np.inf
+    small, reached = _Grey.of(moving.small[0], moving.foreground.channel), np.inf
     for size, first in zip(sizes, firsts, strict=True):
         second = _patches(moving.full, small, moving.foreground.channel, centres, size, matrix)
         found = refine_laid(first, second, 5)
@@ -64,16 +64,29 @@ def refine_on_patches(
     return matrix, reached
 
 
-def _grey(image: sitk.Image, channel: int | None) -> sitk.Image:
-    return to_image(to_grey(image, channel), Grid.of(image))
+class _Grey(NamedTuple):
+    pixels: np.ndarray
+    grid: Grid
+
+    @classmethod
+    def of(cls, image: sitk.Image, channel: int | None) -> Self:
+        return cls(to_grey(image, channel), Grid.of(image))
+
+    def shrunk(self, pixel: float) -> "_Grey":
+        """To the means of whole blocks, of about this size."""
+        factors = np.clip(np.round(pixel / np.array(self.grid.spacing)), 1, self.grid.size)
+        if factors.max() == 1:
+            return self
+        size = tuple((self.grid.size // factors).astype(int).tolist())
+        width, height = (size * factors).astype(int).tolist()
+        means = cv2.resize(self.pixels[:height, :width], size, interpolation=cv2.INTER_AREA)
+        return _Grey(means, self.grid.window((0, 0), (width, height)).resized(size))
 
 
-def _places(
-    small: sitk.Image, found: Foreground, other: Foreground, matrix: np.ndarray
-) -> np.ndarray:
+def _places(small: _Grey, found: Foreground, other: Foreground, matrix: np.ndarray) -> np.ndarray:
     """In each cell over the tissue, the physical point with the most detail that both show."""
-    grid = Grid.of(small).with_pixel(max(found.half_width / 100, *small.GetSpacing()))
-    grey = resize(sitk.GetArrayViewFromImage(small), grid.size)
+    grid = small.grid.with_pixel(max(found.half_width / 100, *small.grid.spacing))
+    grey = resize(small.pixels, grid.size)
     detail = np.abs(grey - ndi.uniform_filter(grey, 5))
     detail = ndi.uniform_filter(np.minimum(detail, np.quantile(detail, 0.97)), 9)[::3, ::3].ravel()
     points = grid.points[::3, ::3].reshape(-1, 2)
@@ -85,42 +98,38 @@ def _places(
             detail *= mask[*((seen.T[::-1] + 1) * 48).astype(int).clip(0, 95)]
     low, high = found.outline.min(0), found.outline.max(0)
     cells = np.floor((points - low) / (high - low + 1e-30) * _CELLS)
-    places = []
-    for cell in itertools.product(range(_CELLS), repeat=2):
-        within = detail * (cells == cell).all(1)
-        places += [points[within.argmax()]] if within.max() > 0.3 * detail.max() else []
+    cells = np.where(((cells >= 0) & (cells < _CELLS)).all(1), cells @ [_CELLS, 1], -1)
+    places, least = [], 0.3 * detail.max()
+    for cell in range(_CELLS**2):
+        within = detail * (cells == cell)
+        places += [points[within.argmax()]] if within.max() > least else []
     return np.array(places)
 
 
 def _patches(
     full: Series,
-    small: sitk.Image,
+    small: _Grey,
     channel: int | None,
     centres: np.ndarray,
     pixel: float,
     matrix: np.ndarray,
 ) -> torch.Tensor:
     """(n, 2, side, side): the image where `matrix` takes each patch, and 1 where it reaches."""
-    own, transform, cuts = full.grids[0], to_linear(matrix, centres[0]), []
-    reduced = _shrunk(small, pixel) if pixel >= min(small.GetSpacing()) else None
-    for centre in centres:
-        patch = Grid.plain((_SIDE, _SIDE), (pixel, pixel))
-        patch = patch.moved(rigid(0, centre - patch.centre))
+    own, cuts, square = full.grids[0], [], Grid.plain((_SIDE, _SIDE), (pixel, pixel))
+    reduced = small.shrunk(pixel) if pixel >= min(small.grid.spacing) else None
+    for place in matrix @ rigid(0, centres - square.centre):
         source = reduced
         if source is None:
-            box = own.box_around(move(matrix, patch.padded(2).corners))
-            source = _shrunk(_grey(full.region(0, box or (0, 0, 1, 1)), channel), pixel)
-        layout = patch.origin, patch.spacing, patch.direction
-        cut = sitk.Resample(source, patch.size, transform, sitk.sitkLinear, *layout, np.nan)
-        cuts.append(sitk.GetArrayFromImage(cut))
+            box = own.box_around(move(place, square.padded(2).corners))
+            source = _Grey.of(full.region(0, box or (0, 0, 1, 1)), channel).shrunk(pixel)
+        indices = (source.grid.inverse @ place @ square.matrix)[:2]
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        cuts.append(
+            cv2.warpAffine(source.pixels, indices, square.size, None, flags, borderValue=np.nan)
+        )
     values = torch.from_numpy(np.stack(cuts))[:, None]
     valid = values.isfinite().float()
     return torch.cat([(values - values.nanmean((2, 3), keepdim=True)).nan_to_num(), valid], 1)
-
-
-def _shrunk(image: sitk.Image, pixel: float) -> sitk.Image:
-    factors = np.clip(np.round(pixel / np.array(image.GetSpacing())), 1, image.GetSize())
-    return sitk.BinShrink(image, factors.astype(int).tolist())
 
 
 def _fit(

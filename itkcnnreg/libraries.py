@@ -61,6 +61,8 @@ class _Loader(SourceFileLoader):
         names = vars(module)
         if self.name in _DEFERRED:
             names["__getattr__"] = partial(_after, self._run, module)
+            if self.name == _ITS_KERNELS:
+                _allow_generators()
         elif self.name.startswith("monai") and "__path__" in names:
             names["__getattr__"] = partial(self._exported, module, _exports(self.path))
         else:
@@ -88,6 +90,12 @@ class _Loader(SourceFileLoader):
         if PathFinder.find_spec(name, package.__path__):
             return import_module(f"{self.name}.{name}")
         return _after(self._run, package, name)
+
+
+def _allow_generators() -> None:
+    """Recent torch leaves this to a module that its kernels load, and makes no Generator before."""
+    if bind := getattr(import_module("torch._C"), "_set_generator_metaclass", None):
+        bind(import_module("torch._opaque_base").OpaqueBaseMeta)
 
 
 def _after(run: Callable[[ModuleType], None], module: ModuleType, name: str) -> Any:

@@ -54,6 +54,7 @@ load_quickly()
 import numpy.testing, torch, itkcnnreg
 from monai.networks.layers import Conv
 from monai.losses import DiceLoss
+torch.Generator()
 for name in "voxelmorph-2d", "resnet50":
     network = itkcnnreg.load_model(name).network
 torch.optim.Adam(network.parameters()).step()  # which loads the compiler

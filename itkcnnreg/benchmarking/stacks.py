@@ -54,7 +54,9 @@ def cut(series: Series, sections: int) -> np.ndarray:
     if len(series) < FEWEST or len({grid.size for grid in series.grids}) > 1:
         raise InputError(f"{name}: the stack trial needs {FEWEST} or more planes of one size")
     step = -(-len(series) // max(_READ, sections))
-    volume = np.stack([to_grey(image) for image in small.take(range(0, len(series), step))])
+    size = small.grids[0].with_pixel(min(small.grids[0].spacing)).size  # in square pixels
+    planes = small.take(range(0, len(series), step))
+    volume = np.stack([resize(to_grey(image), size) for image in planes])
     volume -= np.median(volume[:, [0, -1]])
     volume *= np.sign(volume.sum())
     volume = (volume / (np.quantile(volume, 0.999) or 1)).clip(0, 1).astype(np.float32)

@@ -16,7 +16,9 @@ from itkcnnreg.benchmarking.journal import fingerprint
 from itkcnnreg.benchmarking.methods import Job
 from itkcnnreg.benchmarking.naming import PEERS, methods_of
 from itkcnnreg.benchmarking.pairs import KNOWN, PairTrial
+from itkcnnreg.benchmarking.stacks import cut
 from itkcnnreg.core.geometry import Grid
+from itkcnnreg.io.opening import open_series
 from itkcnnreg.synthetic.sectioning import mount
 
 
@@ -164,6 +166,8 @@ def test_a_volume_is_cut_into_stacks(specimen, tmp_path, in_process):
     ours, unmoved, field = itkcnnreg.benchmark(path, tmp_path / "out", **options)
     assert ours["joint_error"] < 1.5 < 10 < unmoved["joint_error"]
     assert (ours["sections"], ours["lost_joints"], field["status"]) == (6, 0, "skipped")
+    finer = open_series(specimen[:6].repeat(2, 1), spacing=(1, 0.5, 1))
+    assert np.abs(cut(finer, 6) - cut(open_series(path), 6)).mean() < 0.02
 
 
 def test_images_without_truth_get_known_transforms(section, tmp_path, in_process):

@@ -141,6 +141,17 @@ def block_means(pixels: np.ndarray, step: int) -> np.ndarray:
     """Of squares of `step` pixels along the first two axes; the last ones may be smaller."""
     if step == 1:
         return pixels
+    down, across = (side // step for side in pixels.shape[:2])
+    if not (down and across and pixels.dtype == np.uint8 and pixels.shape[2:] in ((1,), (3,))):
+        return _block_means(pixels, step)
+    # OpenCV is many times as quick, but takes only whole squares.
+    rows, columns = down * step, across * step
+    whole = cv2.resize(pixels[:rows, :columns], (across, down), interpolation=cv2.INTER_AREA)
+    upper = np.hstack([np.atleast_3d(whole), _block_means(pixels[:rows, columns:], step)])
+    return np.vstack([upper, _block_means(pixels[rows:], step)])
+
+
+def _block_means(pixels: np.ndarray, step: int) -> np.ndarray:
     sums = pixels
     for axis in (0, 1):
         lines = np.moveaxis(sums, axis, 0)
@@ -148,7 +159,7 @@ def block_means(pixels: np.ndarray, step: int) -> np.ndarray:
         for offset in range(1, step):
             sums[: len(lines[offset::step])] += lines[offset::step]
         sums[:-1] /= step
-        sums[-1] /= (len(lines) - 1) % step + 1
+        sums[-1:] /= (len(lines) - 1) % step + 1
         sums = np.moveaxis(sums, 0, axis)
     return cast(np.ascontiguousarray(sums), pixels.dtype)
 
@@ -159,5 +170,6 @@ def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return values.astype(dtype, copy=False)
     limits = np.iinfo(dtype)
     top = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)
-    rounded = np.rint(values).clip(limits.min, top)
-    return np.where(np.isnan(rounded), 0, rounded).astype(dtype)
+    rounded = np.asarray(np.rint(values))
+    rounded[np.isnan(rounded)] = 0
+    return rounded.clip(limits.min, top, out=rounded).astype(dtype)

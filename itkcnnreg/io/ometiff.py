@@ -5,16 +5,18 @@ import math
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tifffile
+from isal import isal_zlib
 
 from ..errors import InputError
+from ..workers import in_threads
 from .raw import by_channel
-from .stored import Header, band_height
+from .stored import Header, band_height, paste
 from .tiffmeta import GEOMETRY_MARK
 
 _TILE = 512  # pixels a side, as slide viewers expect
@@ -71,8 +73,15 @@ def write_tiff(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
     deque(parts, 0)  # tifffile stops at the last tile, but their maker may have more to do
 
 
-def _tiles(bands: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    for band in bands:
-        for top in range(0, len(band), _TILE):
-            for left in range(0, band.shape[1], _TILE):
-                yield band[top : top + _TILE, left : left + _TILE].copy()
+def _tiles(bands: Iterable[np.ndarray]) -> Iterator[bytes]:
+    """Compressed by ISA-L, while the next band is made."""
+    with in_threads(1) as thread:
+        yield from chain.from_iterable(thread(_compressed, zip(bands)))
+
+
+def _compressed(band: np.ndarray) -> list[bytes]:
+    tiles = []
+    for top, left in product(*(range(0, side, _TILE) for side in band.shape[:2])):
+        paste(tile := np.zeros((_TILE, _TILE, *band.shape[2:]), band.dtype), band, -left, -top)
+        tiles.append(isal_zlib.compress(tile.data, 2))
+    return tiles

@@ -20,7 +20,7 @@ from .paths import is_zarr
 from .pictures import write_png
 from .staging import staged_file
 from .stored import Header, band_height, channels_of, itk_dtype, stated_calibration
-from .zarr import libraries, write_zarr
+from .zarr import write_zarr, zarr_for
 
 FORMATS: dict[str, str] = {name: f".{name}" for name in get_args(Format)}
 
@@ -39,7 +39,7 @@ def check_writable(path: str | os.PathLike[str], *, png: bool = False) -> None:
     """Refuse a name that `write_volume` cannot write or, with `png`, that `write_image` cannot."""
     name = Path(path).name.lower()
     if is_zarr(path):
-        libraries(Path(path))
+        zarr_for(Path(path))
     elif not name.endswith(tuple(_WRITERS)) or (name.endswith(".png") and not png):
         choices = ", ".join([*FORMATS.values(), *[".png"] * png])
         raise InputError(f"{path}: cannot write this format; end the name with one of {choices}")

@@ -1,4 +1,4 @@
-"""Multiscale OME-Zarr. ome-zarr reads and writes the metadata, and zarr the pixels."""
+"""Multiscale OME-Zarr. ome-zarr reads the metadata, and zarr the pixels."""
 
 import asyncio
 import logging
@@ -14,18 +14,19 @@ import numpy as np
 
 from ..core.resample import block_means
 from ..errors import InputError, extra
+from ..workers import background
 from .hyperstack import Choice, Metadata, choose, hyperstack
 from .paths import ZARR_GEOMETRY
 from .stored import MILLIMETRES, Box, Header, Level, Stored, seconds
 from .tiffmeta import SLIDE_EXTRAS
 
-_CHUNK = 512
+_CHUNK = 1024
 _COLOURS = "0000FF", "00FF00", "FF0000", "FF00FF", "00FFFF", "FFFF00"
 _LEVELS = 10  # at most, since bands are only so many times even
 
 
 def open_zarr(path: Path, labels: bool, image: Choice) -> list[Stored]:
-    zarr, ome = libraries(path)
+    zarr, ome = zarr_for(path), _ome_for(path)
     images = _images(path, zarr.open_group(path, mode="r"))
     path /= [*images][choose(path, [*images.values()], image)]
     location = ome.io.parse_url(path)
@@ -110,8 +111,7 @@ def _settled() -> Iterator[None]:
 @_settled()
 def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
     """Version 0.4, which every viewer opens. Each level halves x and y."""
-    zarr, ome = libraries(path)
-    grid, labels = header.grid, header.labels
+    zarr, grid, labels = zarr_for(path), header.grid, header.labels
     width, height, depth = (*grid.size, 1)[:3]
     levels = min(max(math.ceil(math.log2(max(width, height) / 256)), 1), _LEVELS - 1) + 1
     times = [header.frames] if header.frames else []
@@ -121,20 +121,25 @@ def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
             str(k),
             shape=(*times, header.components, depth, -(-height >> k), -(-width >> k)),
             dtype=header.dtype,
-            chunks=(*[1] * len(times), 1, 1, _CHUNK, _CHUNK),
+            chunks=(*[1] * len(times), 1, 1, *(min(-(-n >> k), _CHUNK) for n in (height, width))),
             chunk_key_encoding={"name": "v2", "separator": "/"},
+            config={"write_empty_chunks": not labels},  # looking for them takes as long as writing
         )
         for k in range(levels)
     ]
-    row = 0
-    for band in bands:
-        (plane, top), pixels = divmod(row, height), band
+
+    def write(plane: int, top: int, pixels: np.ndarray) -> None:
         at = (plane // depth, slice(None), plane % depth)[1 - len(times) :]
-        row += len(band)
         for k, array in enumerate(arrays):
             if k:
                 pixels = pixels[::2, ::2] if labels else block_means(pixels, 2)
             array[*at, top >> k : (top >> k) + len(pixels)] = np.moveaxis(pixels, 2, 0)
+
+    with background() as start:
+        row = 0
+        for band in bands:
+            start(write, *divmod(row, height), band)
+            row += len(band)
 
     unit = 1000 if header.calibrated else 1
     spacing = np.array([*grid.spacing, 1][2::-1]) * unit
@@ -154,9 +159,10 @@ def write_zarr(path: Path, bands: Iterable[np.ndarray], header: Header) -> None:
     space = [{"name": name, "type": "space"} | lengths for name in "zyx"]
     time = {"name": "t", "type": "time"} | ({"unit": "second"} if header.time_step else {})
     axes = [*[time] * len(times), {"name": "c", "type": "channel"}, *space]
-    ome.writer.write_multiscales_metadata(
-        group, datasets, ome.format.FormatV04(), axes, name="image"
-    )
+    # Not through ome-zarr, which takes longer to load than a slide does to write.
+    group.attrs["multiscales"] = [
+        {"version": "0.4", "name": "image", "axes": axes, "datasets": datasets}
+    ]
     if header.channels:
         group.attrs["omero"] = {"channels": _channels(header)}
     group.attrs[ZARR_GEOMETRY] = {n: getattr(grid, n) for n in ("spacing", "origin", "direction")}
@@ -170,12 +176,15 @@ def _channels(header: Header) -> list[dict[str, Any]]:
     return [{"label": name, "color": colour, "window": window} for name, colour in rows]
 
 
-def libraries(path: Path) -> tuple[Any, Any]:
+def zarr_for(path: Path) -> Any:
     with extra(f"{path}: OME-Zarr", "zarr", "ome-zarr"):
-        import ome_zarr.format
+        import zarr
+    return zarr
+
+
+def _ome_for(path: Path) -> Any:
+    with extra(f"{path}: OME-Zarr", "zarr", "ome-zarr"):
         import ome_zarr.io
         import ome_zarr.reader
-        import ome_zarr.writer
-        import zarr
     logging.getLogger("ome_zarr").setLevel(logging.ERROR)  # it warns of every older version
-    return zarr, ome_zarr
+    return ome_zarr

@@ -1,7 +1,9 @@
 """Loading the libraries quickly in a process that is ours: a command's, or a worker's."""
 
 import ast
+import ctypes
 import gc
+import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -24,12 +26,25 @@ _UNUSED = (
     *("ignite", "mlflow", "tensorboard", "torchvision", "transformers", "onnx", "pydicom"),
     *("scipy.signal", "scipy.stats", "scipy.interpolate", "scipy.optimize", "skimage"),
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _hidden = ContextVar[tuple[str, ...]]("hidden", default=())
 
 
 def thread_settings(threads: int) -> dict[str, str]:
     """For the environment, which the libraries read as they load."""
     return dict.fromkeys(_POOLS, str(threads))
+
+
+def own_process() -> None:
+    """All that quickens a command, and that a library must not do to a user's process."""
+    load_quickly()
+    # Both would search every installed package for plug-ins.
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # Keep the memory of freed arrays, whose pages would be faulted in again for the next ones.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def load_quickly() -> None:

@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..errors import InputError
-from ..libraries import load_quickly
+from ..libraries import own_process
 from . import demo, measuring, registration, results, training
 from .start import started
 
@@ -39,7 +39,7 @@ app.add_typer(train, name="train")
 
 def main() -> None:
     """As a process of its own."""
-    load_quickly()
+    own_process()
     status: list[object] = []
     atexit.register(_leave, status)  # which is called after all that the libraries register
     try:

@@ -68,6 +68,10 @@ def chain(*transforms: sitk.Transform) -> sitk.CompositeTransform:
 
 
 def parts_of(transform: sitk.Transform) -> list[sitk.Transform]:
+    if transform.IsLinear() and not isinstance(
+        own := transform.Downcast(), sitk.CompositeTransform
+    ):
+        return [own]
     flat = chain(transform)
     return [flat.GetNthTransform(k).Downcast() for k in range(flat.GetNumberOfTransforms())]
 

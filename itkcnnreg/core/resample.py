@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import SimpleITK as sitk
 
+from .displacement import displacements
 from .geometry import Grid, to_image
 from .models import to_matrix
 
@@ -42,7 +43,9 @@ def resample_pixels(
     indices = _indices(source, grid, transform) if transform.IsLinear() else None
     if labels or (indices is not None and _keeps_lattice(indices, grid)):
         return _nearest(pixels, source, grid, transform, cast(fill, pixels.dtype))
-    if indices is not None and _suits_opencv(pixels, grid):
+    if _suits_opencv(pixels, grid) and indices is None:
+        return _bent_bytes(pixels, source, grid, transform, cast(fill, pixels.dtype))
+    if _suits_opencv(pixels, grid) and indices is not None:
         return _linear_bytes(pixels, indices[:2], grid.size, cast(fill, pixels.dtype))
     moved = np.empty((*grid.size[::-1], count), pixels.dtype)
     for c in range(count):
@@ -76,12 +79,35 @@ def _linear_bytes(
         return np.atleast_3d(
             cv2.warpAffine(pixels, matrix, size, None, flags, cv2.BORDER_REPLICATE)
         )
-    # OpenCV is four times as slow wherever it replicates the border by itself.
-    padded = cv2.copyMakeBorder(pixels, 1, 1, 1, 1, cv2.BORDER_REPLICATE)
-    moved = np.atleast_3d(cv2.warpAffine(padded, matrix + np.eye(3)[2], size, None, flags))
-    x, background = np.arange(size[0], dtype=np.int16), np.empty_like(moved)
-    background[:] = np.tile(fill, (size[0], 1))
-    return cv2.copyTo(moved, ((x >= first) & (x < last)).view(np.uint8), background)
+    moved = cv2.warpAffine(_padded(pixels), matrix + np.eye(3)[2], size, None, flags)
+    x = np.arange(size[0], dtype=np.int16)
+    return _filled(moved, ((x >= first) & (x < last)).view(np.uint8), fill)
+
+
+def _bent_bytes(
+    pixels: np.ndarray, source: Grid, grid: Grid, transform: sitk.Transform, fill: np.ndarray
+) -> np.ndarray:
+    """The transform is evaluated once, where ITK would do so for each colour."""
+    back, vectors = np.linalg.inv(source.matrix), displacements(transform, grid)
+    along, down, start = (back @ grid.matrix)[:2].T
+    at: np.ndarray = cv2.transform(sitk.GetArrayViewFromImage(vectors), back[:2, :2])
+    at += np.outer(np.arange(grid.size[0]), along) + start + 1  # on the padded pixels
+    for axis, step in enumerate(down):
+        at[..., axis] += step * np.arange(grid.size[1])[:, None]
+    inside = cv2.inRange(at, (0.5, 0.5), np.nextafter(np.add(source.size, 0.5), 0))
+    moved = cv2.remap(_padded(pixels), at.astype(np.float32), None, cv2.INTER_LINEAR)
+    return _filled(moved, inside, fill)
+
+
+def _padded(pixels: np.ndarray) -> np.ndarray:
+    """By a pixel, since OpenCV is four times as slow wherever it replicates the border itself."""
+    return cv2.copyMakeBorder(pixels, 1, 1, 1, 1, cv2.BORDER_REPLICATE)
+
+
+def _filled(moved: np.ndarray, inside: np.ndarray, fill: np.ndarray) -> np.ndarray:
+    background = np.empty((*inside.shape, len(fill)), moved.dtype)
+    background[:] = np.tile(fill, (inside.shape[1], 1))
+    return cv2.copyTo(moved, inside, background).reshape(background.shape)
 
 
 def _spans(matrix: np.ndarray, size: tuple[int, ...], sides: tuple[int, ...]) -> np.ndarray:

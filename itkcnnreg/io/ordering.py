@@ -77,7 +77,8 @@ def find_gaps(paths: Sequence[Path]) -> Gaps:
     else:
         step, usual = _common_step(numbers), median_high(_steps(numbers))
         planes = [int(abs(number - numbers[0]) / step) for number in numbers]
-        absent = sorted({min(numbers) + step * k for k in range(planes[-1])} - set(numbers))
+        unused = {*range(planes[-1])} - {*planes}
+        absent = sorted(numbers[0] + (numbers[-1] - numbers[0]) * k / planes[-1] for k in unused)
         meaning = (
             f"The planes follow the section numbers in steps of {float(step):g}, though the files "
             f"usually lie {float(usual):g} apart; the z spacing is taken as that of one plane."

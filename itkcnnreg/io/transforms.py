@@ -85,13 +85,15 @@ def write_transform(path: Path, transform: sitk.Transform) -> None:
     import h5py  # which is slow to load
 
     with h5py.File(path) as old, h5py.File(packed := io.BytesIO(), "w") as new:
-        names: list[str] = []
-        old.visit(names.append)
-        for name in (name for name in names if isinstance(old[name], h5py.Dataset)):
-            if old[name].size > 1000:
+        items: dict[str, Any] = {}
+        old.visititems(items.__setitem__)
+        for name, item in items.items():
+            if not isinstance(item, h5py.Dataset):
+                continue
+            if item.size > 1000:
                 packing = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
-                chunks = (min(old[name].size, 2**16),)
-                new.create_dataset(name, data=old[name][()], chunks=chunks, **packing)
+                chunks = (min(item.size, 2**16),)
+                new.create_dataset(name, data=item[()], chunks=chunks, **packing)
             else:
                 old.copy(name, new, name)
     path.write_bytes(packed.getvalue())

@@ -3,8 +3,10 @@ import pytest
 import SimpleITK as sitk
 from support import assert_pixels, awkward_grid, image_on, noise, pixels, tilted_grid
 
+from itkcnnreg.core.displacement import chain
 from itkcnnreg.core.geometry import Grid, to_image
-from itkcnnreg.core.resample import resample
+from itkcnnreg.core.resample import block_means, resample
+from itkcnnreg.synthetic.sectioning import bend
 
 HALF_PIXEL = sitk.TranslationTransform(2, (0.5, 0))
 
@@ -69,16 +71,32 @@ def test_labels_are_exact(values):
     assert_pixels(result, np.array(values)[moved])
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_bytes_come_out_as_itk_interpolates_them(seed):
-    rng, grid = np.random.default_rng(seed), tilted_grid((41, 30))
-    colours = rng.integers(0, 256, (30, 41, 3), np.uint8)
-    turn = sitk.Euler2DTransform(grid.centre, rng.uniform(-3, 3), rng.normal(0, 3, 2))
+@pytest.mark.parametrize("bent", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_bytes_come_out_as_itk_interpolates_them(seed, bent):
+    rng, grid, count = np.random.default_rng(seed), tilted_grid((41, 30)), 3 if seed % 3 else 1
+    colours, fill = rng.integers(0, 256, (30, 41, count), np.uint8), (9, 99, 0)[:count]
+    angle = rng.uniform(-3, 3) if seed > 1 else seed * np.pi
+    turn = sitk.Euler2DTransform(grid.centre, angle, rng.normal(0, 3, 2))
+    transform = chain(turn, bend(grid, 2, rng)) if bent else turn
+    canvas = grid.padded(-12 if seed == 7 else 4)
     quick, exact = (
-        sitk.GetArrayFromImage(resample(to_image(each, grid), grid, turn, background=(9, 99, 0)))
+        pixels(resample(to_image(each, grid), canvas, transform, background=fill))
         for each in (colours, colours.astype(float))
     )
     assert abs(quick - exact).max() < 0.51
+
+
+@pytest.mark.parametrize("step", [2, 4, 16])
+@pytest.mark.parametrize("shape", [(16, 32, 3), (13, 22, 1), (35, 18, 3)])
+def test_the_last_blocks_may_be_smaller(step, shape):
+    colours = noise(shape)
+    wanted = [
+        [colours[y : y + step, x : x + step].mean((0, 1)) for x in range(0, shape[1], step)]
+        for y in range(0, shape[0], step)
+    ]
+    np.testing.assert_allclose(block_means(colours, step), wanted, atol=0.5001)
+    np.testing.assert_allclose(block_means(colours / 1, step), wanted)
 
 
 def test_nan_stays_local_under_a_field():

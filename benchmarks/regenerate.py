@@ -68,6 +68,7 @@ class Tables:
     methods: list[str] | None
     tiny: bool
     progress: Progress
+    beside: Path | None = None
 
     def stacks(self) -> Table:
         rows = self._stacks()
@@ -104,6 +105,33 @@ class Tables:
             for movie in each(rows, "movie")
         )
         return [*table, ["A frame of each [movie](#movies), after the fit", "`syn`", ratios]]
+
+    def commands(self) -> Table:
+        words = ["--cases", *(["pair"] if self.tiny else ["sections", "nissl", "slides", "pair"])]
+        words += ["--sizes", "tiny"] if self.tiny else ["--repeats", "3"]
+        words += ["--only", "align", "finish", "finish --grey", "register"]
+        rows = self._script(
+            "commands", "features.py", "--data", self.data, "--beside", self.beside, *words
+        )
+        columns = "input", "command s", "beside command s", "ratio"
+        return [["Command", "Input", "This version", "The other", "Ratio"]] + [
+            [f"`{row['feature']}`", *map(row.get, columns)]
+            for row in rows
+            if row["large"] or row["case"] == "pair"
+        ]
+
+    def features(self) -> Table:
+        words = ["--sizes", "tiny", "--only", "register", "--cases", "pair"] * self.tiny
+        rows = self._script("features", "features.py", "--data", self.data, *words)
+        figures = "Python s", "command s", "peak MB"
+        table = [["Feature", *(f"{size}: {' / '.join(figures)}" for size in ("Small", "Large"))]]
+        for runs in (where(rows, case=case) for case in each(rows, "case")):
+            sizes = [where(runs, large=large) for large in (False, True)]
+            table.append(["", *(f"**{size[0]['input']}**" if size else "" for size in sizes)])
+            for name in each(runs, "feature"):
+                cells = (tuple(over(min, f, size, feature=name) for f in figures) for size in sizes)
+                table.append([f"`{name.partition(' --fixed-labels')[0]}`", *cells])
+        return table
 
     def scale(self) -> Table:
         table = [["Sections", "Side", "Cap (GiB)", "Peak MB", "Seconds: align / write"]]
@@ -322,6 +350,7 @@ def main(words: list[str] | None = None) -> None:
         "--methods", nargs="+", help="only these, in the tables of stacks and pairs"
     )
     parser.add_argument("--tiny", action="store_true", help="a few small cases, to try it out")
+    parser.add_argument("--beside", type=Path, help="another checkout, for the table of commands")
     options = parser.parse_args(words)
 
     docs = HERE.parent / "docs" / "benchmarks.md"
@@ -329,8 +358,16 @@ def main(words: list[str] | None = None) -> None:
         options.output.mkdir(parents=True, exist_ok=True)
         docs = Path(shutil.copy(docs, options.output))
     with progress_bar() as progress:
-        tables = Tables(options.data, options.output, docs, options.methods, options.tiny, progress)
-        for name in options.tables:
+        tables = Tables(
+            options.data,
+            options.output,
+            docs,
+            options.methods,
+            options.tiny,
+            progress,
+            options.beside,
+        )
+        for name in (name for name in options.tables if name != "commands" or options.beside):
             table = markdown(getattr(tables, name)())
             before, _, after = place_of(name).split(docs.read_text("utf-8"))
             docs.write_text(before + table + after, "utf-8")

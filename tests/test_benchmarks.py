@@ -94,6 +94,20 @@ def test_the_movie_benchmark_reuses_a_model(script, monkeypatch):
     assert [0.3 < row["reused"] < 1 for row in script("movies").transfer(options)] == [True] * 2
 
 
+def test_a_feature_is_timed_through_python_and_as_a_command(script, rows_from, in_process):
+    (row,) = rows_from("features", "--sizes", "tiny", "--cases", "pair", "--only", "register")
+    assert row["Python s"] > 0 < row["command s"]
+    assert 100 < row["peak MB"] < 2048
+    table = script("regenerate").Tables.features(
+        SimpleNamespace(tiny=True, data=None, _script=lambda *_: [row])
+    )
+    assert table[2] == [
+        "`register`",
+        (row["Python s"], row["command s"], row["peak MB"]),
+        (None,) * 3,
+    ]
+
+
 def test_the_scale_benchmark_runs_under_its_cap(rows_from):
     (row,) = rows_from("scale", "--cases", "3x512:2")
     assert row["worst px"] < 0.5

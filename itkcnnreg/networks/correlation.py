@@ -112,7 +112,7 @@ class CorrelationNetwork(nn.Module):
         They are the highest peaks at distinct angles, and always the best pose with no turn.
         """
         n, quarter = len(correlations), self.angles // 4
-        profile = correlations.flatten(2).amax(2)
+        profile = correlations.amax((2, 3))
         summit = (profile >= profile.roll(1, 1)) & (profile > profile.roll(-1, 1))
         angle = F.pad(torch.where(summit, profile, profile - 4).topk(count - 1).indices, (0, 1))
 
@@ -127,12 +127,15 @@ class CorrelationNetwork(nn.Module):
         centres = rotate(-(angles % quarter) * step, shift[:, :, None]).round()
         x, y = centres.long().unbind(-1)
 
-        def at(dx: int, dy: int) -> Tensor:
-            return correlations[rows, angles, (y + dy) % self.span, (x + dx) % self.span]
-
-        dx, gain_x = _vertex(at(-1, 0), at(0, 0), at(1, 0))
-        dy, gain_y = _vertex(at(0, -1), at(0, 0), at(0, 1))
-        heights = at(0, 0) + gain_x + gain_y
+        dx, dy = centres.new_tensor([[0, -1, 1, 0, 0], [0, 0, 0, -1, 1]]).long()[
+            ..., None, None, None
+        ]
+        top, left, right, above, below = correlations[
+            rows, angles, (y + dy) % self.span, (x + dx) % self.span
+        ]
+        dx, gain_x = _vertex(left, top, right)
+        dy, gain_y = _vertex(above, top, below)
+        heights = top + gain_x + gain_y
         shifts = rotate(angles % quarter * step, centres + torch.stack([dx, dy], -1))
         offset, gain = _vertex(*heights.unbind(-1))
         shift = shifts[:, :, 1] + offset[..., None] * (shifts[:, :, 2] - shifts[:, :, 0]) / 2

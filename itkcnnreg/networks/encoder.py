@@ -90,7 +90,7 @@ class _FourTurns(nn.Module):
 
 class _FourCopies(nn.Module):
     def forward(self, free: Tensor) -> Tensor:
-        return free.repeat_interleave(4)
+        return free[:, None].expand(-1, 4).flatten()
 
     def right_inverse(self, bias: Tensor) -> Tensor:
         return torch.zeros_like(bias[::4])

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.filters import along
+
 PERIOD = 1.5  # the longest wave, in widths of a map
 
 
@@ -17,16 +19,16 @@ def transform(maps: Tensor, reach: int) -> Tensor:
     """From (n, side, side, k) to (n, waves, real and imaginary × k), up to wave number `reach`."""
     n, side, _, count = maps.shape
     down, across = _matrices(side, PERIOD * side, reach, maps.device)[:2]
-    half = (down @ maps.reshape(n, side, -1)).view(-1, 2 * side, count)
-    return torch.bmm(across.expand(len(half), -1, -1), half).view(n, -1, 2 * count)
+    half = along(maps, 1, down).view(-1, 2 * side, count)
+    return along(half, 1, across).view(n, -1, 2 * count)
 
 
 def transform_back(spectra: Tensor, reach: int, span: int) -> Tensor:
     """From products of two spectra to (n, span, span, k): correlations over a whole period."""
     across, down = _matrices(span, span, reach, spectra.device)[2:]
     rows = spectra.view(len(spectra) * (reach + 1), across.shape[1], -1)
-    half = torch.bmm(across.expand(len(rows), -1, -1), rows)
-    return (down @ half.view(len(spectra), down.shape[1], -1)).view(len(spectra), span, span, -1)
+    half = along(rows, 1, across).view(len(spectra), down.shape[1], span, -1)
+    return along(half, 1, down)
 
 
 @lru_cache(8)

@@ -20,7 +20,7 @@ from ..stages.matcher import Matcher, Prepared
 from ..workers import Workers
 
 _SWAYED = 11  # sections on either side that have a say in the width of a view
-_MOST, _MOST_PIXELS = 8, 2e6  # sections that one task holds
+_MOST, _MOST_PIXELS = 12, 2e6  # sections that one task holds
 
 
 class Showing(NamedTuple):

@@ -39,7 +39,7 @@ from .patches import Sheet, refine_on_patches
 from .search import Gradients
 from .stage import Chain, Estimate, Pair
 
-_SEARCHED = 8  # pairs at a time, as many as a processor's cache holds
+_SEARCHED = 6  # pairs at a time, as many as a processor's cache holds
 _STRIP = 12  # an image this many times as long as wide is too thin for the networks' maps
 _FEATURES = 48**3  # the most voxels of the gradient features; intensities go on from there
 

@@ -13,7 +13,7 @@ from itkcnnreg.synthetic.sectioning import mount
 from itkcnnreg.workers import batches
 
 
-@pytest.mark.parametrize("count", [1, 4, 14, 15, 16, 41])
+@pytest.mark.parametrize("count", [1, 4, 19, 20, 21, 41])
 def test_views_are_as_wide_as_if_all_sections_were_known(specimen, count):
     rng = np.random.default_rng(count)
     one = find_foreground(sitk.GetImageFromArray(specimen[10]))

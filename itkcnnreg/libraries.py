@@ -38,6 +38,8 @@ def thread_settings(threads: int) -> dict[str, str]:
 def own_process() -> None:
     """All that quickens a command, and that a library must not do to a user's process."""
     load_quickly()
+    # torch's threads would spin so long that commands which share cores were ten times as slow.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     # Both would search every installed package for plug-ins.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")

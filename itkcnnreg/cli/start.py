@@ -26,7 +26,7 @@ def started(command: Callable[..., bool | None]) -> Callable[..., None]:
         if threads:
             os.environ.update(thread_settings(threads))
         if device == "cpu":
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         elif device != "auto":
             itkcnnreg.configure(device=device)
         if command(**options) and strict:

@@ -1,6 +1,8 @@
 """What a command loads, as a process of its own."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,7 +42,9 @@ def test_only_what_matches_images_loads_torch(result, scans, bent, tmp_path):
 def test_a_command_loads_little_of_monai_and_leaves_with_its_status(scans, tmp_path):
     files = [scans / f"s{number}.png" for number in (160, 170, 180)]  # the last is blank
     words = "-v", "-m", "itkcnnreg", "align", *files, "-o", tmp_path / "out", "--strict"
-    done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+    shown = os.environ | {"OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, env=shown)
+    assert {*re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)} <= {"2000"}
     assert (done.returncode, done.stdout.splitlines()[-1][:14]) == (3, "1 needs a look")
     assert "import 'monai.networks.blocks.convolutions'" in done.stderr
     for unused in ("monai.transforms", "torch._decomp", "pandas", "pydicom", "h5py"):

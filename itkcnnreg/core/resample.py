@@ -41,12 +41,12 @@ def resample_pixels(
     count = pixels.shape[-1]
     fill = np.broadcast_to(np.asarray(0 if background is None else background, float), count)
     indices = _indices(source, grid, transform) if transform.IsLinear() else None
+    if not labels and _suits_opencv(pixels, grid):
+        if indices is None:
+            return _bent_bytes(pixels, source, grid, transform, cast(fill, pixels.dtype))
+        return _linear_bytes(pixels, indices[:2], grid.size, cast(fill, pixels.dtype))
     if labels or (indices is not None and _keeps_lattice(indices, grid)):
         return _nearest(pixels, source, grid, transform, cast(fill, pixels.dtype))
-    if _suits_opencv(pixels, grid) and indices is None:
-        return _bent_bytes(pixels, source, grid, transform, cast(fill, pixels.dtype))
-    if _suits_opencv(pixels, grid) and indices is not None:
-        return _linear_bytes(pixels, indices[:2], grid.size, cast(fill, pixels.dtype))
     moved = np.empty((*grid.size[::-1], count), pixels.dtype)
     for c in range(count):
         moved[..., c] = _linear(pixels[..., c], source, grid, transform, fill[c])

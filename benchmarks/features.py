@@ -192,7 +192,7 @@ def main() -> None:
     parser.add_argument("--beside", type=Path, help="another checkout, in place of Python's times")
     parser.add_argument("--repeats", type=int, default=1, help="of which the quickest counts")
     options, rows = parser.parse_args(), []
-    with Isolated(len(os.sched_getaffinity(0))) as python:
+    with Isolated(int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))) as python:
         for case, name in ((case, name) for case in options.cases for name in options.sizes):
             size = CASES[case][1][_SIZES.index(name)]
             if size or (size == "" and options.data):

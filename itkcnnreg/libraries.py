@@ -20,6 +20,7 @@ _POOLS = (
 )
 _COMPILER, _ITS_KERNELS = "torch._dynamo", "torch._meta_registrations"  # which optimisers load
 _DEFERRED = _ITS_KERNELS, "numpy.f2py", "numpy.testing"  # until something in them is used
+_PACKAGES = __package__, "monai", "nibabel"  # which load the rest, with the collector paused
 # MONAI and nibabel load whichever of these are installed, and we use none through them.
 _UNUSED = (
     *("cv2", "itk", "matplotlib", "pandas", "requests", "sklearn", "zarr", "yaml", "psutil"),
@@ -62,11 +63,9 @@ class _Loader(SourceFileLoader):
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         if name == _COMPILER:
             hasattr(sys.modules.get(_ITS_KERNELS), "anything")  # They must have run by then.
-        if name not in _DEFERRED and name.partition(".")[0] not in (
-            __package__,
-            "monai",
-            "nibabel",
-        ):
+        if name == _ITS_KERNELS and not kernels_can_wait():
+            return None
+        if name not in _DEFERRED and name.partition(".")[0] not in _PACKAGES:
             return None
         spec = PathFinder.find_spec(name, path)
         if spec and type(spec.loader) is SourceFileLoader:
@@ -109,10 +108,15 @@ class _Loader(SourceFileLoader):
         return _after(self._run, package, name)
 
 
+def kernels_can_wait() -> bool:
+    """Only where we have checked what else loading them does. On a Mac it adds an operation."""
+    return sys.platform == "linux" and sys.modules["torch"].__version__.startswith("2.13.")
+
+
 def _allow_generators() -> None:
-    """Recent torch leaves this to a module that its kernels load, and makes no Generator before."""
-    if bind := getattr(import_module("torch._C"), "_set_generator_metaclass", None):
-        bind(import_module("torch._opaque_base").OpaqueBaseMeta)
+    """torch leaves this to a module that its kernels load, and makes no Generator before."""
+    metaclass = import_module("torch._opaque_base").OpaqueBaseMeta
+    import_module("torch._C")._set_generator_metaclass(metaclass)
 
 
 def _after(run: Callable[[ModuleType], None], module: ModuleType, name: str) -> Any:

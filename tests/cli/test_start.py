@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import itkcnnreg
+from itkcnnreg.libraries import kernels_can_wait
 
 _SEVERAL = """
 import json, sys
@@ -47,7 +48,8 @@ def test_a_command_loads_little_of_monai_and_leaves_with_its_status(scans, tmp_p
     assert {*re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)} <= {"2000"}
     assert (done.returncode, done.stdout.splitlines()[-1][:14]) == (3, "1 needs a look")
     assert "import 'monai.networks.blocks.convolutions'" in done.stderr
-    for unused in ("monai.transforms", "torch._decomp", "pandas", "pydicom", "h5py"):
+    kernels = ["torch._decomp"] * kernels_can_wait()
+    for unused in ("monai.transforms", "pandas", "pydicom", "h5py", *kernels):
         assert f"import '{unused}'" not in done.stderr
 
 

@@ -21,13 +21,14 @@ from .report.wording import NO_MATCH
 from .results.stack import AlignedStack
 from .stack.distortion import FEWEST, find_corrections
 from .stack.encoding import as_they_come, encode
+from .stack.faces import looks_symmetric
 from .stack.filling import made_up
 from .stack.framing import find_focus, output_grids, respaced, with_tissue_box
 from .stack.guiding import Guide, Reference, follow_reference
-from .stack.placement import looks_symmetric, place_sections, tidied, with_tissue
+from .stack.placement import place_sections, tidied, with_tissue
+from .stack.reading import Locator
 from .stack.sections import Sections
 from .stack.splitting import split_slides
-from .stack.tissue import Locator
 from .stages.learned import Correlation
 from .stages.pipeline import Models, make_stages, settings_of
 from .workers import Scheduler

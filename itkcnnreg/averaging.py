@@ -174,7 +174,7 @@ def _average(results: list[Registration], opened: list[Series], first: bool) -> 
     total = np.zeros((*grid.size[::-1], opened[0].components), np.float32)
     counts, levels, contrasts = np.zeros_like(total), [], []
     for series, transform in zip(opened, transforms, strict=True):
-        image = (series.as_volume() if len(series) > 1 else series)[0]
+        image = series.as_image()[0]
         levels.append(np.array(find_foreground(image).background, np.float32))
         pixels = sitk.GetArrayViewFromImage(image).reshape(*image.GetSize()[::-1], -1) - levels[-1]
         signal = np.abs(to_grey(image) - levels[-1].mean())

@@ -209,7 +209,7 @@ def _grid_of(image: ImageLike | None) -> Grid | None:
     if image is None:
         return None
     series = open_series(image)
-    return (series.as_volume() if len(series) > 1 else series).grids[0]
+    return series.as_image().grids[0]
 
 
 def _record_of(given: Any) -> Record | None:

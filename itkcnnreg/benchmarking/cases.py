@@ -78,7 +78,7 @@ class Reader:
     def _known(self, name: str, source: Any) -> Iterator[Case]:
         def load(kind: str, seed: int) -> PairTrial:
             series = open_series(source, spacing=self.spacing)
-            image = (series.as_volume() if len(series) > 1 else series)[0]
+            image = series.as_image()[0]
             return PairTrial.known(image, "mm" if series.calibrated else "px", kind, seed)
 
         open_series(source).check(None)

@@ -15,12 +15,12 @@ from .series import Series
 
 def read_mask(source: SeriesLike, image: Series, name: str) -> Mask:
     """For one image or volume. Where both have a geometry, that lays one on the other."""
-    image = image.as_volume() if len(image) > 1 else image
+    image = image.as_image()
     masks, grid = open_series(source, labels=True), image.grids[0]
     name = masks.sources[0].path or name
     if (len(masks) > 1) != (len(grid.size) == 3):
         raise InputError(f"{name}: is {2 + (len(masks) > 1)}D, but its image is {len(grid.size)}D")
-    masks = masks.as_volume() if len(masks) > 1 else masks
+    masks = masks.as_image()
     own, mask = masks.grids[0], masks.mapped([_binary], np.uint8).overview()[0]
     if has_own_place(own, grid):
         unmoved = sitk.TranslationTransform(len(own.size))

@@ -189,6 +189,10 @@ class Series(Sequence[sitk.Image]):
         if channel is not None and not 0 <= channel < self.components:
             raise InputError(f"{name}: has no channel {channel}, only 0 to {self.components - 1}")
 
+    def as_image(self) -> "Series":
+        """A series of one image: its only plane, or else its volume."""
+        return self.as_volume() if len(self) > 1 else self
+
     def as_volume(self) -> "Series":
         """A series of one 3D image, which is read whole."""
         first, source = self.grids[0], self.sources[0]

@@ -122,7 +122,7 @@ def read_labels(
     """
     series = open_series(source, labels=True)
     name = series.sources[0].path or role
-    image = (series.as_volume() if len(series) > 1 else series)[0]
+    image = series.as_image()[0]
     if image.GetDimension() != dimension:
         raise InputError(f"{name}: is {image.GetDimension()}D, but the transform is {dimension}D")
     pixels, own = sitk.GetArrayViewFromImage(image), Grid.of(image)

@@ -24,8 +24,10 @@ from ..options import Fill, check_choices
 from ..progress import Progress, counted, silent
 from ..stack import framing
 from ..stack.filling import made_up
+from ..stack.reading import locate_tissue
 from ..stack.rivals import runners_up
-from ..stack.tissue import GREY_SIDE, GreyVolume, evened, locate_tissue
+from ..stack.stain import evened
+from ..stack.tissue import GREY_SIDE, GreyVolume
 from ..workers import Workers
 from .points import to_aligned, to_source
 from .result import Result

@@ -10,7 +10,8 @@ from scipy.sparse.linalg import spsolve
 from ..core.geometry import TISSUE, Grid, affine, angle_of, gap, rigid
 from ..stages.matcher import RIVAL, Matches
 from .graph import AGREEMENT, Graph, crossings, margins, most_consistent
-from .sections import NEAR, Sections, near_pairs, shares_of_usual
+from .neighbours import NEAR, near_pairs, shares_of_usual
+from .sections import Sections
 from .shape import Joints
 
 FAR = 7  # how far apart sections are matched across doubtful ones

@@ -14,7 +14,8 @@ from ..stages.matcher import to_tensor
 from ..stages.stage import Pair
 from ..stages.verifier import Verdict, weigh
 from ..workers import batches
-from .sections import NEAR, Sections
+from .neighbours import NEAR
+from .sections import Sections
 
 REASONS = {
     "unrelated": "shares little with its neighbours as it lies; look for damage, the wrong face "

@@ -7,7 +7,8 @@ from ..core.foreground import Mask, find_foreground
 from ..core.geometry import TISSUE, gap, move
 from ..core.models import RIGID
 from ..io.series import Series
-from .sections import Sections, dips, near_pairs, shares_of_usual
+from .neighbours import dips, near_pairs, shares_of_usual
+from .sections import Sections
 from .tissue import density, outline_mask
 
 _SIDE = 256  # pixels at most, on which pieces are told apart

@@ -28,10 +28,12 @@ from ..networks.model import Model, load_model
 from ..stages.matcher import Matcher
 from ..stages.pipeline import make_stages
 from .chaining import FAR, SURE
+from .faces import with_sides
 from .framing import widened, with_tissue_box
 from .graph import Graph, margins
-from .placement import Placement, place_sections, with_sides, with_tissue
-from .sections import Sections, near_pairs
+from .neighbours import near_pairs
+from .placement import Placement, place_sections, with_tissue
+from .sections import Sections
 from .sorting import best_order, out_of_order
 
 _REFUTED = 5 * SURE  # log-odds against a joint, beyond which no section follows across it

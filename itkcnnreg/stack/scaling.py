@@ -9,7 +9,8 @@ from scipy import ndimage as ndi
 
 from ..core.geometry import TISSUE
 from ..core.models import RIGID, TransformModel
-from .sections import DIP, Sections, dips, near_pairs, shares_of_usual
+from .neighbours import DIP, dips, near_pairs, shares_of_usual
+from .sections import Sections
 from .shape import independent_parts
 
 _STEP = 0.075  # the log of the least change of magnification, and of the most that counts as none

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy import ndimage as ndi
 from torch import Tensor
 
 from ..core.fields import resampled
@@ -23,8 +22,6 @@ from .encoding import Encoded, Showing, encode, half_widths
 
 Pair: TypeAlias = tuple[int, int] | np.ndarray
 
-NEAR = 3  # the solver gets every pair of sections up to this far apart
-DIP = 0.9  # of the score that is usual nearby: a joint below it is suspect
 _BATCH = 24  # pairs that go to the matcher, or to a worker, at a time
 _VIEWED = 1 / 64  # a pixel of the networks' views, over their half-width
 
@@ -319,26 +316,6 @@ class Sections:
 def rigid_at(matrix: np.ndarray, point: np.ndarray) -> np.ndarray:
     """The nearest rigid matrix that moves `point` alike."""
     return RIGID.project(matrix @ rigid(0, point)) @ rigid(0, -point)
-
-
-def near_pairs(count: int, apart: int = NEAR) -> np.ndarray:
-    pairs = [(j - step, j) for j in range(count) for step in range(1, min(j, apart) + 1)]
-    return np.array(pairs, int).reshape(-1, 2)
-
-
-def shares_of_usual(scores: np.ndarray) -> np.ndarray:
-    """Each joint's score over that of the good joints around it."""
-    return scores / ndi.percentile_filter(scores, 75, 9, mode="mirror").clip(0.01)
-
-
-def dips(scores: np.ndarray) -> np.ndarray:
-    """The same, but no lower than against the better joints on either side, as towards a tip."""
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(scores, NEAR + 1), NEAR + 1).max(1)
-    before, after = windows[: len(scores)], windows[NEAR + 2 :]
-    shares = shares_of_usual(scores)
-    local = scores / np.minimum(before, after).clip(0.01)
-    local[[0, -1]] = shares[[0, -1]] > 0.75  # an end has only one side, so its dip must be deep
-    return np.maximum(shares, local)
 
 
 def frames_of(grids: list[Grid]) -> np.ndarray:

@@ -11,7 +11,8 @@ import torch
 
 from ..core.fields import sample
 from ..core.models import TransformModel
-from .sections import DIP, Sections, dips, shares_of_usual
+from .neighbours import DIP, dips, shares_of_usual
+from .sections import Sections
 
 _BETTER = 1.06  # than a weak joint, from which a match elsewhere is worth a look
 _GOOD = 0.85  # of the usual score there, which a section must reach in its new place

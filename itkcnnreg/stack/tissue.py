@@ -1,8 +1,6 @@
-"""The tissue of each section: where it lies, where it ends, and how strongly it is stained."""
+"""Where each section's tissue ends, and the volume that shows only the tissue."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from functools import lru_cache, reduce
 from itertools import compress
 from typing import Self
@@ -12,82 +10,20 @@ import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage as ndi
 
-from ..core.foreground import Foreground, Mask, find_foreground
+from ..core.foreground import Foreground
 from ..core.geometry import to_image
 from ..core.grey import to_grey
-from ..core.overlays import Overlays, find_overlays
 from ..core.resample import cast, resample
 from ..io.record import Record
 from ..io.series import Series
-from ..progress import Progress, counted
-from ..workers import Workers, here, readers
 from .filling import blend, sources_of
 
-_SAMPLES = 7  # sections in which marks are looked for
 _FAINTEST = 0.22  # of the tissue's mean contrast
 _HOLES = 0.05  # of the tissue: smaller ones are pale tissue
-_TREND = 15  # sections over which a change of strength counts as anatomy
-_MOST = 4.0  # gain
 GREY_SIDE = 4096  # larger sections are halved until they fit
 _SHARED = 0.4  # of a piece must lie on tissue in a neighbour: in both if small, in none if large
 _CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 _SMALL, _LARGE = 0.02, 0.2  # of a section's tissue
-
-
-def locate_tissue(
-    series: Series,
-    channel: int | None,
-    ignore_marks: bool,
-    masks: Mapping[int, Mask],
-    progress: Progress,
-    workers: Workers = here,
-) -> tuple[Series, list[Foreground], bool]:
-    """The sections without hot pixels or marks, their foregrounds, and whether they had marks."""
-    locator = Locator(series, channel, ignore_marks)
-    for _ in locator.run(masks, progress, workers):
-        pass
-    return locator.clean, locator.foregrounds, locator.had_marks
-
-
-class Locator:
-    """Finds the tissue of one section after another, so that other work can follow closely."""
-
-    def __init__(self, series: Series, channel: int | None, ignore_marks: bool) -> None:
-        self._series, self._channel = series.in_usual_steps(), channel
-        chosen = np.unique(np.linspace(0.07, 0.93, _SAMPLES * ignore_marks) * len(series) // 1)
-        self._overlays = find_overlays([series[int(index)] for index in chosen], channel)
-        self.had_marks = bool(self._overlays.masks)
-        self.foregrounds: list[Foreground] = []
-        self._changes: list[Callable | None] = []
-
-    @property
-    def clean(self) -> Series:
-        """All sections without hot pixels or marks, once they have been run through."""
-        return self._series.mapped(self._changes)
-
-    def run(
-        self, masks: Mapping[int, Mask], progress: Progress, workers: Workers
-    ) -> Iterator[tuple[Series, Foreground]]:
-        """Each clean section, which need not be read again, and its foreground."""
-        count, held = len(self._series), deque[Series]()
-
-        def call(index: int) -> tuple:
-            held.append(self._series.handed([index], workers))
-            return held[-1], self._overlays, self._channel, masks.get(index)
-
-        answers = readers(workers)(_foreground, map(call, range(count)))
-        for found, changed in counted(answers, "Reading", count, progress):
-            self.foregrounds.append(found)
-            self._changes.append(self._overlays.removed if changed else None)
-            yield held.popleft().mapped(self._changes[-1:]), found
-
-
-def _foreground(
-    section: Series, overlays: Overlays, channel: int | None, mask: Mask | None
-) -> tuple[Foreground, bool]:
-    """Also whether anything had to be removed from it."""
-    clean = overlays.removed(image := section[0])
-    return find_foreground(clean, channel, mask), clean is not image
 
 
 def scanned(found: Foreground) -> np.ndarray:
@@ -123,44 +59,6 @@ def outline_mask(signal: np.ndarray, found: Foreground) -> np.ndarray:
 
 def _square(side: int) -> np.ndarray:
     return np.ones((side, side), np.uint8)
-
-
-def evened(
-    record: Record, series: Series, foregrounds: list[Foreground], progress: Progress
-) -> Record:
-    """Each section gets the gain and offset that put its two levels on the stack's trend."""
-    usable = [k for k in record.order if record.sections[k].usable and foregrounds[k].area]
-    if not usable:
-        return record
-    full = bool(np.mean([foregrounds[k].fills_frame for k in usable]) > 0.5)
-    measured = counted(usable, "Measuring the stain", len(usable), progress)
-    low, high = np.stack([_levels(series[k], foregrounds[k], full) for k in measured], 1)
-    contrast, base = high - low, np.median(low, 0)
-    padded = np.pad(contrast, [(_TREND, _TREND), (0, 0)], "median", stat_length=_TREND)
-    trend = ndi.gaussian_filter1d(ndi.median_filter(padded, (_TREND, 1)), _TREND / 4, 0)
-    trend = trend[_TREND:-_TREND]
-    # A channel in which the tissue barely shows says nothing of the stain's strength.
-    floor = 0.02 * np.abs(trend).max(1, keepdims=True) * np.sign(trend) + 1e-30
-    gains = ((trend + floor) / (contrast + floor)).clip(1 / _MOST, _MOST)
-    sections, unit = list(record.sections), (1.0,) * len(base)
-    if not full:  # those with no tissue get the usual background
-        for k, each in enumerate(record.sections):
-            sections[k] = replace(each, stain=(unit, tuple((base - each.background).tolist())))
-    for k, gain, offset in zip(usable, gains, base - gains * low, strict=True):
-        sections[k] = replace(sections[k], stain=(tuple(gain.tolist()), tuple(offset.tolist())))
-    return replace(record, sections=sections)
-
-
-def _levels(image: sitk.Image, found: Foreground, full: bool) -> np.ndarray:
-    """(2, channels): background and tissue or, where tissue fills the frame, dark and light."""
-    pixels = np.atleast_3d(sitk.GetArrayViewFromImage(image))
-    valid = scanned(found) & np.isfinite(pixels).all(2)
-    tissue = outline_mask(density(image, found, found.dark), found) & valid
-    if full or tissue.sum() < 20:
-        some = pixels[valid][:: valid.sum() // 100_000 | 1]
-        levels = np.quantile(some.astype(float), [0.1, 0.9], 0)
-        return levels if full else np.stack([found.background, levels[int(not found.dark)]])
-    return np.stack([found.background, pixels[tissue].mean(0, dtype=float)])
 
 
 class GreyVolume:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import itkcnnreg
-from itkcnnreg.stack.sections import near_pairs
+from itkcnnreg.stack.neighbours import near_pairs
 from itkcnnreg.stages.learned import Correlation
 from itkcnnreg.synthetic.sectioning import mount
 

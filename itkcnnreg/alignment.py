@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from .compute import spread
+from .compute import one_blas_thread, spread
 from .core.displacement import chain
 from .core.models import TransformModel, to_linear
 from .errors import InputError, NoMatchWarning
@@ -35,6 +35,7 @@ from .workers import Scheduler
 
 
 @check_choices
+@one_blas_thread()
 def align_stack(
     sections: SeriesLike,
     *,

@@ -1,9 +1,11 @@
 """Where the networks run, and on how many threads."""
 
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from contextlib import contextmanager
+from functools import lru_cache
+from threading import Lock
 from typing import Any, TypeVar
 
 import cv2
@@ -19,6 +21,7 @@ _AT_ONCE = 4  # threads; more would mostly wait for Python, and each needs memor
 _ITK = sitk.ProcessObject
 _Tensors = TypeVar("_Tensors")
 _Network = TypeVar("_Network", bound=torch.nn.Module)
+_limits, _lock = list[Any](), Lock()
 _chosen: dict[str, torch.device] = {}
 
 
@@ -61,21 +64,29 @@ def spread(scheduler: Scheduler, tasks: int) -> Iterator[Workers]:
 
     try:
         _ITK.SetGlobalDefaultNumberOfThreads(max(itk_threads // at_once, 1))
-        with one_blas_thread(), in_threads(at_once, start) as workers:
+        with in_threads(at_once, start) as workers:
             yield workers
     finally:
         torch.set_num_threads(threads)
         _ITK.SetGlobalDefaultNumberOfThreads(itk_threads)
 
 
-def one_blas_thread() -> AbstractContextManager:
-    """For NumPy's small products, after each of which its other threads would spin on our cores."""
-    return _blas().limit(limits=1)
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For a job, in which NumPy's idle threads would spin on torch's cores and double its time."""
+    with _lock:
+        _limits.append(_blas(len(sys.modules)).limit(limits=1))
+    try:
+        yield
+    finally:
+        with _lock:  # The latest first, even where jobs in several threads end in another order.
+            _limits.pop().restore_original_limits()
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(internal_api="openblas")
+@lru_cache(1)
+def _blas(modules: int) -> ThreadpoolController:
+    """Looking for the libraries takes milliseconds, and only new `modules` can bring more."""
+    return ThreadpoolController().select(threading_layer="pthreads")
 
 
 def device() -> torch.device:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import SimpleITK as sitk
 
+from .compute import one_blas_thread
 from .errors import InputError
 from .io.ants import read_chain
 from .io.images import ImageLike
@@ -29,6 +30,7 @@ _STRETCHED = 1.15  # a field that scales the whole this much would do better aft
 
 
 @check_choices
+@one_blas_thread()
 def register(
     fixed: ImageLike,
     moving: ImageLike,

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from .compute import one_blas_thread
 from .core.foreground import SMALLEST_SIDE
 from .errors import InputError
 from .io.corrections import (
@@ -46,6 +47,7 @@ from .workers import Scheduler, workers_of
 
 
 @check_choices
+@one_blas_thread()
 def track(
     movie: MovieLike,
     *,

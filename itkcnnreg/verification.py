@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import SimpleITK as sitk
 
+from .compute import one_blas_thread
 from .io.ants import read_chain
 from .io.images import ImageLike
 from .io.interop import checked_transform
@@ -15,6 +16,7 @@ from .stages.learned import Learned
 from .stages.verifier import judge
 
 
+@one_blas_thread()
 def verify(
     fixed: ImageLike,
     moving: ImageLike,

@@ -5,6 +5,7 @@ import pytest
 import SimpleITK as sitk
 import torch
 from support import bent_pair, flat_worm, oblique_volume, refused, tilted_grid
+from threadpoolctl import ThreadpoolController
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -159,3 +160,14 @@ def test_threads_are_set_and_an_absent_device_is_refused():
     assert now == (3, 3)
     with refused("torch finds none"):
         itkcnnreg.configure(device="cuda" if torch.backends.mps.is_available() else "mps")
+
+
+def test_jobs_leave_numpy_its_threads_whichever_ends_first():
+    blas = ThreadpoolController().select(threading_layer="pthreads")
+    with blas.limit(limits=2):
+        jobs = [compute.one_blas_thread(), compute.one_blas_thread()]
+        for job in jobs:
+            job.__enter__()
+        for job, wanted in zip(jobs, (1, 2), strict=True):
+            job.__exit__(None, None, None)
+            assert all(each["num_threads"] == wanted for each in blas.info())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..compute import one_blas_thread
 from ..errors import InputError
 from ..io.images import ImageLike
 from ..io.opening import SeriesLike, open_series, open_stacks
@@ -26,6 +27,7 @@ _KNOWN_BATCH, _BATCH = {2: 6, 3: 2}, 2
 
 
 @check_choices
+@one_blas_thread()
 def train_deformable(
     data: SeriesLike | Sequence[SeriesLike],
     output: str | os.PathLike[str],

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..compute import beside
+from ..compute import beside, one_blas_thread
 from ..core.similarity import mse, ncc
 from ..errors import InputError
 from ..io.opening import SeriesLike, open_stacks
@@ -42,6 +42,7 @@ _LOST = 0.1  # of a view's half-width
 
 
 @check_choices
+@one_blas_thread()
 def train_rigid(
     data: SeriesLike | Sequence[SeriesLike],
     output: str | os.PathLike[str],

@@ -5,10 +5,9 @@ convolution and take any ratio of sizes. Resizing keeps the field of view, edge 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,12 +17,13 @@ _BLOCK = 64  # input pixels for each product, where the matrix is a long, narrow
 
 def resize(maps: Tensor, shape: Sequence[int], sigma: float | Sequence[float] = 0.0) -> Tensor:
     """Through a Gaussian of `sigma` input pixels or, where that is 0, by linear interpolation."""
-    axes = list(enumerate(zip(shape, np.broadcast_to(sigma, len(shape)).tolist(), strict=True), 2))
-    for axis, (new, width) in axes if math.prod(shape) < math.prod(maps.shape[2:]) else axes[::-1]:
-        if width or new != maps.shape[axis]:
-            blocks = _blocks(maps.shape[axis], new, width, maps.device)
+    sigmas = tuple(sigma) if isinstance(sigma, Iterable) else (sigma,) * len(shape)
+    for axis, blocks in _passes(maps.shape[2:], tuple(shape), sigmas, maps.device):
+        if len(blocks) == 1 and blocks[0][1].shape[1] == maps.shape[axis]:
+            maps = along(maps, axis, blocks[0][1])
+        else:
             parts = [along(maps.narrow(axis, at, w.shape[1]), axis, w) for at, w in blocks]
-            maps = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
+            maps = torch.cat(parts, axis)
     return maps
 
 
@@ -51,9 +51,10 @@ def along(maps: Tensor, axis: int, matrix: Tensor) -> Tensor:
     """Multiply each line of `maps` along `axis` by a matrix."""
     if axis == maps.ndim - 1:
         return maps @ matrix.T
-    before, side, after = maps.shape[:axis], maps.shape[axis], maps.shape[axis + 1 :]
-    lines = maps.reshape(-1, side, math.prod(after))
-    return torch.bmm(matrix.expand(len(lines), -1, -1), lines).view(*before, -1, *after)
+    shape = tuple(maps.shape)
+    lines = maps.reshape(-1, shape[axis], math.prod(shape[axis + 1 :]))
+    products = torch.bmm(matrix.expand(lines.shape[0], -1, -1), lines)
+    return products.view(*shape[:axis], -1, *shape[axis + 1 :])
 
 
 def gradient(maps: Tensor) -> Tensor:
@@ -72,6 +73,18 @@ def cosines(side: int, device: torch.device) -> Tensor:
     """The matrix of the orthonormal cosine transform, a wave to a row."""
     steps = torch.arange(side, device=device)
     return F.normalize(torch.cos(math.pi * steps[:, None] * (steps + 0.5) / side))
+
+
+@lru_cache(512)
+def _passes(
+    old: tuple[int, ...], new: tuple[int, ...], sigmas: tuple[float, ...], device: torch.device
+) -> list[tuple[int, list[tuple[int, Tensor]]]]:
+    """Each axis that changes, with its blocks, in the order that is quicker."""
+    rows = enumerate(zip(old, new, map(float, sigmas), strict=True), 2)
+    passes = [
+        (axis, _blocks(a, b, sigma, device)) for axis, (a, b, sigma) in rows if sigma or a != b
+    ]
+    return passes if math.prod(new) < math.prod(old) else passes[::-1]
 
 
 @lru_cache(512)

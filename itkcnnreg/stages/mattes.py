@@ -1,20 +1,27 @@
-"""Multi-resolution Mattes mutual information, in SimpleITK."""
+"""Multi-resolution mutual information (Mattes et al., 2003), with ITK's bins and Parzen windows."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
-import SimpleITK as sitk
 import torch
+from scipy.interpolate import BSpline
+from torch import Tensor
 
-from ..core.geometry import TISSUE, move, to_image
+from ..core.fields import lattice, moved
+from ..core.filters import gradient
+from ..core.geometry import Grid
 from ..core.image import MaskedImage
-from ..core.models import TransformModel, to_matrix
+from .descent import Terms, descend, read, with_slopes
 from .linear import MOST_PIXELS, LinearStage
-from .matcher import Matcher, Multiresolution
+from .matcher import Matcher, Multiresolution, to_array, to_tensor
 
 _COARSEST = {2: 32, 3: 16}  # pixels across the view: the fewest that fill a joint histogram
 _SAMPLES = {2: 12_000, 3: 30_000}  # of the finest level; the others take a third
-_SEED = 1  # ITK takes 0 to mean the clock
+_BINS = 12, 28  # of the others and the finest; the Parzen window reaches two more at each end
+_PARTS = 8  # of a bin, in which the moving image's greys are counted before that window is applied
 
 
 @dataclass
@@ -34,81 +41,80 @@ class Mattes(LinearStage):
         return _Information(self.kind, MOST_PIXELS[dimension][not exact], _COARSEST[dimension], 12)
 
 
+class _Greys(NamedTuple):
+    grid: Grid
+    maps: Tensor  # (1, 2, *shape): from 0 to 1, and the mask; halves, as a stack holds them all
+    points: Tensor  # (1, dimension, n): the samples, in random order
+    values: Tensor  # (n,)
+
+
 class _Information(Multiresolution):
-    def features(self, level: MaskedImage) -> MaskedImage:
-        values, mask = level.maps.split(1, 1)  # in half precision, as a stack holds them all
-        values = values / (values.abs().max() + 1e-30)
-        return replace(level, maps=torch.cat([values, mask], 1).half())
+    def features(self, level: MaskedImage) -> _Greys:
+        values, mask = level.maps.split(1, 1)
+        counted = values[mask > 0.99]
+        low, high = counted.aminmax() if len(counted) else (0, 0)
+        values = ((values - low) / (high - low + 1e-30)).clamp(0, 1)
+        # Beside the mask, a gradient would be that of its edge.
+        maps = torch.cat([values, mask - gradient(mask).abs().sum(1, keepdim=True)], 1).half()
+        # One at random in each cell. Pixels' own centres would draw the images on to one lattice.
+        n, seeded = values.ndim - 2, torch.Generator().manual_seed(0)
+        step = max(len(counted) / _SAMPLES[n], 1) ** (1 / n)
+        cells = [math.ceil(side / step) for side in values.shape[2:]]
+        points, sizes = lattice(cells, values).flatten(2), 2 / torch.tensor(cells[::-1])[:, None]
+        points = points + (torch.rand(points.shape, generator=seeded) - 0.5) * sizes
+        points = points[..., torch.randperm(points.shape[2], generator=seeded)]
+        (values,), (counts,), _ = read(maps.float(), points)
+        return _Greys(level.grid, maps, points[..., counts], values[counts])
 
     def optimise(
-        self, fixed: MaskedImage, moving: MaskedImage, starts: np.ndarray, precise: bool
+        self, fixed: _Greys, moving: _Greys, starts: np.ndarray, precise: bool
     ) -> np.ndarray:
-        tries = (_Registration(fixed, moving, start, self.model, precise) for start in starts)
-        return np.array([each.optimised() for each in tries])
+        terms = partial(_terms, *_samples(fixed, precise), with_slopes(moving.maps), _BINS[precise])
+        limits = (30, 0.02) if precise else (12, 0.15)
+        return descend(terms, starts, (fixed.grid, moving.grid), self.model, *limits)
 
-    def score(self, fixed: MaskedImage, moving: MaskedImage, matrices: np.ndarray) -> np.ndarray:
+    def score(self, fixed: _Greys, moving: _Greys, matrices: np.ndarray) -> np.ndarray:
         """The squared correlation of two normal variables with this much mutual information."""
-        found = [_Registration(fixed, moving, m, self.model, False).information() for m in matrices]
-        return 1 - np.exp(-2 * np.array(found))
+        points, rows = _samples(fixed, False)
+        between = to_tensor(matrices, [(fixed.grid, moving.grid)], points)
+        values, counts, _ = read(moving.maps.float(), moved(points, between))
+        _, joint, logs = _histograms(rows, values, counts, _BINS[0])
+        return 1 - np.exp(-2 * to_array((joint * logs).sum((1, 2)).relu()))
 
 
-class _Registration:
-    """One level from one start.
+def _samples(fixed: _Greys, precise: bool) -> tuple[Tensor, Tensor]:
+    """The points, and where each one's bin begins in a flat histogram."""
+    count, bins = None if precise else _SAMPLES[len(fixed.grid.size)] // 3, _BINS[precise]
+    rows = (fixed.values[:count] * bins).long().clamp_max(bins - 1)
+    return fixed.points[..., :count].contiguous(), rows * (bins * _PARTS + 1)
 
-    ITK measures a step across all parameters alike, whatever their scales. So the unit of length is
-    the tissue's radius, in which a rotation and a shift of one size move the tissue equally far.
+
+def _terms(points: Tensor, rows: Tensor, maps: Tensor, bins: int, matrices: Tensor) -> Terms:
+    values, counts, slopes = read(maps, moved(points, matrices))
+    places, _, logs = _histograms(rows, values, counts := counts.float(), bins)
+    rises, bends = (logs @ window for window in _windows(bins)[1:])
+    curvatures = torch.maximum(rises.square(), -bends)  # the first alone is nil at a perfect match
+    pulls, curvatures = (t.flatten(1).gather(1, places) * counts for t in (rises, curvatures))
+    return Terms(points, matrices[:, :-1, :-1].mT @ slopes, pulls, curvatures)
+
+
+def _histograms(
+    rows: Tensor, values: Tensor, counts: Tensor, bins: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sample's place (n, m); the joint probabilities (n, bins, bins + 3); and the logarithms
+    of their ratios to those of independent images.
     """
+    places, window = rows + (values * (bins * _PARTS) + 0.5).int(), _windows(bins)[0]
+    tally = values.new_zeros(len(values), bins * window.shape[1])
+    joint = tally.scatter_add_(1, places, counts.float()).view(len(values), bins, -1) @ window.T
+    joint += 1e-3  # of a sample, so that each has a logarithm
+    joint = joint / joint.sum((1, 2), keepdim=True)
+    return places, joint, (joint / (joint.sum(1, keepdim=True) * joint.sum(2, keepdim=True))).log()
 
-    def __init__(
-        self,
-        fixed: MaskedImage,
-        moving: MaskedImage,
-        start: np.ndarray,
-        model: TransformModel,
-        precise: bool,
-    ) -> None:
-        n, self.start = len(fixed.grid.size), start
-        pixel = 2 / (TISSUE * max(fixed.grid.size))
-        self.units = np.diag([*[pixel / max(fixed.grid.spacing)] * n, 1])
-        self.images, masks = [], []
-        for image in (fixed, moving):
-            (values, mask), grid = image.maps[0].float().numpy(), image.grid.moved(self.units)
-            self.images.append(to_image(values, grid))
-            masks.append(to_image((mask > 0.99).view(np.uint8), grid))
-        centre = move(self.units, fixed.grid.centre)
-        self.step = model.to_itk(np.eye(n + 1), centre)
-        self.method = method = sitk.ImageRegistrationMethod()
-        method.SetMetricAsMattesMutualInformation(32 if precise else 16)
-        for mask, give in zip(
-            masks, (method.SetMetricFixedMask, method.SetMetricMovingMask), strict=True
-        ):
-            if not sitk.GetArrayViewFromImage(mask).all():  # ITK is slow to ask one
-                give(mask)
-        # These would smooth both whole images anew for each start.
-        method.SetMetricUseFixedImageGradientFilter(False)
-        method.SetMetricUseMovingImageGradientFilter(False)
-        samples = _SAMPLES[n] / (1 if precise else 3)
-        if (share := samples / float(fixed.maps[0, 1].float().sum() + 1)) < 1:
-            method.SetMetricSamplingStrategy(method.REGULAR)
-            method.SetMetricSamplingPercentage(share, _SEED)
-        method.SetInterpolator(sitk.sitkLinear)
-        before = self.units @ start @ np.linalg.inv(self.units)
-        method.SetMovingInitialTransform(TransformModel.affine.to_itk(before, centre))
-        method.SetInitialTransform(self.step, inPlace=True)
-        least = pixel * (0.02 if precise else 0.15)
-        longest = pixel * (0.4 if precise else 1)  # a coarser level has come within half of its own
-        method.SetOptimizerAsRegularStepGradientDescent(longest, least, 100, 0.5, 1e-10)
-        method.SetNumberOfWorkUnits(1)  # threads sum in a varying order, and here gain nothing
 
-    def optimised(self) -> np.ndarray:
-        try:
-            self.method.Execute(*self.images)
-        except RuntimeError:  # the images no longer overlap, or one is constant or very thin
-            return self.start
-        return self.start @ np.linalg.solve(self.units, to_matrix(self.step) @ self.units)
-
-    def information(self) -> float:
-        try:
-            return max(-self.method.MetricEvaluate(*self.images), 0)
-        except RuntimeError:
-            return 0.0
+@cache
+def _windows(bins: int) -> Tensor:
+    """(3, bins + 3, parts): each bin's cubic B-spline over the greys, and two derivatives."""
+    greys = np.arange(bins * _PARTS + 1) / (bins * _PARTS)
+    splines = BSpline(np.arange(-3, bins + 4) / bins, np.eye(bins + 3), 3)
+    return torch.tensor(np.stack([splines(greys, order).T for order in range(3)])).float()

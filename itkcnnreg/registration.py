@@ -1,7 +1,6 @@
 """Registering a pair: open and check the images, run the stages, and record the result."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,14 +18,11 @@ from .io.staging import PathLike
 from .options import MethodName, TransformName, check_choices
 from .results.judging import judged
 from .results.pair import Registration
-from .stages.deformable import folded_into_field
-from .stages.evidence import nearest_affine
-from .stages.pipeline import Models, StageLike, make_stages, run_stages, settings_of
+from .stages.pipeline import Models, StageLike, make_stages, run_and_judge, settings_of
 from .stages.stage import Pair
-from .stages.verifier import Verdict, judge
+from .stages.verifier import Verdict
 
 _ROLES = "fixed", "moving"
-_STRETCHED = 1.15  # a field that scales the whole this much would do better after an affine
 
 
 @check_choices
@@ -90,29 +86,10 @@ def register(
         raise InputError("method and deformable are short forms of stages; give one or the other")
     options = {"transform": transform, "stiffness": stiffness, "search": search, "refine": refine}
     pipeline = make_stages(stages, dimension, models=model, **options)  # type: ignore[arg-type]
-    done, rivals = run_stages(pair, pipeline, initial)
+    (done, rivals), verdict = run_and_judge(pair, pipeline, initial, may_stretch)
     settings = {"initial": initial and initial.GetName(), "search": search, "refine": refine}
     settings = settings_of(pipeline, dimension) | settings
-    verdict = judge(pair, done[-1].transform, rivals)
-    if may_stretch and not pair.blank:
-        done, verdict = _with_affine_if_needed(pair, pipeline, done, verdict)
     return opened.result(done[-1].transform, verdict, done, settings, rivals)
-
-
-def _with_affine_if_needed(
-    pair: Pair, pipeline: list[Any], done: list[StageResult], verdict: Verdict
-) -> tuple[list[StageResult], Verdict]:
-    """Where sizes or shapes differ too much for a rigid search or for a field, start again."""
-    scales = np.linalg.svdvals(nearest_affine(pair, done[-1].transform)[:-1, :-1])
-    if verdict.ok and 1 / _STRETCHED < scales.min() <= scales.max() < _STRETCHED:
-        return done, verdict
-    linear, field = pipeline
-    (first, last), rivals = run_stages(pair, [replace(linear, transform="affine"), field], None)
-    last = last._replace(transform=folded_into_field(last.transform, pair.fixed.foreground.grid))
-    other = judge(pair, last.transform, rivals)
-    if other.ok and (not verdict.ok or last.score > done[-1].score):
-        return [first, last], other
-    return done, verdict
 
 
 class OpenPair(NamedTuple):

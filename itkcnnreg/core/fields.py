@@ -29,7 +29,9 @@ def lattice(shape: Sequence[int], like: Tensor) -> Tensor:
 
 def targets(field: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """Where the field takes each of its nodes, or each pixel of an image of `shape`."""
-    field = resize(field, shape or field.shape[2:])
+    if shape is not None and tuple(shape) != field.shape[2:]:
+        plane = len(shape) == 2  # where torch's own takes half the time
+        field = F.interpolate(field, shape, mode="bilinear") if plane else resize(field, shape)
     return lattice(field.shape[2:], field) + field
 
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..compute import beside, device
+from ..compute import beside, device, device_of
 from ..core.displacement import chain, linear_part, to_transform
-from ..core.fields import lattice, pixel
-from ..core.filters import halved
+from ..core.fields import pixel
+from ..core.filters import halved, resize
 from ..core.folds import fade, unfold
 from ..core.geometry import Grid, move, to_image
 from ..core.grey import to_grey
@@ -21,14 +21,16 @@ from ..core.image import points_on, working_grid
 from ..core.models import RIGID
 from ..core.resample import resample
 from ..errors import InputError
-from ..networks.demons import refine_field, stiffen
+from ..networks.demons import lost_share, refine_field, stiffen
 from ..networks.inputs import Inputs
 from ..networks.model import Model, ModelLike, load_model, shipped_deformable, shipped_model
-from ..networks.pyramid import build_pyramid
+from ..networks.pyramid import Level, build_pyramid
 from ..networks.support import Support
+from ..networks.unets import Flow
 from .stage import Chain, Estimate, Pair, Stage
 
 _STIFFNESS = 0.25, 32  # looser fields fold, and stiffer ones no longer bend
+_LOST = 0.25  # the share of two images' difference, in tissue that only one shows, to look into
 
 
 @dataclass
@@ -77,8 +79,7 @@ class Deformable(Stage):
             own = _predict_with(self.model, pair, so_far.transform)
             if not self.refine and self.stiffness <= 1:
                 return Estimate(so_far.then(own))
-            nodes = work.resized(halved(work.size))
-            start = points_on(nodes, nodes, own) - lattice(nodes.size[::-1], torch.zeros(()))
+            start = _on_nodes(own, work)
         fixed = pair.fixed.reduced(min(work.spacing)).resampled(work)
         field = self.field(fixed.maps, pair.laid(work, so_far.transform).maps, start=start)
         return Estimate(so_far.then(export(field, work, work)))
@@ -102,8 +103,10 @@ class Deformable(Stage):
         # that has learned from known fields is general: it has never seen images like these.
         trusted, general = bool(settings.get("dice")), settings.get("loss") == "supervised"
         if start is None:
-            *_, flow = model.network(levels, 2 if general or (self.refine and not trusted) else 1)
-            start, counterpart = flow.field, flow.counterpart if general else None
+            passes = 2 if general or (self.refine and not trusted) else 1
+            flow = _predict(model, levels, passes, sparing=general and self.refine)
+            start = resize(flow.field, levels[0].nodes)
+            counterpart = flow.counterpart if general else None
         field = stiffen(start, self.stiffness)
         support = Support(levels[0], 0 * field, self.stiffness) if general else None
         field = support.move_towards(field) if support else field
@@ -115,8 +118,19 @@ class Deformable(Stage):
     def _weights(self, dimension: int) -> Model:
         given = isinstance(self.model, Model)
         model: Any = self.model if given else shipped_model(shipped_deformable(dimension))
-        model.network.to(device())
+        if device_of(model.network).type != device().type:
+            model.network.to(device())
         return model
+
+
+def _predict(model: Model, levels: list[Level], passes: int, sparing: bool) -> Flow:
+    """The finest level costs most. In 2D the descent does as well there, if no tissue is lost."""
+    if sparing and model.dimension == 2 and len(levels) > 2:
+        *_, flow = model.network(levels[1:], passes)
+        if lost_share(levels[1], flow) < _LOST:
+            return flow
+    *_, flow = model.network(levels, passes)
+    return flow
 
 
 def _predict_with(module: torch.nn.Module, pair: Pair, so_far: sitk.Transform) -> sitk.Transform:
@@ -163,10 +177,14 @@ def _predict_with(module: torch.nn.Module, pair: Pair, so_far: sitk.Transform) -
 def folded_into_field(transform: sitk.Transform, grid: Grid) -> sitk.Transform:
     """An affine and a field over `grid`, as the nearest rigid transform and a field."""
     work, matrix = working_grid(grid), linear_part(transform)
-    nodes = work.resized(halved(work.size))
     pose = RIGID.to_itk(RIGID.fit(grid.corners, move(matrix, grid.corners)), grid.centre)
-    rest = points_on(nodes, nodes, chain(pose.GetInverse(), transform))
-    return chain(pose, export(rest - lattice(nodes.size[::-1], rest), work, work))
+    return chain(pose, export(_on_nodes(chain(pose.GetInverse(), transform), work), work, work))
+
+
+def _on_nodes(transform: sitk.Transform, work: Grid) -> Tensor:
+    """The reverse of `export`."""
+    nodes = work.resized(halved(work.size))
+    return points_on(nodes, nodes, transform) - points_on(nodes, nodes, None)
 
 
 def export(field: Tensor, grid: Grid, canvas: Grid) -> sitk.DisplacementFieldTransform:

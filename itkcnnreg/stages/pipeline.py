@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,12 +18,14 @@ from ..networks.model import DEFAULT, Model, ModelLike, load_model
 from ..options import TransformName
 from .chamfer import Chamfer
 from .custom import Function, Method
-from .deformable import Deformable
+from .deformable import Deformable, folded_into_field
+from .evidence import nearest_affine
 from .intensities import similarity_of
 from .learned import Learned
 from .linear import LinearStage
 from .mattes import Mattes
 from .stage import Chain, Estimate, Pair, Stage
+from .verifier import Verdict, judge
 
 Models: TypeAlias = ModelLike | Sequence[ModelLike]
 StageLike: TypeAlias = Stage | str | sitk.ImageRegistrationMethod | Callable[..., Any]
@@ -30,6 +33,7 @@ _LINEAR: dict[str, type[LinearStage]] = {"learned": Learned, "mattes": Mattes, "
 # A stage is undone if it leaves this many times as much unexplained. Between two contrasts much
 # always is, so there the score overrules only a gross slip; within one it sees a tenth of a pixel.
 _WORSE = 1.1
+_STRETCHED = 1.15  # a field that scales the whole this much would do better after an affine
 
 
 class Outcome(NamedTuple):
@@ -61,6 +65,28 @@ def run_stages(pair: Pair, stages: list[Stage], initial: sitk.Transform | None) 
         seconds = time.perf_counter() - began
         results.append(StageResult(stage.name, so_far.transform, score, seconds))
     return Outcome(results, rivals)
+
+
+def run_and_judge(
+    pair: Pair, stages: list[Any], initial: sitk.Transform | None, may_stretch: bool
+) -> tuple[Outcome, Verdict]:
+    """A rigid stage and a field that `may_stretch` start again from an affine, if they need it."""
+    found = run_stages(pair, stages, initial)
+    last = found.stages[-1]
+    verdict = judge(pair, last.transform, found.rivals)
+    if may_stretch and not pair.blank and (not verdict.ok or _stretches(pair, last.transform)):
+        again = run_stages(pair, [replace(stages[0], transform="affine"), *stages[1:]], initial)
+        folded = folded_into_field(again.stages[-1].transform, pair.fixed.foreground.grid)
+        again.stages[-1] = again.stages[-1]._replace(transform=folded)
+        other = judge(pair, folded, again.rivals)
+        if other.ok and (not verdict.ok or again.stages[-1].score > last.score):
+            return again, other
+    return found, verdict
+
+
+def _stretches(pair: Pair, transform: sitk.Transform) -> bool:
+    scales = np.linalg.svdvals(nearest_affine(pair, transform)[:-1, :-1])
+    return not 1 / _STRETCHED < scales.min() <= scales.max() < _STRETCHED
 
 
 def make_stages(

@@ -1,6 +1,7 @@
 """Deformable methods on sets of pairs, some with networks that are trained on the set."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +9,22 @@ from field_cases import SETS
 
 import itkcnnreg
 from itkcnnreg.benchmarking.methods import Answer, Job, Ours
-from itkcnnreg.core.displacement import chain
-from itkcnnreg.core.image import MaskedImage, working_grid
+from itkcnnreg.core.image import MaskedImage
 from itkcnnreg.stages import Deformable
-from itkcnnreg.stages.deformable import export
-from itkcnnreg.stages.stage import Pair
+from itkcnnreg.stages.stage import Chain, Pair
 
 
-class NetworkOnly(Ours):
-    """Timed as a peer is: from grey images that the rigid result has laid, to an ITK field."""
+@dataclass
+class StageOnly(Ours):
+    """Timed as a peer is: from grey images and the rigid result to an ITK field, unjudged."""
+
+    refine: bool = True
 
     def prepare(self, job: Job, threads: int) -> Callable[[], Answer]:
         (rigid,) = super().prepare(job, threads)().transforms
-        pair, stage = Pair(*map(MaskedImage.read, job.images)), Deformable(refine=False)
-        work = working_grid(pair.fixed.grid)
-        laid = pair.fixed.resampled(work).maps, pair.laid(work, rigid).maps
-        return lambda: Answer([chain(rigid, export(stage.field(*laid), work, work))])
+        pair, stage = Pair(*map(MaskedImage.read, job.images)), Deformable(refine=self.refine)
+        start = Chain(pair.fixed.grid.centre).then(rigid)
+        return lambda: Answer([stage.estimate(pair, start, True).chain.transform])
 
 
 ALONE = {"deformable": True, "refine": False}  # so that no optimisation hides a network's part
@@ -31,7 +32,8 @@ OURS = {
     "default": "deformable",
     "network": ALONE,
     "rigid": "learned",
-    "network-only": NetworkOnly(["learned"], {}),
+    "network-only": StageOnly(["learned"], {}, refine=False),
+    "field-only": StageOnly(["learned"], {}),
 }
 TRAINED = {
     network + suffix: {"network": network, "input": kind, "from_scratch": True, "steps": 300}

@@ -174,6 +174,17 @@ class Tables:
                 )
         return table
 
+    def slices(self) -> Table:
+        ours, peers = ("default", "field-only"), ("demons", "greedy")
+        rows = self._fields("oasis", (*ours, *peers))
+        times = {m: over(median, "seconds", rows, method=m) for m in (*ours, *peers)}
+        table: Table = [["Method", "Dice", "ms a pair", "Times as fast as `demons` / `greedy`"]]
+        for method, time in times.items():
+            ratios = tuple(ratio(times[peer], time) for peer in peers) if method in ours else None
+            dice = over(fmean, "dice", rows, method=method)
+            table.append([f"`{method}`", dice, time and 1000 * time, ratios])
+        return table
+
     def large_fields(self) -> Table:
         table = [["Pair", "Mean error", "Seconds", "Peak MB"]]
         titles = {

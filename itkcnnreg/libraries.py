@@ -18,8 +18,7 @@ _POOLS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS", "OPENCV_FOR_THREADS_NUM"),
 )
-_COMPILER, _ITS_KERNELS = "torch._dynamo", "torch._meta_registrations"  # which optimisers load
-_DEFERRED = _ITS_KERNELS, "numpy.f2py", "numpy.testing"  # until something in them is used
+_DEFERRED = "numpy.f2py", "numpy.testing"  # until something in them is used
 _PACKAGES = __package__, "monai", "nibabel"  # which load the rest, with the collector paused
 # MONAI and nibabel load whichever of these are installed, and we use none through them.
 _UNUSED = (
@@ -61,10 +60,6 @@ class _Loader(SourceFileLoader):
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name in _hidden.get():
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-        if name == _COMPILER:
-            hasattr(sys.modules.get(_ITS_KERNELS), "anything")  # They must have run by then.
-        if name == _ITS_KERNELS and not kernels_can_wait():
-            return None
         if name not in _DEFERRED and name.partition(".")[0] not in _PACKAGES:
             return None
         spec = PathFinder.find_spec(name, path)
@@ -77,8 +72,6 @@ class _Loader(SourceFileLoader):
         names = vars(module)
         if self.name in _DEFERRED:
             names["__getattr__"] = partial(_after, self._run, module)
-            if self.name == _ITS_KERNELS:
-                _allow_generators()
         elif self.name.startswith("monai") and "__path__" in names:
             names["__getattr__"] = partial(self._exported, module, _exports(self.path))
         else:
@@ -106,17 +99,6 @@ class _Loader(SourceFileLoader):
         if PathFinder.find_spec(name, package.__path__):
             return import_module(f"{self.name}.{name}")
         return _after(self._run, package, name)
-
-
-def kernels_can_wait() -> bool:
-    """Only where we have checked what else loading them does. On a Mac it adds an operation."""
-    return sys.platform == "linux" and sys.modules["torch"].__version__.startswith("2.13.")
-
-
-def _allow_generators() -> None:
-    """torch leaves this to a module that its kernels load, and makes no Generator before."""
-    metaclass = import_module("torch._opaque_base").OpaqueBaseMeta
-    import_module("torch._C")._set_generator_metaclass(metaclass)
 
 
 def _after(run: Callable[[ModuleType], None], module: ModuleType, name: str) -> Any:

@@ -31,6 +31,7 @@ class Isolated:
     def call(self, timeout: float | None, task: Callable[..., _Result], *arguments: Any) -> _Result:
         """Raises the task's own error, a TimeoutError or, after a crash, a BrokenExecutor."""
         settings = thread_settings(self._threads) | {"PYTHONFAULTHANDLER": ""}  # no dump of a crash
+        settings["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"  # a new process would time its imports
         pool = self._pool or ProcessPoolExecutor(1, env=settings, initializer=_print_to_stderr)
         self._pool, future = pool, pool.submit(task, *arguments)
         try:

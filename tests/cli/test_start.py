@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import itkcnnreg
-from itkcnnreg.libraries import kernels_can_wait
 
 _SEVERAL = """
 import json, sys
@@ -48,8 +47,7 @@ def test_a_command_loads_little_of_monai_and_leaves_with_its_status(scans, tmp_p
     assert {*re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)} <= {"2000"}
     assert (done.returncode, done.stdout.splitlines()[-1][:14]) == (3, "1 needs a look")
     assert "import 'monai.networks.blocks.convolutions'" in done.stderr
-    kernels = ["torch._decomp"] * kernels_can_wait()
-    for unused in ("monai.transforms", "pandas", "pydicom", "h5py", *kernels):
+    for unused in ("monai.transforms", "pandas", "pydicom", "h5py"):
         assert f"import '{unused}'" not in done.stderr
 
 
@@ -60,10 +58,8 @@ load_quickly()
 import numpy.testing, torch, itkcnnreg
 from monai.networks.layers import Conv
 from monai.losses import DiceLoss
-torch.Generator()
 for name in "voxelmorph-2d", "resnet50":
-    network = itkcnnreg.load_model(name).network
-torch.optim.Adam(network.parameters()).step()  # which loads the compiler
+    itkcnnreg.load_model(name)
 numpy.testing.assert_equal(DiceLoss()(*torch.ones(2, 1, 1, 4, 4)).item(), 0)
 import skimage.data
 """

@@ -37,14 +37,13 @@ class Unlearned(itkcnnreg.Model):
 
 BESIDE_PEERS = {
     "default": "learned",
-    **{name: name for name in ("sift", "pystackreg")},
-    "mattes-chain": {"method": "mattes", "strategy": "middle-out"},
-    **{name: name for name in ("elastix", "elastix-default")},
+    **{name: name for name in ("sift", "pystackreg", "itk-mattes", "elastix", "elastix-default")},
 }
 OTHERS = {
     "intensities": {"model": Unlearned("image")},
     "edges": {"model": Unlearned("edges")},
     **{name: name for name in ("vgg16", "vgg19", "resnet50", "fcn", "chamfer", "mattes")},
+    "mattes-chain": {"method": "mattes", "strategy": "middle-out"},
 }
 
 

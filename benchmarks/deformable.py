@@ -18,11 +18,9 @@ from itkcnnreg.stages.stage import Chain, Pair
 class StageOnly(Ours):
     """Timed as a peer is: from grey images and the rigid result to an ITK field, unjudged."""
 
-    refine: bool = True
-
     def prepare(self, job: Job, threads: int) -> Callable[[], Answer]:
         (rigid,) = super().prepare(job, threads)().transforms
-        pair, stage = Pair(*map(MaskedImage.read, job.images)), Deformable(refine=self.refine)
+        pair, stage = Pair(*map(MaskedImage.read, job.images)), Deformable()
         start = Chain(pair.fixed.grid.centre).then(rigid)
         return lambda: Answer([stage.estimate(pair, start, True).chain.transform])
 
@@ -32,7 +30,6 @@ OURS = {
     "default": "deformable",
     "network": ALONE,
     "rigid": "learned",
-    "network-only": StageOnly(["learned"], {}, refine=False),
     "field-only": StageOnly(["learned"], {}),
 }
 TRAINED = {

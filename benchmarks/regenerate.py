@@ -74,37 +74,12 @@ class Tables:
         rows = self._stacks()
         self._plot(rows)
         methods = [name for name in compare.BESIDE_PEERS if where(rows, method=name)]
-        return self._by_layout(methods, "ms a section", lambda *key: milliseconds(rows, *key))
+        return self._by_layout(methods)
 
     def variants(self) -> Table:
-        rows = self._stacks()
-
-        def relative(method: str, group: str) -> float | None:
-            return ratio(milliseconds(rows, method, group), milliseconds(rows, "default", group))
-
-        methods = [name for name in compare.OTHERS if where(rows, method=name)]
-        return self._by_layout(methods, "Time over the default's", relative)
-
-    def speed(self) -> Table:
-        rows, table = self._stacks(), [["Job", "Beside", "Ratio"]]
-        for peer in [*compare.BESIDE_PEERS][:0:-1]:
-            times = (
-                [milliseconds(rows, m, g) for m in (peer, "default")] for g in ("jitter", "rough")
-            )
-            table.append(
-                ["A stack: jittered / rough", f"`{peer}`", tuple(ratio(*t) for t in times)]
-            )
-        for name, shape in (("oasis", "160×192 slices"), ("hippocampus", "35×50×35 volumes")):
-            both = "syn-cc", "network-only"
-            rows = self._fields(name, both)
-            times = (over(median, "seconds", rows, method=method) for method in both)
-            table.append([f"The deformable network on {shape}", "`syn-cc`", ratio(*times)])
-        rows = self._movies("peers")
-        ratios = tuple(
-            ratio(*(over(sum, "seconds", rows, movie=movie, method=m) for m in ("syn", "default")))
-            for movie in each(rows, "movie")
+        return self._by_layout(
+            [name for name in compare.OTHERS if where(self._stacks(), method=name)]
         )
-        return [*table, ["A frame of each [movie](#movies), after the fit", "`syn`", ratios]]
 
     def commands(self) -> Table:
         words = ["--cases", *(["pair"] if self.tiny else ["sections", "nissl", "slides", "pair"])]
@@ -309,21 +284,21 @@ class Tables:
             finished.touch()
         return json.loads((folder / "results.json").read_bytes())["rows"]
 
-    def _by_layout(self, methods: list[str], heading: str, time) -> Table:
+    def _by_layout(self, methods: list[str]) -> Table:
         rows, layouts = self._stacks(), ("jitter", "rough")
         columns = (fmean, "joint_error"), (fmean, "shape_error"), (sum, "lost_joints")
         table = [
             ["Method", "Aligned: shape", *(f"{g.title()}: joint / shape / lost" for g in layouts)]
         ]
-        table[0] += [f"{heading}: jitter / rough", "Peak MB"]
+        table[0] += ["ms a section: jitter / rough", "Over the default's", "Peak MB"]
+        usual = [milliseconds(rows, "default", group) for group in layouts]
         for method in methods:
             runs = where(rows, method=method)
             errors = (tuple(over(*column, runs, group=g) for column in columns) for g in layouts)
-            still, times = (
-                over(fmean, "shape_error", runs, group="aligned"),
-                (time(method, g) for g in layouts),
-            )
-            table.append([f"`{method}`", still, *errors, tuple(times), over(max, "peak_mb", runs)])
+            still = over(fmean, "shape_error", runs, group="aligned")
+            times = tuple(milliseconds(rows, method, group) for group in layouts)
+            costs = times, tuple(map(ratio, times, usual)), over(max, "peak_mb", runs)
+            table.append([f"`{method}`", still, *errors, *costs])
         return table
 
     def _plot(self, rows: list[dict]) -> None:

@@ -78,7 +78,7 @@ def test_the_search_works_without_its_network(script, name, section):
 
 
 def test_the_deformable_comparison_trains_its_variants(script, tmp_path, in_process):
-    methods = ["default", "localnet-edges", "network-only", "demons"]
+    methods = ["default", "localnet-edges", "field-only", "demons"]
     default, variant, *others = script("deformable").fields(
         "generated", None, tmp_path, methods, 1, 1
     )

@@ -9,9 +9,10 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..core.geometry import Grid
-from ..core.models import to_matrix
+from ..core.models import RIGID, TransformModel, to_matrix
 
 Match = Callable[[sitk.Image, sitk.Image], np.ndarray]
+_SAMPLES = 10_000  # on each level
 
 
 def stackreg(affine: bool, threads: int) -> Match:
@@ -50,6 +51,32 @@ def elastix(affine: bool, threads: int, alike: bool = False) -> Match:
             step.SetCenter([*map(float, found.GetParameter(k, "CenterOfRotationPoint"))])
             step.SetParameters([*map(float, found.GetParameter(k, "TransformParameters"))])
             matrix = to_matrix(step) @ matrix
+        return matrix
+
+    return match
+
+
+def itk_mattes(affine: bool, threads: int) -> Match:
+    """SimpleITK's Mattes mutual information, by gradient descent on three levels."""
+
+    def match(fixed: sitk.Image, moving: sitk.Image) -> np.ndarray:
+        grid, shrinks = Grid.of(fixed), np.array([4, 2, 1])
+        n, pixel = len(grid.size), min(grid.spacing)
+        shares = (_SAMPLES * shrinks**n / fixed.GetNumberOfPixels()).clip(max=1)
+        program, matrix = sitk.ImageRegistrationMethod(), np.eye(n + 1)
+        program.SetNumberOfThreads(threads)
+        program.SetShrinkFactorsPerLevel(shrinks.tolist())
+        program.SetSmoothingSigmasPerLevel((shrinks // 2 * pixel).tolist())
+        program.SetMetricAsMattesMutualInformation(32)
+        program.SetMetricSamplingStrategy(program.REGULAR)
+        program.SetMetricSamplingPercentagePerLevel(shares.tolist(), seed=1)
+        program.SetOptimizerAsRegularStepGradientDescent(2 * pixel, pixel / 100, 100, 0.5, 1e-8)
+        program.SetOptimizerScalesFromPhysicalShift()
+        if n == 3:  # pictures come with a start
+            matrix[:3, 3] = Grid.of(moving).centre - grid.centre
+        for model in [RIGID, *[TransformModel.affine] * affine]:
+            program.SetInitialTransform(model.to_itk(matrix, grid.centre))
+            matrix = to_matrix(program.Execute(fixed, moving))
         return matrix
 
     return match

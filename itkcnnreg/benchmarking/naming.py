@@ -30,6 +30,7 @@ _ELASTIX, _GREEDY = Package("itk", "itk-elastix"), Package("picsl_greedy", "pics
 PEERS: dict[str, LinearPeer | FieldPeer] = {
     "sift": LinearPeer(Package("cv2", "opencv-python-headless", (2,)), linear_peers.sift, False),
     "pystackreg": LinearPeer(Package("pystackreg", "pystackreg", (2,)), linear_peers.stackreg),
+    "itk-mattes": LinearPeer(_SIMPLE, linear_peers.itk_mattes),
     "elastix": LinearPeer(_ELASTIX, linear_peers.elastix, tuned=True),
     "elastix-default": LinearPeer(_ELASTIX, linear_peers.elastix),
     "greedy-search": LinearPeer(_GREEDY._replace(dimensions=(3,)), linear_peers.greedy_search),

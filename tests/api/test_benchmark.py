@@ -208,7 +208,7 @@ def test_mistakes_are_refused_before_anything_runs(cases, tmp_path):
     assert not out.exists()
 
 
-@pytest.mark.parametrize("name", ["pystackreg", "sift", "elastix"])
+@pytest.mark.parametrize("name", ["pystackreg", "sift", "itk-mattes", "elastix"])
 def test_each_linear_peer_is_wired_to_succeed(name, section):
     slides = mount(section[None].repeat(2, 0), angle=180, shift=10)
     found = answer(name, Job([*map(sitk.GetImageFromArray, slides.images)], stack=True))

@@ -168,12 +168,16 @@ class Sections:
 
     def refine(self, pairs: np.ndarray, starts: np.ndarray) -> Matches:
         keys, book = [self._key(pair) for pair in pairs], self.book.refined
+        beside = np.flatnonzero(np.abs(np.diff(pairs)) == 1)
+        # What was accepted may be a product through a section that has since been left out.
+        for key in (keys[k] for k in beside):
+            if key in book and np.array_equal(book[key].start, book[key].matrix):
+                del book[key]
         earlier = [book[key].start if key in book else () for key in keys]
         if new := [k for k, start in enumerate(earlier) if not np.array_equal(start, starts[k])]:
             step = self.matcher().refine
             rows = self._rows("Refining", step, [keys[k] for k in new], starts[new])
             book |= {keys[k]: Refined(starts[k], *row) for k, row in zip(new, rows, strict=True)}
-        beside = np.flatnonzero(np.abs(np.diff(pairs)) == 1)
         self._sharpen([keys[k] for k in beside if not book[keys[k]].detail])
         columns = zip(*(book[key] for key in keys), strict=True)
         _, matrices, scores, information, _ = map(np.stack, columns)

@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import typer
 
@@ -52,9 +53,10 @@ def main() -> None:
 def _leave(status: list[object]) -> None:
     """Without taking the libraries apart, which takes as long as registering a pair."""
     if status and isinstance(status[0], int):
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status[0])
+        with suppress(OSError):  # which Python's own exit meets again, and reports
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(status[0])
 
 
 def run() -> None:

@@ -64,3 +64,9 @@ numpy.testing.assert_equal(DiceLoss()(*torch.ones(2, 1, 1, 4, 4)).item(), 0)
 import skimage.data
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_command_without_standard_output_leaves_quietly():
+    program = "import sys; sys.stdout = None; import itkcnnreg.__main__"  # as under pythonw
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,6 +1,7 @@
 """The choices that the Python functions and the command line share. Quick to import."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar, get_args, get_origin
 
@@ -34,11 +35,12 @@ _Returned = TypeVar("_Returned")
 def check_choices(function: Callable[_Arguments, _Returned]) -> Callable[_Arguments, _Returned]:
     """Refuse a keyword argument that is not among the choices of its annotation."""
     choices = {name: _choices(hint) for name, hint in function.__annotations__.items()}
+    defaults = inspect.unwrap(function).__kwdefaults__ or {}
 
     @functools.wraps(function)
     def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:
         for name, value in keywords.items():
-            allowed = [*choices.get(name, []), (function.__kwdefaults__ or {}).get(name)]
+            allowed = [*choices.get(name, []), defaults.get(name)]
             if choices.get(name) and value not in allowed:
                 raise InputError(f"{name} is {value!r}; choose from {', '.join(choices[name])}")
         return function(*arguments, **keywords)

@@ -19,8 +19,8 @@ _EXACT = 0.04  # a stated pixel size that is this near is tried as it is
 _TIED, _RIVAL = 0.96, 0.88  # of the best score: as good, and near enough to raise a doubt
 _FAIR, _GOOD = 0.25, 0.5  # scores of a match
 # Detail shared within the outline, for a match and for one without doubt. Unrelated specimens
-# reach 0.05, a wrong tilt 0.08, and a stain in its place on an atlas 0.11 to 0.2.
-_INNER, _AMPLE = 0.07, 0.1
+# reach 0.07, a wrong tilt 0.08, and a stain in its place on an atlas 0.11 to 0.2.
+_INNER, _AMPLE = 0.085, 0.1
 _ASIDE = (4, 0), (-4, 0), (0, 4), (0, -4), (3, 3), (-3, 3), (3, -3), (-3, -3)  # pixels of 64
 _ALIKE = 0.7  # the similarity of the two ends of a stack that counts as thin
 _SPANS = 0.82, 0.68, 1, 0.56, 0.46  # of the volume's longest axis, by the widest section

@@ -25,8 +25,18 @@ from itkcnnreg.progress import Progress
 
 HERE = Path(__file__).parent
 Table = list[list]
-FIELDS = "default", "network", "demons", "greedy", "convexadam", "fireants", "rigid"
-FIELDS += *deformable.TRAINED, "bspline", "syn", "syn-cc"
+FIELDS = (
+    "default",
+    "network",
+    "rigid",
+    "demons",
+    "greedy",
+    "bspline",
+    "syn",
+    "convexadam",
+    "fireants",
+)
+ON_SKULLS = "default", "greedy", "convexadam"  # the others would take hours
 SETS = {
     "oasis": ("OASIS: Dice", "dice"),
     "hippocampus": ("Hippocampus: Dice", "dice"),
@@ -136,10 +146,18 @@ class Tables:
         return table
 
     def fields(self) -> Table:
-        names = [*SETS][: 1 if self.tiny else None]
-        found = {name: self._fields(name, FIELDS) for name in names}
+        return self._by_set([*SETS], FIELDS)
+
+    def field_variants(self) -> Table:
+        return self._by_set([*SETS][:3], (*deformable.TRAINED, "syn-cc"))
+
+    def _by_set(self, names: list[str], methods: tuple[str, ...]) -> Table:
+        names = names[: 1 if self.tiny else None]
+        found = {
+            name: self._fields(name, ON_SKULLS if name == "skulls" else methods) for name in names
+        }
         table = [["Method", *(f"{SETS[name][0]} / folded % / s" for name in names)]]
-        for method in (method for method in FIELDS if not self.methods or method in self.methods):
+        for method in (method for method in methods if not self.methods or method in self.methods):
             table.append([f"`{method}`"])
             for name, rows in found.items():
                 runs = where(rows, method=method)

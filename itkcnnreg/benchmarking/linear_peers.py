@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
-from ..core.geometry import Grid
+from ..core.geometry import TISSUE, Grid
 from ..core.models import RIGID, TransformModel, to_matrix
 
 Match = Callable[[sitk.Image, sitk.Image], np.ndarray]
@@ -57,17 +57,22 @@ def elastix(affine: bool, threads: int, alike: bool = False) -> Match:
 
 
 def itk_mattes(affine: bool, threads: int) -> Match:
-    """SimpleITK's Mattes mutual information, by gradient descent on three levels."""
+    """SimpleITK's Mattes mutual information, by gradient descent on four levels."""
 
     def match(fixed: sitk.Image, moving: sitk.Image) -> np.ndarray:
-        grid, shrinks = Grid.of(fixed), np.array([4, 2, 1])
-        n, pixel = len(grid.size), min(grid.spacing)
+        # ITK measures a step across all parameters alike, so lengths are in radii of the tissue.
+        n, shrinks = fixed.GetDimension(), np.array([8, 4, 2, 1])
+        units = np.diag([*[1 / (TISSUE * Grid.of(fixed).half_width)] * n, 1])
+        fixed, moving = (
+            Grid.of(each).moved(units).place(sitk.Image(each)) for each in (fixed, moving)
+        )
+        grid, pixel = Grid.of(fixed), min(fixed.GetSpacing())
         shares = (_SAMPLES * shrinks**n / fixed.GetNumberOfPixels()).clip(max=1)
         program, matrix = sitk.ImageRegistrationMethod(), np.eye(n + 1)
         program.SetNumberOfThreads(threads)
         program.SetShrinkFactorsPerLevel(shrinks.tolist())
         program.SetSmoothingSigmasPerLevel((shrinks // 2 * pixel).tolist())
-        program.SetMetricAsMattesMutualInformation(32)
+        program.SetMetricAsMattesMutualInformation(16)
         program.SetMetricSamplingStrategy(program.REGULAR)
         program.SetMetricSamplingPercentagePerLevel(shares.tolist(), seed=1)
         program.SetOptimizerAsRegularStepGradientDescent(2 * pixel, pixel / 100, 100, 0.5, 1e-8)
@@ -77,7 +82,7 @@ def itk_mattes(affine: bool, threads: int) -> Match:
         for model in [RIGID, *[TransformModel.affine] * affine]:
             program.SetInitialTransform(model.to_itk(matrix, grid.centre))
             matrix = to_matrix(program.Execute(fixed, moving))
-        return matrix
+        return np.linalg.solve(units, matrix @ units)
 
     return match
 

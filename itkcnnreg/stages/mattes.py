@@ -38,7 +38,7 @@ class Mattes(LinearStage):
     """
 
     def matcher(self, dimension: int, exact: bool = True) -> Matcher:
-        return _Information(self.kind, MOST_PIXELS[dimension][not exact], _COARSEST[dimension], 12)
+        return _Information(self.kind, MOST_PIXELS[dimension][not exact], _COARSEST[dimension], 24)
 
 
 class _Greys(NamedTuple):

@@ -181,7 +181,6 @@ class Tables:
     def large_fields(self) -> Table:
         table = [["Pair", "Mean error", "Seconds", "Peak MB"]]
         titles = {
-            "skulls": "Skulls (mm)",
             "large": "Generated, 256³ (px)",
             "huge": "Generated, 512³ (px)",
         }

@@ -8,7 +8,6 @@ kept; in an undistorted stack that share is nearly nil.
 
 import itertools
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from torch import Tensor
 from ..core.displacement import chain
 from ..core.fields import compose, integrate, sample, warp
 from ..core.filters import blur, cosines, gradient, halved, resize
+from ..core.foreground import Foreground
 from ..core.geometry import Grid
 from ..core.image import MaskedImage, points_on
 from ..core.models import to_linear
@@ -30,6 +30,7 @@ from ..core.resample import resample
 from ..io.series import Series
 from ..progress import counted
 from ..stages.deformable import Deformable, export
+from ..workers import batches
 from .framing import find_focus
 from .guiding import Guide
 from .placement import Placement
@@ -43,6 +44,7 @@ _BENDS = 12  # across the field of view, at a stiffness of 1
 _MOST_WAVES = 28  # along an axis
 _NOISE = 0.2  # a node's variance beside that of a distortion
 _SLOW = 1.0  # sections over which the fields to a reference volume are averaged
+_BATCH = 6  # joints that the network sees at once
 _FEW = 5  # joints; below this, only one kind of anatomy can be fitted
 
 
@@ -91,14 +93,13 @@ def find_corrections(
     """
     series, foregrounds = sections.series, sections.foregrounds
     grid = _tissue_grid(canvas, find_focus(foregrounds, placement.poses))
-    nodes = halved(grid.size[::-1], 2)
-    fields = torch.zeros(len(series), 2, *nodes)
+    fields = torch.zeros(len(series), 2, *halved(grid.size[::-1], 2))
     order = [index for index in placement.order if placement.placed[index]]
 
-    def views(doing: str) -> Iterator[Tensor]:
-        for index in counted(order, doing, len(order), sections.progress):
-            small = MaskedImage.of(series[index], foregrounds[index]).reduced(min(grid.spacing))
-            yield warp(small.resampled(grid, placement.poses[index]).maps, fields[index, None])
+    def laid(some: list[int]) -> _Laid:
+        found = [foregrounds[index] for index in some]
+        handed = series.handed(some, sections.workers)
+        return _Laid(handed, found, placement.poses[some], fields[some], grid)
 
     # Across a gap anatomy changes more, so share that step among the sections that are missing.
     spans = torch.from_numpy(np.diff(np.sort(np.take(series.planes, order))).clip(1, _WIDEST_GAP))
@@ -106,19 +107,19 @@ def find_corrections(
     alone = Deformable(stage.model, refine=False)
     passes = 0 if len(order) < FEWEST else 2 if stage.refine else 1
     for again in range(passes):
-        steps, weights = [], []
-        for first, second in itertools.pairwise(views("Refining fields" if again else "Unbending")):
-            step = -alone.field(second, first) if again else alone.field(first, second)
-            steps.append(resize(step, nodes, 0.8))
-            weights.append(torch.minimum(_structure(first, nodes), _structure(second, nodes)))
-        whole = (torch.cat(steps) + fields[order].diff(dim=0)) / spans.view(-1, 1, 1, 1)
-        joints = (each.repeat_interleave(spans, 0) for each in (whole, torch.cat(weights)))
+        runs = (order[part.start : part.stop + 1] for part in batches(len(spans), _BATCH))
+        found = sections.workers(_steps, ((alone, laid(run), again) for run in runs))
+        doing = "Refining fields" if again else "Unbending"
+        rows = counted(itertools.chain.from_iterable(found), doing, len(spans), sections.progress)
+        steps, weights = map(torch.stack, zip(*rows, strict=True))
+        whole = (steps + fields[order].diff(dim=0)) / spans.view(-1, 1, 1, 1)
+        joints = (each.repeat_interleave(spans, 0) for each in (whole, weights))
         fields[order] = _own_fields(next(joints), next(joints), stage.stiffness)[present]
     if guide and order:
-        pairs = zip(order, views("Bending onto the volume"), strict=True)
-        onto = alone if passes else stage
+        calls = ((alone if passes else stage, guide.plane(k, grid), laid([k])) for k in order)
+        onto = sections.workers(_onto, calls)
         rests = torch.cat(
-            [resize(onto.field(guide.plane(k, grid), v), nodes, 0.8) for k, v in pairs]
+            [*counted(onto, "Bending onto the volume", len(order), sections.progress)]
         )
         if passes:
             rests = torch.from_numpy(gaussian_filter1d(rests.numpy(), _SLOW, 0, mode="nearest"))
@@ -127,6 +128,40 @@ def find_corrections(
         return Corrections(fields, grid, placement.poses)
     fields = integrate(fields if reference is None else fields - fields[reference])
     return Corrections(fields, grid, placement.poses)
+
+
+class _Laid(NamedTuple):
+    """Some sections with their poses and their corrections so far."""
+
+    series: Series
+    foregrounds: list[Foreground]
+    poses: np.ndarray
+    fields: Tensor
+    grid: Grid
+
+    def views(self) -> Tensor:
+        pixel, views = min(self.grid.spacing), []
+        for image, found, pose in zip(self.series, self.foregrounds, self.poses, strict=True):
+            views.append(
+                MaskedImage.of(image, found).reduced(pixel).resampled(self.grid, pose).maps
+            )
+        return warp(torch.cat(views), self.fields)
+
+
+@torch.inference_mode()
+def _steps(stage: Deformable, laid: _Laid, reverse: bool) -> list[tuple[Tensor, Tensor]]:
+    """The field from each section to the next, and where both show structure."""
+    views, nodes = laid.views(), laid.fields.shape[2:]
+    first, second, structure = views[:-1], views[1:], _structure(views, nodes)
+    steps = -stage.field(second, first) if reverse else stage.field(first, second)
+    both = torch.minimum(structure[:-1], structure[1:])
+    return [*zip(resize(steps, nodes, 0.8), both, strict=True)]
+
+
+@torch.inference_mode()
+def _onto(stage: Deformable, plane: Tensor, laid: _Laid) -> Tensor:
+    """The field from a plane of the reference volume to its section."""
+    return resize(stage.field(plane, laid.views()), laid.fields.shape[2:], 0.8)
 
 
 def _undo(
@@ -146,12 +181,12 @@ def _tissue_grid(canvas: Grid, focus: tuple[float, ...]) -> Grid:
     return part.with_pixel(max(part.extent.max() / _SIDE, np.sqrt(np.prod(part.spacing))))
 
 
-def _structure(view: Tensor, nodes: tuple[int, ...]) -> Tensor:
+def _structure(views: Tensor, nodes: tuple[int, ...]) -> Tensor:
     """1 near edges, and 0 on the empty slide and off the scan."""
-    scanned = (2 * blur(view[:, 1:], 2.0) - 1).relu() ** 4
-    edges = gradient(blur(view[:, :1], 1.0)).square().sum(1, keepdim=True).sqrt()
+    scanned = (2 * blur(views[:, 1:], 2.0) - 1).relu() ** 4
+    edges = gradient(blur(views[:, :1], 1.0)).square().sum(1, keepdim=True).sqrt()
     edges = resize(edges * scanned, nodes, 4.0)
-    return (3 * edges / (edges.max() + 1e-12)).clamp_max(1).square()
+    return (3 * edges / (edges.amax((2, 3), keepdim=True) + 1e-12)).clamp_max(1).square()
 
 
 def _own_fields(steps: Tensor, weights: Tensor, stiffness: float) -> Tensor:
@@ -191,25 +226,30 @@ def _shares(steps: Tensor) -> np.ndarray:
     return 1 - (1 - strengths[0] * gains / fitted) ** 2
 
 
-def _waves(like: Tensor, width: float) -> Tensor:
-    """(waves, nodes): cosines whose random sums have unit variance and are smooth over `width`."""
+def _waves(like: Tensor, width: float) -> list[Tensor]:
+    """(waves, nodes) along y and x: cosines whose random sums are smooth over `width`.
+
+    Those sums have unit variance.
+    """
     factors = []
     for side in like.shape[2:]:
         count = min(math.ceil(side / width) + 1, side, _MOST_WAVES)
         heights = torch.exp(-((torch.pi * torch.arange(count) * width / side) ** 2) / 2)
         heights = heights / heights.norm()
         factors.append(cosines(side, like.device)[:count] * heights[:, None] * side**0.5)
-    return torch.kron(*factors)
+    return factors
 
 
-def _smooth(fields: Tensor, weights: Tensor, waves: Tensor) -> Tensor:
+def _smooth(fields: Tensor, weights: Tensor, waves: list[Tensor]) -> Tensor:
     """The likeliest smooth field behind each, which carries on across places of no weight."""
-    smooth = torch.empty_like(fields)
-    for index, (field, weight) in enumerate(zip(fields, weights, strict=True)):
-        weighted = waves * weight.flatten()
-        normal = weighted @ waves.T + _NOISE * torch.eye(len(waves))
-        amounts = torch.linalg.solve(normal, weighted @ field.flatten(1).T)
-        smooth[index] = (amounts.T @ waves).view(field.shape)
+    (down, across), smooth = waves, torch.empty_like(fields)
+    noise = _NOISE * torch.eye(len(down) * len(across))
+    rows, columns = (each[:, None] * each for each in waves)  # the product of every two waves
+    for index, (field, (weight,)) in enumerate(zip(fields, weights, strict=True)):
+        normal = torch.einsum("iky,yx,jlx->ijkl", rows, weight, columns).reshape(noise.shape)
+        sums = (down @ (field * weight) @ across.T).flatten(1)
+        amounts = torch.linalg.solve(normal + noise, sums.T).T
+        smooth[index] = down.T @ amounts.reshape(2, len(down), -1) @ across
     return smooth
 
 

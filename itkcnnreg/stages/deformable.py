@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..compute import beside, device, device_of
+from ..compute import beside, ready
 from ..core.displacement import chain, linear_part, to_transform
 from ..core.fields import pixel
 from ..core.filters import halved, resize
@@ -90,7 +90,8 @@ class Deformable(Stage):
     ) -> Tensor:
         """On half as many nodes a side, between masked maps (1, 2, *shape) on one grid.
 
-        `alike` says that they have one contrast, and `start` stands in for the network's answer.
+        Without `refine` they may be a batch. `alike` says that they have one contrast, and `start`
+        stands in for the network's answer.
         """
         settings, counterpart = dict[str, Any](), None
         if start is None:
@@ -118,8 +119,7 @@ class Deformable(Stage):
     def _weights(self, dimension: int) -> Model:
         given = isinstance(self.model, Model)
         model: Any = self.model if given else shipped_model(shipped_deformable(dimension))
-        if device_of(model.network).type != device().type:
-            model.network.to(device())
+        ready(model.network)
         return model
 
 

@@ -1,7 +1,7 @@
 """The matches between a stack's sections, which a result keeps so that it can be solved again."""
 
 import json
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
@@ -33,6 +33,7 @@ class MatchBook:
 
     proposals: dict[Key, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     refined: dict[Key, Refined] = field(default_factory=dict)
+    products: set[Key] = field(default_factory=set)  # not matched, but made of two joints
     sides: dict[int, int] = field(default_factory=dict)  # of the sections that were turned over
     masks: dict[int, Mask] = field(default_factory=dict)  # under which all were matched
     # (2, 2): what has happened to a section's shape, about the centre of its frame.
@@ -65,23 +66,29 @@ class MatchBook:
 
     def copy(self) -> Self:
         """One whose entries can be replaced."""
-        return replace(self, **{name: dict(entries) for name, entries in vars(self).items()})
+        return replace(self, **{name: entries.copy() for name, entries in vars(self).items()})
 
     def emptied(self) -> Self:
         """For matching the same sections again."""
-        return replace(self, proposals={}, refined={})
+        return replace(self, proposals={}, refined={}, products=set())
 
     def forget(self, indices: Container[int]) -> None:
         """The matches of these sections."""
-        for entries in (self.proposals, self.refined):
-            for key in [(a, b) for a, b in entries if a[0] in indices or b[0] in indices]:
-                del entries[key]
+        keys = [*self.proposals, *self.refined]
+        self.drop((a, b) for a, b in keys if a[0] in indices or b[0] in indices)
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self.proposals.pop(key, None)
+            self.refined.pop(key, None)
+            self.products.discard(key)
 
     def write(self, path: Path) -> None:
         def rows(entries: dict) -> list:
             return [[key, *(np.asarray(v).tolist() for v in each)] for key, each in entries.items()]
 
         parts = {"proposals": rows(self.proposals), "refined": rows(self.refined)}
+        parts["products"] = sorted(self.products)
         parts |= {n: [*getattr(self, n).items()] for n in ("masks", "sides", "rescans", "pieces")}
         parts["stretches"] = [(k, each.tolist()) for k, each in self.stretches.items()]
         path.write_text(json.dumps(parts, separators=(",", ":")))
@@ -100,6 +107,7 @@ class MatchBook:
             return cls(
                 {k: (matrices, scores) for k, (matrices, scores) in proposals.items()},
                 {k: Refined(a, b, float(c), d, float(e)) for k, (a, b, c, d, e) in refined.items()},
+                {((a, b), (c, d)) for (a, b), (c, d) in content.get("products", [])},
                 dict(content["sides"]),
                 {k: Mask(tuple(shape), bits) for k, (shape, bits) in content.get("masks", [])},
                 {k: np.reshape(each, (2, 2)) for k, each in content.get("stretches", [])},

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -147,12 +148,16 @@ class Sections:
         return self._key(pair) in self.book.proposals
 
     def accept(self, pair: Pair, match: Matches, scores: np.ndarray) -> None:
-        """Take one match for every candidate of a pair, in place of searching and refining."""
+        """Take the product of two joints for every candidate of the pair across them."""
         key, matrix = self._key(pair), match.matrices
+        self.book.products.add(key)
         self.book.proposals[key] = np.tile(matrix, (len(scores), 1, 1)), scores
         self.book.refined[key] = Refined(matrix, matrix, float(match.scores), match.information)
 
     def worth_matching(self, pairs: Iterable[Pair]) -> np.ndarray:
+        """Once `settled`, only the joints and the pairs that are in the book."""
+        # A product that has become a joint went through a section that is now left out.
+        self.book.drop(self.book.products.intersection(pairwise(self.chosen)))
         kept = [p for p in pairs if not self.settled or p[1] - p[0] == 1 or self.knows(p)]
         return np.array(kept, int).reshape(-1, 2)
 
@@ -169,10 +174,6 @@ class Sections:
     def refine(self, pairs: np.ndarray, starts: np.ndarray) -> Matches:
         keys, book = [self._key(pair) for pair in pairs], self.book.refined
         beside = np.flatnonzero(np.abs(np.diff(pairs)) == 1)
-        # What was accepted may be a product through a section that has since been left out.
-        for key in (keys[k] for k in beside):
-            if key in book and np.array_equal(book[key].start, book[key].matrix):
-                del book[key]
         earlier = [book[key].start if key in book else () for key in keys]
         if new := [k for k, start in enumerate(earlier) if not np.array_equal(start, starts[k])]:
             step = self.matcher().refine

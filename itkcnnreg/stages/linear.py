@@ -23,9 +23,9 @@ from .stage import Chain, Estimate, Pair, Stage
 
 _START_BONUS = 0.05  # of score, which two answers for a symmetric specimen differ by: a start wins
 _CLOSE = 0.05  # poses that score this near the best are refined too
-_DECISIVE = 0.1  # a lead in score from which a volume is searched no further
-# The score and the lead from which a 2D answer needs no second opinion, and from which that counts.
-_SURE, FAIR = (0.456, 0.133), (0.25, 0.04)
+# The score and the lead from which no other scale or second opinion is tried, in 2D and 3D.
+_SURE = {2: (0.456, 0.133), 3: (0.0, 0.1)}
+FAIR = 0.25, 0.04  # from which a second opinion counts
 # Pixels of the finest level. In 3D, the second is enough where a field follows.
 MOST_PIXELS = {2: (384**2, 384**2), 3: (128**3, 32**3)}
 
@@ -98,7 +98,7 @@ class LinearStage(Stage):
         if self.kind < RIGID or (search and dimension == 3):
             return whole.best(gradients, matcher)
         found = whole.best(matcher, matcher)
-        if not search or found.reaches(*_SURE):
+        if not search or found.reaches(*_SURE[dimension]):
             return found
         # The others see both images whole, where a small part or a shared corner is lost.
         finisher = matcher if isinstance(matcher, Multiresolution) else gradients
@@ -139,8 +139,9 @@ class _Search:
             ranks = scores + _START_BONUS / (1 + far / (2 * RIVAL * width))
             best = int(ranks.argmax())
             rival = scores[self.apart(matrices, matrices[best])].max(initial=0)
-            searched = starts is None or proposer.model == RIGID
-            if self.dimension == 3 and searched and 0 < rival < scores[best] - _DECISIVE:
+            searched = starts is None or (proposer.model == RIGID and self.dimension == 3)
+            so_far = Match(matrices[best], scores[best], scores[best] - rival)
+            if searched and rival > 0 and so_far.reaches(*_SURE[self.dimension]):
                 break
         proposed = matrices.copy()
         if self.refine:

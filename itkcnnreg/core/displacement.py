@@ -156,11 +156,17 @@ def displacements(transform: sitk.Transform, grid: Grid) -> sitk.Image:
 
 
 def jacobian(transform: sitk.Transform, grid: Grid) -> np.ndarray:
-    """The change of area or volume at each pixel. ITK's own filter ignores the grid's direction."""
+    """The change of area or volume at each pixel."""
+    return field_and_jacobian(transform, grid)[1]
+
+
+def field_and_jacobian(transform: sitk.Transform, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """The field is in the grid's pixels, since ITK's own filter ignores the grid's direction."""
     field = to_pixels(sitk.GetArrayFromImage(displacements(transform, grid.padded(1))), grid)
     image = to_image(np.moveaxis(field, 0, -1), Grid.plain(field.shape[:0:-1]))
     determinants = sitk.GetArrayFromImage(sitk.DisplacementFieldJacobianDeterminant(image))
-    return determinants[(slice(1, -1),) * len(grid.size)]
+    inner = (slice(1, -1),) * len(grid.size)
+    return field[:, *inner], determinants[inner]
 
 
 def in_volume(transform: sitk.Transform, plane: Grid, volume: Grid) -> sitk.Transform:

@@ -8,42 +8,44 @@ import numpy as np
 GAP = 6  # pixels between the cuts of a volume
 _LINES = 22  # of a field's mesh, across the longer side
 _RAMP = np.array([(31, 111, 178), (255, 255, 255), (196, 35, 47)])  # blue, white and red
-_GUESSED = np.array((240, 140, 20))
+_GUESSED, _MESH = (240, 140, 20), (255, 176, 46)
 _SQUARES = 10  # of a checkerboard, across the longer side
 
 
 def meshed(picture: np.ndarray, field: np.ndarray) -> np.ndarray:
     """The picture under the lines of the moving image's square grid. `field` is in its pixels."""
     shape = picture.shape[:2]
-    moved = np.indices(shape)[::-1] + field[:2].reshape(2, *shape)
     gap = max(max(shape) / _LINES, 4)
-    lines = (1.1 - np.abs(moved % gap - gap / 2).min(0)).clip(0, 1)[..., None]
+    cells = (np.indices(shape)[::-1] + field[:2].reshape(2, *shape)) / gap - 0.5
+    lines = (1.1 - gap * np.abs(cells - np.rint(cells)).min(0)).clip(0, 1)
     grey = _grey(picture) * 0.75
-    return grey + lines * ((255, 176, 46) - grey)
+    return np.dstack([grey + lines * (level - grey) for level in _MESH])
 
 
 def _grey(picture: np.ndarray) -> np.ndarray:
-    return np.atleast_3d(picture).mean(2, keepdims=True)
+    channels = np.atleast_3d(picture)
+    return channels @ np.full(channels.shape[2], 1 / channels.shape[2], np.float32)
 
 
 def checked(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """A checkerboard of two pictures, in grey."""
     squares = (np.indices(first.shape[:2]) * _SQUARES // max(first.shape[:2])).sum(0)
-    return np.where(squares % 2, _grey(first)[..., 0], _grey(second)[..., 0])
+    return np.where(squares % 2, _grey(first), _grey(second))
 
 
 def tinted(picture: np.ndarray, support: np.ndarray) -> np.ndarray:
     """From orange where `support` is 0 to blue where it is 1."""
-    tint = _GUESSED + support.reshape(*picture.shape[:2], 1) * (_RAMP[0] - _GUESSED)
-    return 0.5 * _grey(picture) + 0.5 * tint
+    grey, shares = _grey(picture), support.reshape(picture.shape[:2])
+    ends = zip(_GUESSED, _RAMP[0].tolist(), strict=True)
+    return np.dstack([(grey + low + shares * (high - low)) / 2 for low, high in ends])
 
 
 def side_by_side(pictures: list[np.ndarray]) -> str:
     height, padded = max(map(len, pictures)), []
     for picture in pictures:
         widths = [(0, height - len(picture)), (0, GAP), (0, 0)][: picture.ndim]
-        padded.append(np.pad(picture, widths, constant_values=255))
-    return encoded(np.concatenate(padded, 1)[:, :-GAP].astype(np.uint8))
+        padded.append(np.pad(picture.astype(np.uint8), widths, constant_values=255))
+    return encoded(np.concatenate(padded, 1)[:, :-GAP])
 
 
 def overlaid(fixed: np.ndarray, moving: np.ndarray) -> np.ndarray:

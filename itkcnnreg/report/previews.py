@@ -8,14 +8,15 @@ import cv2
 import numpy as np
 import SimpleITK as sitk
 
-from ..core.displacement import chain, displacements, jacobian, linear_part, parts_of
-from ..core.geometry import Grid, affine, move, to_pixels
+from ..core.displacement import chain, field_and_jacobian, linear_part, parts_of
+from ..core.geometry import Grid, affine, move
 from ..core.resample import resample_pixels
 from ..io.record import Record
 from ..io.series import Series
 from .drawing import GAP, checked, display, encoded, meshed, overlaid, ramped, side_by_side, tinted
 
 _PIXELS = 30_000_000  # in all pictures, which keeps the page to some megabytes
+_MESH = 512  # pixels across that the mesh of a pair's field needs, however small the image
 _Placed = tuple[np.ndarray, Grid]  # pixels ([z,] y, x, component), and where they lie
 
 
@@ -92,10 +93,10 @@ class Previews:
         """Its mesh over the `aligned` pictures, and its Jacobian."""
         meshes, moves, jacobians = [], [], []
         for plane, picture in zip(self.planes, aligned, strict=True):
-            vectors = sitk.GetArrayFromImage(displacements(field, plane))
-            jacobians.append(jacobian(field, plane).reshape(picture.shape[:2]))
-            meshes.append(meshed(picture, to_pixels(vectors, plane)))
-            moves.append(float(np.linalg.norm(vectors, axis=-1).max()))
+            steps, jacobian = field_and_jacobian(field, plane)
+            jacobians.append(jacobian.reshape(picture.shape[:2]))
+            meshes.append(meshed(picture, steps))
+            moves.append(float(np.square(steps).sum(0).max() ** 0.5 * plane.spacing[0]))
         self._add("mesh", meshes)
         self._add("change", map(ramped, jacobians))
         extremes = [float(end) for each in jacobians for end in (each.min(), each.max())]
@@ -148,8 +149,8 @@ def _preview_grid(record: Record, warped: bool) -> Grid:
     extent = (high - low).clip(1) * spacing
     longest, count = 512 if record.kind == "stack" else 800, len(record.sections) * (1 + 2 * warped)
     pixel = extent.max() / np.clip(np.sqrt(_PIXELS / count), 64, longest)
-    if record.kind == "stack" or not warped:  # else the field's mesh needs the room
-        pixel = max(pixel, spacing.min())
+    meshed_pair = warped and record.kind == "pair"
+    pixel = max(pixel, min(spacing.min(), extent.max() / _MESH if meshed_pair else np.inf))
     size = np.maximum(np.rint(extent / pixel), 2).astype(int)
     origin = canvas.to_physical(low + pixel / spacing / 2)
     return Grid(tuple(size.tolist()), (float(pixel),) * 2, tuple(origin.tolist()), canvas.direction)

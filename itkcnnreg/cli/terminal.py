@@ -60,6 +60,8 @@ def summarise(record: "Record", folder: Path, format: str) -> bool:
         print(note)
     transforms = folder / ("transforms" if (folder / "transforms").exists() else "motion.csv")
     print(f"Wrote {folder / f'aligned.{format}'} ({size}), {transforms} and the report.")
+    if record.settings.get("grey"):
+        print(f"The grey volume is {folder / f'grey.{format}'}, and its mask is beside it.")
     flagged = [(k, section) for k, section in enumerate(sections) if section.flagged]
     # The notes have named those that were rescaled, which may be hundreds.
     for index, section in [each for each in flagged if each[1].status != "rescaled"][:_LISTED]:

@@ -14,7 +14,7 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 
 from .geometry import Grid, move
-from .grey import median, resize, to_grey
+from .grey import along_each, median, resize, to_grey
 from .padding import Scan, find_fill, find_scan
 
 SMALLEST_SIDE = 8
@@ -92,7 +92,7 @@ class Foreground:
 
     def background_at(self, *indices: np.ndarray) -> np.ndarray:
         """The grey background at these pixels along each axis, x first."""
-        return _along_each(self.shading, [*map(_powers, indices, self.grid.size)][::-1])
+        return along_each(self.shading, [*map(_powers, indices, self.grid.size)][::-1])
 
     def counts(self, image: sitk.Image) -> Any:
         """False off the mask, and where the image is not finite. It may be just True."""
@@ -128,7 +128,7 @@ def find_foreground(
     rim = _rim(valid.tobytes(), grid)
     shading = _fit_shading(thumbnail[rim.flags], rim.terms, n)
     known = known & mask.pixels(small.size) if mask else known
-    signal = (thumbnail - _along_each(shading, powers)) * known
+    signal = (thumbnail - along_each(shading, powers)) * known
     flat = np.abs(signal).max() <= 1e-5 * np.abs(thumbnail[valid]).max()
     weights = np.zeros_like(signal) if flat else _tissue(signal)
 
@@ -233,13 +233,6 @@ def _powers(indices: np.ndarray, length: int) -> np.ndarray:
     return np.array([np.ones_like(x), x, x * x], np.float32).T
 
 
-def _along_each(values: np.ndarray, matrices: list[np.ndarray]) -> np.ndarray:
-    """Multiply the lines along each axis by its matrix."""
-    for matrix in matrices:  # each turns the first axis into the last
-        values = (values.reshape(len(values), -1).T @ matrix.T).reshape(*values.shape[1:], -1)
-    return values
-
-
 @lru_cache(64)
 def _blur(length: int) -> np.ndarray:
     return ndi.gaussian_filter1d(np.eye(length, dtype=np.float32), 0.8, 0, truncate=2.5)
@@ -270,7 +263,7 @@ def _fit_shading(rim: np.ndarray, terms: np.ndarray, dimension: int) -> np.ndarr
 def _tissue(signal: np.ndarray) -> np.ndarray:
     """Weights up to 1 on the tissue, and 0 on the background and on specks of dust."""
     blurs = [*map(_blur, signal.shape)]
-    strength = np.abs(_along_each(signal / np.abs(signal).max(), blurs))
+    strength = np.abs(along_each(signal / np.abs(signal).max(), blurs))
     power = strength**2
     strength *= power.sum() / (power * strength).sum()
     parts, count = ndi.label(solid := strength > 0.2, _neighbours(signal.ndim))

@@ -1,5 +1,6 @@
 """One float channel from any pixel type, and antialiased resizing of it."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -48,10 +49,16 @@ def median(values: np.ndarray) -> np.ndarray:
 def resize(grey: np.ndarray, size: tuple[int, ...], box: np.ndarray | None = None) -> np.ndarray:
     """`grey`, or the `box` of it (first and last edges), in `size` pixels. Both are x first."""
     edges = [(0, side) for side in grey.shape] if box is None else box.T[::-1].tolist()
-    for new, ends in zip(size[::-1], edges, strict=True):  # each turns the first axis into the last
-        lines = _weights(len(grey), new, *ends) @ grey.reshape(len(grey), -1)
-        grey = np.ascontiguousarray(lines.T).reshape(*grey.shape[1:], new)
-    return grey
+    axes = zip(grey.shape, size[::-1], edges, strict=True)
+    return along_each(grey, [_weights(old, new, *ends) for old, new, ends in axes])
+
+
+def along_each(values: np.ndarray, matrices: Sequence[np.ndarray | csr_array]) -> np.ndarray:
+    """Multiply the lines along each axis by its matrix."""
+    for matrix in matrices:  # each turns the first axis into the last
+        lines = matrix @ values.reshape(len(values), -1)
+        values = np.ascontiguousarray(lines.T).reshape(*values.shape[1:], -1)
+    return values
 
 
 @lru_cache(16)

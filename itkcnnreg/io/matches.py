@@ -1,7 +1,7 @@
 """The matches between a stack's sections, which a result keeps so that it can be solved again."""
 
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
@@ -74,14 +74,10 @@ class MatchBook:
 
     def forget(self, indices: Container[int]) -> None:
         """The matches of these sections."""
-        keys = [*self.proposals, *self.refined]
-        self.drop((a, b) for a, b in keys if a[0] in indices or b[0] in indices)
-
-    def drop(self, keys: Iterable[Key]) -> None:
-        for key in keys:
-            self.proposals.pop(key, None)
-            self.refined.pop(key, None)
-            self.products.discard(key)
+        for entries in (self.proposals, self.refined):
+            for key in [(a, b) for a, b in entries if a[0] in indices or b[0] in indices]:
+                del entries[key]
+        self.products &= self.refined.keys()
 
     def write(self, path: Path) -> None:
         def rows(entries: dict) -> list:

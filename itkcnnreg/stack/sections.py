@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -156,8 +155,6 @@ class Sections:
 
     def worth_matching(self, pairs: Iterable[Pair]) -> np.ndarray:
         """Once `settled`, only the joints and the pairs that are in the book."""
-        # A product that has become a joint went through a section that is now left out.
-        self.book.drop(self.book.products.intersection(pairwise(self.chosen)))
         kept = [p for p in pairs if not self.settled or p[1] - p[0] == 1 or self.knows(p)]
         return np.array(kept, int).reshape(-1, 2)
 
@@ -174,6 +171,10 @@ class Sections:
     def refine(self, pairs: np.ndarray, starts: np.ndarray) -> Matches:
         keys, book = [self._key(pair) for pair in pairs], self.book.refined
         beside = np.flatnonzero(np.abs(np.diff(pairs)) == 1)
+        # A product that has become a joint went through a section that is now left out.
+        for key in self.book.products.intersection(keys[k] for k in beside):
+            self.book.products.remove(key)
+            del book[key]
         earlier = [book[key].start if key in book else () for key in keys]
         if new := [k for k, start in enumerate(earlier) if not np.array_equal(start, starts[k])]:
             step = self.matcher().refine

@@ -40,7 +40,7 @@ def test_a_stranger_among_clear_joints_is_flagged_and_moves_no_other(specimen):
     assert stack.confidence[others].min() > 0.5
 
 
-def test_an_excluded_section_has_no_say_in_the_joint_across_it(specimen):
+def test_an_excluded_section_has_no_say_in_the_joint_across_it(specimen, tmp_path):
     stack = itkcnnreg.align_stack(mount(specimen[4:11], angle=180, shift=8).images, flip=False)
     clean, book, across = stack.finish(exclude=3), stack._matches, ((2, 0), (4, 0))
     # As if a tear had pulled at one of the joints whose product this is.
@@ -49,6 +49,8 @@ def test_an_excluded_section_has_no_say_in_the_joint_across_it(specimen):
         start=slip @ product.start, matrix=slip @ product.matrix
     )
     book.proposals[across] = slip @ book.proposals[across][0], book.proposals[across][1]
+    book.write(tmp_path / "matches.json")
+    stack._matches = book.read(tmp_path / "matches.json")
     ends = [
         (to_matrix(each.transforms[4]) @ np.linalg.inv(to_matrix(each.transforms[2]))) @ (64, 64, 1)
         for each in (clean, stack.finish(exclude=3))

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 import SimpleITK as sitk
 from scipy.sparse import csr_array
 
 from .geometry import Grid, to_image
+
+_FEW = 8  # rows, that are sorted by exchanging them whole
 
 
 def to_grey(image: sitk.Image, channel: int | None = None) -> np.ndarray:
@@ -40,9 +43,21 @@ def without_hot_pixels(image: sitk.Image) -> sitk.Image:
     return image if rows is None else to_image(rows, Grid.of(image))
 
 
+def in_order(values: np.ndarray) -> Sequence[np.ndarray]:
+    """Sorted along the first axis. Where that is short, NumPy's own takes many times as long."""
+    if len(values) > _FEW:
+        return cast(Sequence[np.ndarray], np.sort(values, 0))
+    rows = list(values)
+    for last in range(1, len(rows)):
+        for k in range(last, 0, -1):
+            pair = rows[k - 1 : k + 1]
+            rows[k - 1 : k + 1] = np.minimum(*pair), np.maximum(*pair)
+    return rows
+
+
 def median(values: np.ndarray) -> np.ndarray:
-    """Along the first axis. Where that is short, NumPy's own takes several times as long."""
-    ordered = np.sort(values, 0) if len(values) > 2 else values
+    """Along the first axis."""
+    ordered = in_order(values)
     return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 

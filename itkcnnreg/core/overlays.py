@@ -11,7 +11,7 @@ import SimpleITK as sitk
 from scipy import ndimage as ndi
 
 from .geometry import Grid, to_image
-from .grey import median, to_grey, without_hot_pixels
+from .grey import in_order, median, to_grey, without_hot_pixels
 from .ink import with_ink_dimmed
 
 _STILL = 0.25  # the most that a fixture's pixel varies, beside its contrast; half for few images
@@ -74,6 +74,11 @@ def _at(values: np.ndarray, corner: Corner, shape: np.ndarray) -> np.ndarray:
     return values[top : top + shape[0], left : left + shape[1]]
 
 
+def _pixels(images: np.ndarray, where: np.ndarray) -> np.ndarray:
+    """`images[:, where]`, but with each image's in one row, which is far quicker to work on."""
+    return np.array([image[where] for image in images])
+
+
 def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
     """Tissue may stand still too, so a mark must also look like one, or lie where marks do."""
     some = np.abs(details.ravel()[:: details.size // 50_000 | 1])
@@ -85,11 +90,12 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
         return frame
     # Alike all along a dead line, a border or the edge of padding.
     signs = np.sign(contrast) * still
-    mask = (abs(signs.mean(0)) > 0.7) | (abs(signs.mean(1)) > 0.7)[:, None]
-    mask = ndi.binary_dilation(mask & still)
+    mask = still & ((abs(signs.mean(0)) > 0.7) | (abs(signs.mean(1)) > 0.7)[:, None])
+    mask = ndi.binary_dilation(mask) if mask.any() else mask
     others, usual = np.zeros_like(mask), cache(lambda: median(greys))  # which is seldom needed
     reach = max(max(still.shape) // 100, 2)
-    groups, _ = ndi.label(ndi.maximum_filter(still & ~mask, (3, 2 * reach + 3)))
+    joined = cv2.dilate((still & ~mask).view(np.uint8), np.ones((3, 2 * reach + 3), np.uint8))
+    _, groups = cv2.connectedComponents(joined, connectivity=4)
     margin, scene = np.multiply(still.shape, _MIDDLE), 0
     ends = cache(lambda: (usual().min(), usual().max()))
     for number, box in enumerate(ndi.find_objects(groups), 1):
@@ -120,50 +126,43 @@ def _printed_frame(
     none, side = np.zeros(greys.shape[1:], bool), min(greys.shape[1:])
     spare = (len(greys) - 1) // 3
 
-    def around(flags: np.ndarray) -> np.ndarray:
-        """Where they lie from the centre, as complex numbers that reach 1 at the frame's edge."""
-        rows, columns = np.nonzero(flags)
-        return 2 * columns / flags.shape[1] - 1 + 1j * (2 * rows / flags.shape[0] - 1)
+    y, x = (np.linspace(-1, 1, n, endpoint=False, dtype=np.float32) for n in greys.shape[1:])
+    middle = x**2 < (1 - 2 * _MIDDLE) ** 2 - y[:, None] ** 2
 
     def surrounds(flags: np.ndarray) -> bool:
-        places = around(flags)
-        angles = np.angle(places[abs(places) > 1 - 2 * _MIDDLE])
-        return bool((np.histogram(angles, 16, (-np.pi, np.pi))[0] > side / 100).mean() > 0.7)
+        rows, columns = np.divmod(np.flatnonzero(flags & ~middle), len(x))
+        sectors = (np.arctan2(y[rows], x[columns]) * (8 / np.pi) + 8).astype(int).clip(0, 15)
+        return bool((np.bincount(sectors, minlength=16) > side / 100).mean() > 0.7)
+
+    def stillness(part: np.ndarray) -> float:
+        values = _pixels(details, part)
+        return float(np.square(values.mean(0)).sum() / (np.square(values).mean(0).sum() + 1e-30))
 
     if not surrounds(common := busy.sum(0, np.uint8) >= len(greys) - spare):
         return none
     outer = ~none
     outer[side // 8 : -side // 8, side // 8 : -side // 8] = False
-    ink = greys - np.median(greys[:, outer], 1)[:, None, None]
-    ink *= np.sign(ink.mean(0)[common].sum())
-    shared = np.sort(ink, 0)[spare]
+    ink = greys - median(_pixels(greys, outer).T)[:, None, None]
+    ink *= np.sign(_pixels(ink, common).sum())
+    shared = in_order(ink)[spare]
     contrast = np.quantile(shared[common], 0.9)
-    parts, count = ndi.label(shared > contrast / 3, np.ones((3, 3)))
-    if not count:
+    count, parts = cv2.connectedComponents(inked := (shared > contrast / 3).view(np.uint8))
+    thick = cv2.erode(inked, np.ones((side // 14 + 2,) * 2, np.uint8)).view(bool)
+    kept = np.arange(count) > 0
+    kept[parts[middle | thick]] = False
+    if not surrounds(marks := kept[parts]):
         return none
-    central = parts[parts > 0][abs(around(parts > 0)) < 1 - 2 * _MIDDLE]
-    thick = parts[ndi.minimum_filter(parts > 0, side // 14 + 2)]
-    marks = (parts > 0) & ~np.isin(parts, np.r_[central, thick])
-    if not surrounds(marks):
-        return none
-    distances = ndi.distance_transform_edt(~marks)
+    distances = cv2.distanceTransform((~marks).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     mask, glass = distances <= (rim := 2 + side / 300), (distances > rim) & (distances < 3 * rim)
-    inside = distances > 3 * rim
-    inside[inside] = abs(around(inside)) < 1 - 2 * _MIDDLE
-    if not (glass.any() and inside.any()):
+    inside = middle & (distances > 3 * rim)
+    if not (glass.any() and inside.any()) or (still := stillness(mask)) <= 0.9:
         return none
-
-    def stillness(part: np.ndarray) -> float:
-        values = details[:, part]
-        return float(np.square(values.mean(0)).sum() / (np.square(values).mean(0).sum() + 1e-30))
-
     # Tissue has an inside unlike its outside, and what is only a ring has nothing else to go by.
     plain = np.quantile(np.abs(shared[glass]), 0.7) < 0.15 * contrast
     holds = (
         np.ptp(ndi.uniform_filter(greys[len(greys) // 2], 5)[inside]) > 3 * noise + contrast / 50
     )
-    still = stillness(mask) > max(0.9, stillness(inside) + 0.02)
-    return mask if plain and holds and still else none
+    return mask if plain and holds and still > stillness(inside) + 0.02 else none
 
 
 def _still(
@@ -172,20 +171,20 @@ def _still(
     """The pixels that show the same detail in most images, and that detail."""
     spare = (len(greys) - 1) // 2 if len(greys) > 4 else 0
     common = busy.sum(0, np.uint8) >= len(greys) - spare
-    still, contrast = np.zeros_like(common), np.zeros(common.shape)
+    still, contrast = np.zeros_like(common), np.zeros(common.shape, np.float32)
     if not common.any():
         return still, contrast
 
     def spread(values: np.ndarray) -> np.ndarray:
-        values = values[:, common]
-        return np.sort(np.abs(values - median(values)), 0)[-1 - spare]
+        values = _pixels(values, common)
+        return in_order(np.abs(values - median(values)))[-1 - spare]
 
-    contrast[common] = median(details[:, common])
+    contrast[common] = median(_pixels(details, common))
     varying = np.minimum(spread(greys), spread(details))
     still[common] = varying < _STILL / (1 if spare else 2) * abs(contrast[common])
     # An edge of tissue that happens to agree is part of a longer one that does not.
-    parts, count = ndi.label(common, np.ones((3, 3)))
-    areas, agreeing = (np.bincount(parts[w], minlength=count + 1) for w in (common, still))
+    count, parts = cv2.connectedComponents(common.view(np.uint8))
+    areas, agreeing = (np.bincount(parts[w], minlength=count) for w in (common, still))
     still[common] = (agreeing > (0.4 if spare else 0.75) * areas)[parts[common]]
     return still, contrast
 

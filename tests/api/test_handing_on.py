@@ -31,7 +31,7 @@ def points_in(rows, names="xyz"):
 
 def test_a_manifest_gives_order_z_pixel_size_and_mask(slides, tmp_path, run_command):
     names, z = ["f", "b", "e", "a", "d", "c"], [100, 120, 150, 170, 235, 260]
-    images = [Image.fromarray(each) for each in slides.images]
+    images = [Image.fromarray(each.copy()) for each in slides.images]
     images[2] = images[2].resize((256, 256), Image.Resampling.BICUBIC)
     images[4].paste(255, (0, 0, 128, 14))
     Image.fromarray(np.indices((128, 128))[0] > 18).save(tmp_path / "mask.png")

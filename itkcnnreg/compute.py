@@ -120,6 +120,13 @@ def ready(network: _Network) -> _Network:
     return network
 
 
+def mixed_precision(network: torch.nn.Module) -> torch.autocast:
+    """Convolutions in bfloat16 on a processor that has it, where they take about half the time."""
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # not in older torch
+    native = device_of(network).type == "cpu" and abilities.get("avx512_bf16")
+    return torch.autocast("cpu", enabled=bool(native))
+
+
 def device_of(network: torch.nn.Module) -> torch.device:
     return next(network.parameters()).device
 

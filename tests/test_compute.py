@@ -69,6 +69,7 @@ class OnTheProcessor(torch.Generator):
 @pytest.fixture
 def elsewhere(monkeypatch):
     """Run a function there, with its own models, and check that the device had work."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict, False)  # full precision on both
 
     def from_values(values, dtype=None, device=None, make=torch.tensor):
         return make(values, dtype=dtype).to(device)
@@ -171,3 +172,12 @@ def test_jobs_leave_numpy_its_threads_whichever_ends_first():
         for job, wanted in zip(jobs, (1, 2), strict=True):
             job.__exit__(None, None, None)
             assert all(each["num_threads"] == wanted for each in blas.info())
+
+
+def test_a_processor_with_bfloat16_aligns_as_one_without(specimen, monkeypatch):
+    slides, joints = mount(specimen[8:14], angle=180, shift=5), []
+    for native in (False, True):
+        abilities = {"avx512_bf16": native}
+        monkeypatch.setattr(torch.cpu, "get_capabilities", abilities.copy, False)
+        joints.append(slides.errors(itkcnnreg.align_stack(slides.images).transforms).joints)
+    assert 0 < np.abs(np.subtract(*joints)).max() < 0.02

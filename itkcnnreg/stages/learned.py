@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compute import beside, device_of, ready
+from ..compute import beside, device_of, mixed_precision, ready
 from ..core.fields import resampled
 from ..core.geometry import Grid
 from ..core.image import MaskedImage
@@ -137,7 +137,9 @@ class Correlation(_Network):
     @torch.inference_mode()
     def prepare(self, images: Sequence[MaskedImage], widths: Sequence[float]) -> list[Prepared]:
         views, *shown = self._shown(images, widths, self.network.side)
-        features = self.network.encoder(self.weights.inputs(*shown))
+        inputs = self.weights.inputs(*shown)
+        with mixed_precision(self.network):
+            features = self.network.encoder(inputs)
         return [Prepared(view, features.take(slice(k, k + 1))) for k, view in enumerate(views)]
 
     @torch.inference_mode()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..compute import beside, one_blas_thread
+from ..compute import beside, mixed_precision, one_blas_thread
 from ..core.similarity import mse, ncc
 from ..errors import InputError
 from ..io.opening import SeriesLike, open_stacks
@@ -198,7 +198,7 @@ class _Regression(RigidTask):
 
     def _predict(self, pairs: Pairs) -> Tensor:
         moving = warp(pairs.moving, torch.zeros_like(pairs.poses), pairs.zoom)
-        with _mixed_precision(pairs):
+        with mixed_precision(self.network):
             poses = self.network(pairs.fixed, moving)
         return torch.cat([poses[:, :1], poses[:, 1:] * pairs.zoom[:, None]], 1)
 
@@ -234,7 +234,7 @@ class _Correlation(RigidTask):
         return _refine(fixed, moving, network.peaks(scores, 2)[0][:, 0], pairs)
 
     def _encode(self, pairs: Pairs) -> tuple[Features, Features]:
-        with _mixed_precision(pairs):
+        with mixed_precision(self.network):
             features = self.network.encoder(torch.cat([pairs.fixed, pairs.moving]))
         return features.take(slice(len(pairs.poses))), features.take(slice(len(pairs.poses), None))
 
@@ -242,12 +242,6 @@ class _Correlation(RigidTask):
 def _phantom(rng: np.random.Generator, index: int, textures: float) -> Specimen:
     fills_frame = index < textures * _PHANTOMS
     return Specimen(phantoms.generate(rng, fills_frame).half(), True, fills_frame)
-
-
-def _mixed_precision(pairs: Pairs) -> torch.autocast:
-    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # not in older torch
-    native = pairs.poses.is_cpu and abilities.get("avx512_bf16")
-    return torch.autocast("cpu", enabled=bool(native))
 
 
 def _refine(fixed: Features, moving: Features, starts: Tensor, pairs: Pairs) -> Tensor:

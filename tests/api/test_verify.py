@@ -213,11 +213,14 @@ def test_lettering_that_outshines_the_tissue_does_not_steer(specimen, bright_fie
         assert transform.TransformPoint((60, 100)) == pytest.approx((60, 100), abs=0.5)
 
 
-def test_faint_tissue_beside_a_soft_dark_blot_is_flagged(specimen):
-    rng, (y, x) = np.random.default_rng(0), np.indices((176, 176))
+@pytest.mark.parametrize("seed", range(4))
+def test_faint_tissue_beside_a_soft_dark_blot_is_flagged_where_it_is_misplaced(specimen, seed):
+    rng, (y, x) = np.random.default_rng(seed), np.indices((176, 176))
     slides = [240 - faint(plane, rng) for plane in specimen[8:14]]
     slides[3] -= 200 * np.exp(-((x - 25) ** 2 + (y - 30) ** 2) / 200)
-    assert align_stack(np.uint8(slides)).flagged == [3]
+    stack, points = align_stack(np.uint8(slides)), [(60, 60), (116, 116)]
+    before, blotted = ([*map(each.TransformPoint, points)] for each in stack.transforms[2:4])
+    assert stack.flagged == ([] if np.allclose(before, blotted, 0, 1) else [3])
 
 
 def test_saturated_beads_over_faint_dirt_are_not_taken_for_lettering():

@@ -63,3 +63,13 @@ def test_a_mouse_brain_is_not_placed_in_a_human_head(shared):
     with pytest.warns(UserWarning, match="match"):
         stack = itkcnnreg.align_stack(files[25:33], reference_volume=shared / "train/head_mri.tif")
     assert not stack.in_reference
+
+
+def test_an_affine_does_not_stretch_a_padded_slab_to_the_top_of_the_head(shared):
+    head, slab = (sitk.ReadImage(shared / f"scans/head_{name}.nii.gz") for name in ("t1", "pd"))
+    true = sitk.ReadTransform(shared / "scans/head_pd.tfm")
+    padded = sitk.ConstantPad(sitk.Cast(slab, sitk.sitkFloat32), [0, 0, 20], [0, 0, 20])
+    noisy = sitk.AdditiveGaussianNoise(padded, 1.0, seed=1)  # so that no padding is recognised
+    found = itkcnnreg.register(head, noisy, transform="affine")
+    assert pixel_error(found.transform, true, head) < 0.6
+    assert found.status == "ok"

@@ -42,6 +42,7 @@ from .stage import Chain, Estimate, Pair
 _SEARCHED = 6  # pairs at a time, as many as a processor's cache holds
 _STRIP = 12  # an image this many times as long as wide is too thin for the networks' maps
 _FEATURES = 48**3  # the most voxels of the gradient features; intensities go on from there
+_BORNE_OUT = 0.98  # of the features' score, which a result of the intensities must keep
 
 
 @dataclass
@@ -93,6 +94,11 @@ class Learned(LinearStage):
         matrix = refine_on_pyramid(fixed, moving, found.matrix, self.kind)
         if matrix is None and len(extent) == 3:  # two contrasts, whose edges need not coincide
             matrix = Mattes(self.transform).match(fixed, moving, found.matrix, exact).matrix
+        if matrix is not None and len(extent) == 3 and self.kind > RIGID:
+            # Intensities stretch a volume that was cut short until the cut lies on an outline.
+            matrices = np.array([found.matrix, matrix])
+            before, after = Gradients.of(self.kind, 3, _FEATURES).rate(fixed, moving, matrices)
+            matrix = matrix if after > _BORNE_OUT * before else None
         return found if matrix is None else found._replace(matrix=matrix)
 
     def estimate(self, pair: Pair, so_far: Chain, exact: bool) -> Estimate:

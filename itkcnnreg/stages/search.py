@@ -68,6 +68,14 @@ class Gradients(Multiresolution):
         both, other = (to_array((each * second).flatten(1).sum(1)) for each in (first, second))
         return both / np.sqrt(other * float(wanted[:, :-1].square().sum()) + 1e-9)
 
+    def rate(self, fixed: MaskedImage, moving: MaskedImage, matrices: np.ndarray) -> np.ndarray:
+        """The scores on the finest level of some matrices, which are alike in scale."""
+        n = len(fixed.grid.size)
+        shrink = abs(np.linalg.det(matrices[0])) ** (-1 / n)
+        images = [fixed.flattened(), moving.flattened().scaled(shrink)]
+        first, second = (each.levels[-1] for each in self.prepare(images, [self.width(images)] * 2))
+        return self.score(first, second, np.diag([*[shrink] * n, 1]) @ matrices)
+
     def starts(
         self, pairs: Pairs, rotations: tuple[np.ndarray, np.ndarray] | None = None
     ) -> np.ndarray:

@@ -18,7 +18,7 @@ import itkcnnreg
 from itkcnnreg.benchmarking.isolation import Isolated
 
 ROOT = Path(__file__).resolve().parents[1]
-_SIZES = "tiny", "small", "large"
+SIZES = "tiny", "small", "large"
 # Run by a small process of its own, since a child's peak memory starts from its parent's.
 _TIMER = """
 import resource, subprocess, sys, time
@@ -114,10 +114,10 @@ CASES = {
 def through_python(folder: Path, feature: Feature) -> float:
     """The seconds of the same job, from files to files, in a process that has the libraries."""
     with chdir(folder):
-        return _timed(feature)
+        return timed(feature)
 
 
-def _timed(feature: Feature) -> float:
+def timed(feature: Feature) -> float:
     for name in itkcnnreg.__all__:
         getattr(itkcnnreg, name)
     inputs, options, output = feature.inputs.split(), dict(feature.options), feature.output
@@ -137,18 +137,18 @@ def _timed(feature: Feature) -> float:
 
 def as_command(folder: Path, feature: Feature, checkout: Path) -> tuple[float, int]:
     """Seconds and peak megabytes. The first result in a folder is kept for later features."""
-    _clear(folder)
+    clear(folder)
     words = sys.executable, "-c", _TIMER, sys.executable, "-m", "itkcnnreg", *feature.words()
     settings = os.environ | {"PYTHONPATH": str(checkout.resolve())}
     said = subprocess.run(words, cwd=folder, env=settings, check=True, stdout=subprocess.PIPE)
     if not (folder / "result").exists():
         (folder / "out").rename(folder / "result")
-    _clear(folder)
+    clear(folder)
     seconds, peak = said.stdout.split()
     return float(seconds), int(peak)
 
 
-def _clear(folder: Path) -> None:
+def clear(folder: Path) -> None:
     for path in folder.glob("out*"):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -188,13 +188,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the public data, for the Nissl sections")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
     parser.add_argument("--only", nargs="+", help="these features, such as 'finish --grey'")
-    parser.add_argument("--sizes", nargs="+", choices=_SIZES, default=_SIZES[1:])
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES[1:])
     parser.add_argument("--beside", type=Path, help="another checkout, in place of Python's times")
     parser.add_argument("--repeats", type=int, default=1, help="of which the quickest counts")
     options, rows = parser.parse_args(), []
     with Isolated(int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))) as python:
         for case, name in ((case, name) for case in options.cases for name in options.sizes):
-            size = CASES[case][1][_SIZES.index(name)]
+            size = CASES[case][1][SIZES.index(name)]
             if size or (size == "" and options.data):
                 rows += measure(case, size, name == "large", options, python)
                 write_results(options.output, vars(options), rows)

@@ -108,6 +108,13 @@ def test_a_feature_is_timed_through_python_and_as_a_command(script, rows_from, i
     ]
 
 
+def test_a_device_is_compared_with_the_cpu(rows_from, monkeypatch):
+    monkeypatch.setattr("itkcnnreg.compute._chosen", {})
+    rows = rows_from("devices", "--size", "tiny", "--cases", "pair", "--device", "cpu")
+    assert [row["feature"].split()[-1] for row in rows] == ["register", "affine", "--deformable"]
+    assert max(row["from the CPU's"] + row["between runs"] for row in rows) < 1e-3
+
+
 def test_the_scale_benchmark_runs_under_its_cap(rows_from):
     (row,) = rows_from("scale", "--cases", "3x512:2")
     assert row["worst px"] < 0.5

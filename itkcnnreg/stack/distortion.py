@@ -8,6 +8,7 @@ kept; in an undistorted stack that share is nearly nil.
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -96,10 +97,16 @@ def find_corrections(
     fields = torch.zeros(len(series), 2, *halved(grid.size[::-1], 2))
     order = [index for index in placement.order if placement.placed[index]]
 
-    def laid(some: list[int]) -> _Laid:
-        found = [foregrounds[index] for index in some]
-        handed = series.handed(some, sections.workers)
-        return _Laid(handed, found, placement.poses[some], fields[some], grid)
+    def laid(k: int) -> _Laid:
+        handed = series.handed([k], sections.workers)
+        return _Laid(handed, foregrounds[k], placement.poses[k], fields[[k]], grid)
+
+    def runs() -> Iterator[Tensor]:
+        """Views of neighbours. Each run begins with the last of the one before."""
+        views = sections.workers(_Laid.view, ((laid(k),) for k in order))
+        run = next(views)
+        for part in batches(len(order) - 1, _BATCH):
+            yield (run := torch.cat([run[-1:], *itertools.islice(views, part.stop - part.start)]))
 
     # Across a gap anatomy changes more, so share that step among the sections that are missing.
     spans = torch.from_numpy(np.diff(np.sort(np.take(series.planes, order))).clip(1, _WIDEST_GAP))
@@ -107,8 +114,7 @@ def find_corrections(
     alone = Deformable(stage.model, refine=False)
     passes = 0 if len(order) < FEWEST else 2 if stage.refine else 1
     for again in range(passes):
-        runs = (order[part.start : part.stop + 1] for part in batches(len(spans), _BATCH))
-        found = sections.workers(_steps, ((alone, laid(run), again) for run in runs))
+        found = sections.workers(_steps, ((alone, run, fields.shape[2:], again) for run in runs()))
         doing = "Refining fields" if again else "Unbending"
         rows = counted(itertools.chain.from_iterable(found), doing, len(spans), sections.progress)
         steps, weights = map(torch.stack, zip(*rows, strict=True))
@@ -116,7 +122,7 @@ def find_corrections(
         joints = (each.repeat_interleave(spans, 0) for each in (whole, weights))
         fields[order] = _own_fields(next(joints), next(joints), stage.stiffness)[present]
     if guide and order:
-        calls = ((alone if passes else stage, guide.plane(k, grid), laid([k])) for k in order)
+        calls = ((alone if passes else stage, guide.plane(k, grid), laid(k)) for k in order)
         onto = sections.workers(_onto, calls)
         rests = torch.cat(
             [*counted(onto, "Bending onto the volume", len(order), sections.progress)]
@@ -131,27 +137,24 @@ def find_corrections(
 
 
 class _Laid(NamedTuple):
-    """Some sections with their poses and their corrections so far."""
+    """A section with its pose and its correction so far."""
 
-    series: Series
-    foregrounds: list[Foreground]
-    poses: np.ndarray
-    fields: Tensor
+    section: Series
+    found: Foreground
+    pose: np.ndarray
+    field: Tensor
     grid: Grid
 
-    def views(self) -> Tensor:
-        pixel, views = min(self.grid.spacing), []
-        for image, found, pose in zip(self.series, self.foregrounds, self.poses, strict=True):
-            views.append(
-                MaskedImage.of(image, found).reduced(pixel).resampled(self.grid, pose).maps
-            )
-        return warp(torch.cat(views), self.fields)
+    def view(self) -> Tensor:
+        image = MaskedImage.of(self.section[0], self.found).reduced(min(self.grid.spacing))
+        return warp(image.resampled(self.grid, self.pose).maps, self.field)
 
 
 @torch.inference_mode()
-def _steps(stage: Deformable, laid: _Laid, reverse: bool) -> list[tuple[Tensor, Tensor]]:
-    """The field from each section to the next, and where both show structure."""
-    views, nodes = laid.views(), laid.fields.shape[2:]
+def _steps(
+    stage: Deformable, views: Tensor, nodes: tuple[int, ...], reverse: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """The field from each view to the next, and where both show structure."""
     first, second, structure = views[:-1], views[1:], _structure(views, nodes)
     steps = -stage.field(second, first) if reverse else stage.field(first, second)
     both = torch.minimum(structure[:-1], structure[1:])
@@ -161,7 +164,7 @@ def _steps(stage: Deformable, laid: _Laid, reverse: bool) -> list[tuple[Tensor, 
 @torch.inference_mode()
 def _onto(stage: Deformable, plane: Tensor, laid: _Laid) -> Tensor:
     """The field from a plane of the reference volume to its section."""
-    return resize(stage.field(plane, laid.views()), laid.fields.shape[2:], 0.8)
+    return resize(stage.field(plane, laid.view()), laid.field.shape[2:], 0.8)
 
 
 def _undo(

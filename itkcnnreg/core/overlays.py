@@ -108,8 +108,8 @@ def _marks(greys: np.ndarray, details: np.ndarray) -> np.ndarray:
         if area <= 2 and len(greys) > 4:  # a dead pixel, or else chance
             mask[box] |= own & (abs(contrast[box]) > strong)
         elif drawn and (aside or width > 4 * height):
-            # With room at its ends for a number that changes.
-            mask[box[0], max(box[1].start - height, 0) : box[1].stop + 2 * height] = True
+            room = min(height, width)  # at its ends, for a number that changes
+            mask[box[0], max(box[1].start - room, 0) : box[1].stop + 2 * room] = True
         elif aside and area > 12 and len(greys) > 4:
             others[box] = True
         elif area > 12:

@@ -221,3 +221,12 @@ def test_a_grey_label_beside_moving_tissue_is_a_mark(specimen):
     (mask,) = find_overlays([*map(sitk.GetImageFromArray, slides.images)], None).masks.values()
     assert mask[6:22, 8:24].all()
     assert not mask[40:120, 40:120].any()
+
+
+def test_an_upright_bar_beside_the_tissue_does_not_take_the_tissue_with_it(specimen):
+    slides = mount(np.pad(specimen[6:12], ((0, 0), (0, 0), (30, 30))), angle=20, shift=5)
+    slides.images[:, 25:100, 6:11] = 255
+    stack = itkcnnreg.align_stack(slides.images)
+    assert stack.record.settings["marks"]
+    assert stack.flagged == []
+    assert slides.errors(stack.transforms).joints.max() < 1

@@ -2,7 +2,6 @@
 
 import itertools
 from contextlib import contextmanager
-from itertools import product
 
 import numpy as np
 import pytest
@@ -82,7 +81,7 @@ def known_pair(section, degrees, shift=(5.3, -3.6), grid=None):
 def pixel_error(found, truth, image):
     """The mean distance between two transforms over the middle of `image`, in its finest pixels."""
     grid = Grid.of(image)
-    shares = np.array([*product((0.3, 0.7), repeat=len(grid.size))])
+    shares = np.array([*itertools.product((0.3, 0.7), repeat=len(grid.size))])
     gaps = [
         np.subtract(found.TransformPoint(point), truth.TransformPoint(point))
         for point in grid.to_physical(shares * grid.size).tolist()

@@ -131,8 +131,8 @@ def _printed_frame(
 
     def surrounds(flags: np.ndarray) -> bool:
         rows, columns = np.divmod(np.flatnonzero(flags & ~middle), len(x))
-        sectors = (np.arctan2(y[rows], x[columns]) * (8 / np.pi) + 8).astype(int).clip(0, 15)
-        return bool((np.bincount(sectors, minlength=16) > side / 100).mean() > 0.7)
+        counts, _ = np.histogram(np.arctan2(y[rows], x[columns]), 16, (-np.pi, np.pi))
+        return bool((counts > side / 100).mean() > 0.7)
 
     def stillness(part: np.ndarray) -> float:
         values = _pixels(details, part)
